@@ -1,0 +1,36 @@
+"""Tiny synthetic training sets with a differential privacy guarantee.
+
+The names in `__all__` are the whole public interface. Every submodule is private, and may change in any release.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from privateset.errors import InputError, StoppedError
+from privateset.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from privateset.coreset import Coreset, load
+    from privateset.distillation import distill
+    from privateset.evaluation import Score, evaluate
+
+__all__ = ["Coreset", "InputError", "Score", "StoppedError", "__version__", "distill", "evaluate", "load"]
+
+# Imported on first use, so that `--help` and `budget` do not wait for torch.
+_HOMES = {
+    "Coreset": "coreset",
+    "load": "coreset",
+    "distill": "distillation",
+    "Score": "evaluation",
+    "evaluate": "evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'privateset' has no attribute {name!r}")
+    return getattr(import_module(f"privateset.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

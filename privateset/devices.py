@@ -1,0 +1,37 @@
+"""Where tensors live, and the seeded randomness that is public."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from privateset.errors import InputError
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Resolve `--device`. `auto` takes a CUDA GPU when there is one."""
+    name = str(name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= found:
+        raise InputError(f"--device {name} is not available: PyTorch finds {found} CUDA GPUs. Use --device cpu.")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+@contextmanager
+def seeded(device: torch.device, *key: object) -> Iterator[None]:
+    """Seed torch from `key` within the block, then give the caller's generators back as they were."""
+    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield

@@ -1,0 +1,29 @@
+"""The errors that a user can act on, and the checks of single values that raise them."""
+
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad input or a refused request. The message names the cause and the fix; nothing was spent or overwritten."""
+
+
+class StoppedError(RuntimeError):
+    """A run could not go on after it had begun to spend. The message says how to resume it."""
+
+
+def check_whole(flag: str, value: object, least: int = 1, most: int = 10**9) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise InputError(f"{flag} must be a whole number from {least:,} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(flag: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def reason(error: BaseException) -> str:
+    """One line that says what went wrong in code that is not ours."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
+    return text.splitlines()[0].rstrip(".") if text else type(error).__name__
