@@ -1,0 +1,1 @@
+"""All that a privacy reviewer must read. Start at `door`; docs/privacy.md gives the claim."""

@@ -1,0 +1,86 @@
+"""The `--ledger` file: what all releases from one dataset have spent together."""
+
+import datetime
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from privateset.errors import InputError
+from privateset.files import versioned_json, write_json, writing
+from privateset.privacy.ledger import Budget, is_number
+
+FORMAT = 1
+
+
+def _add(values: Iterable[float]) -> Decimal:
+    """Add numbers as they were typed, so that 0.1 and 0.2 fit in 0.3."""
+    return sum((Decimal(repr(value)) for value in values), Decimal(0))
+
+
+@dataclass(frozen=True)
+class Account:
+    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total."""
+
+    path: Path
+    total_epsilon: float | None
+    budget: Budget
+    unit: str
+
+    def __post_init__(self) -> None:
+        if not self.budget.private:
+            raise InputError("--eps inf has no guarantee to add up. Give a finite --eps, or leave out --ledger.")
+        limit = self.total_epsilon
+        if limit is not None and not (is_number(limit) and 0 < limit < float("inf")):
+            raise InputError(f"--total-eps must be a finite number above 0, not {limit!r}.")
+
+    def _read(self) -> tuple[str, float | None, list[dict[str, Any]]]:
+        if not self.path.exists():
+            return self.unit, None, []
+        with versioned_json(self.path, FORMAT, "Restore it from a backup: a new one would forget the past.") as value:
+            unit, limit, releases = str(value["unit"]), value["total_epsilon"], list(value["releases"])
+            amounts = [release[key] for release in releases for key in ("epsilon", "delta")]
+            if not all(is_number(a) and 0 <= a < float("inf") for a in [*amounts, 0 if limit is None else limit]):
+                raise ValueError("an amount is not a number of at least 0")
+            return unit, limit, releases
+
+    def with_run(self, run: str) -> dict[str, Any]:
+        """The file as it would be with `run` in it, or a refusal. A run that is there already is not added again."""
+        unit, limit, releases = self._read()
+        if unit.casefold() != self.unit.casefold():
+            raise InputError(
+                f"The ledger {self.path} protects the unit {unit!r}, and this run {self.unit!r}. "
+                "Their budgets do not add up: use the same --unit."
+            )
+        if self.total_epsilon is not None:
+            if limit is not None and self.total_epsilon > limit:
+                raise InputError(
+                    f"The ledger {self.path} has a total of ε = {limit:g}, which --total-eps cannot raise. "
+                    'Leave the flag out or, if a larger total has been agreed, edit "total_epsilon" in that file.'
+                )
+            limit = float(self.total_epsilon)
+        if not any(release.get("run") == run for release in releases):
+            spent = _add(release["epsilon"] for release in releases)
+            if limit is not None and spent + _add([self.budget.epsilon]) > _add([limit]):
+                left = float(_add([limit]) - spent)
+                fix = f"Use --eps {left:g} or less." if left >= 0.01 else "No further release fits in --total-eps."
+                raise InputError(
+                    f"The ledger {self.path} has spent ε = {float(spent):g} of its total of {limit:g}, "
+                    f"so it cannot pay {self.budget.epsilon:g} more. {fix}"
+                )
+            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            releases.append({"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta})
+        return {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases}
+
+    def reserve(self, run: str) -> tuple[float, float]:
+        """Take the run's whole budget under a lock, for good. Returns the ledger's (ε, δ) with it."""
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.path}.lock"):
+                content = self.with_run(run)
+                write_json(self.path, content)
+        epsilon, delta = (float(_add(entry[key] for entry in content["releases"])) for key in ("epsilon", "delta"))
+        return epsilon, delta

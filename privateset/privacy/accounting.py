@@ -1,0 +1,165 @@
+"""From events to ε, and from ε to noise, for adding or removing one unit. The mathematics is dp-accounting's."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import dp_accounting as dpa
+import numpy as np
+
+from privateset.errors import InputError
+from privateset.privacy.ledger import Event, Stage
+
+# Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
+MIN_MULTIPLIER = 0.1
+
+
+def _as_library_event(events: Sequence[Event]) -> dpa.DpEvent:
+    composed = []
+    for event in events:
+        kind = dpa.GaussianDpEvent if event.mechanism == "gaussian" else dpa.LaplaceDpEvent
+        once = kind(event.noise_multiplier)
+        if event.sample_rate < 1:
+            once = dpa.PoissonSampledDpEvent(event.sample_rate, once)
+        composed.append(dpa.SelfComposedDpEvent(once, event.count))
+    return dpa.ComposedDpEvent(composed)
+
+
+def _grid(scale: float) -> float:
+    """The grid of privacy losses for an ε near `scale`. Past ε = 100 it widens, to save memory."""
+    return max(min(max(scale * 1e-4, 1e-5), 1e-3), min(scale * 1e-5, 10))
+
+
+def _coarse_grid(eps: float, delta: float, count: int) -> float:
+    """A tenth of a typical step's loss: far quicker than `_grid`, and about 0.1% more pessimistic."""
+    return max(_grid(eps), min(eps / 200, 1, gaussian_signal(eps, delta) / math.sqrt(count) / 10))
+
+
+@functools.lru_cache(maxsize=256)
+def _on_grid(events: tuple[Event, ...], delta: float, grid: float) -> float:
+    """ε from the privacy loss distribution, which is an upper bound on any grid."""
+    accountant = dpa.pld.PLDAccountant(value_discretization_interval=grid)
+    with np.errstate(all="ignore"):
+        return float(accountant.compose(_as_library_event(events)).get_epsilon(delta))
+
+
+def rho(events: Sequence[Event]) -> float:
+    """The zCDP ρ of Gaussian events, taking no credit for sampling."""
+    return math.fsum(event.count / event.noise_multiplier / event.noise_multiplier / 2 for event in events)
+
+
+def _unsampled_epsilon(events: Sequence[Event], delta: float) -> float:
+    """Gaussian events compose into one, whose ε is known exactly."""
+    spent = rho(events)
+    if not 1e-18 < spent < 1e8:  # The root finder fails out here, where the zCDP bound is as good.
+        return spent + 2 * math.sqrt(spent * math.log(1 / delta))
+    with np.errstate(all="ignore"):
+        return float(dpa.get_epsilon_gaussian(1 / math.sqrt(2 * spent), delta))
+
+
+def _pure_epsilon(events: Sequence[Event]) -> float:
+    return math.fsum(e.count / e.noise_multiplier if e.mechanism == "laplace" else math.inf for e in events)
+
+
+def epsilon(events: Sequence[Event], delta: float, scale: float | None = None) -> float:
+    """An upper bound on the events' ε at `delta`. `scale` is the ε expected, which chooses the grid."""
+    events = [event for event in events if event.count and event.sample_rate]
+    if any(event.noise_multiplier == 0 for event in events):
+        return math.inf
+    gaussian = [event for event in events if event.mechanism == "gaussian"]
+    if not gaussian or delta == 0:
+        return _pure_epsilon(events)
+    loose = _unsampled_epsilon(gaussian, delta) + _pure_epsilon([e for e in events if e.mechanism == "laplace"])
+    unsampled = len(gaussian) == len(events) and all(event.sample_rate == 1 for event in events)
+    if unsampled or min(event.noise_multiplier for event in events) < MIN_MULTIPLIER:
+        return loose
+    # A grid far finer than the true ε would exhaust memory, so a first estimate overrules a wrong `scale`.
+    steps = sum(event.count for event in events)
+    sampled = math.fsum(e.count * e.sample_rate / e.noise_multiplier**2 for e in events)
+    rough = _on_grid(tuple(events), delta, max(_grid(sampled), 0.1 / math.sqrt(steps)))
+    grid = _grid(min(rough, loose) if scale is None or rough > 100 * max(1, scale) else scale)
+    if scale is None and rough < 100:  # With no stage's grid to agree with, long plans get a finer one.
+        grid = min(grid, max(1e-4, 0.03 / math.sqrt(steps)))
+    return min(loose, _on_grid(tuple(events), delta, grid))
+
+
+def rough_epsilon(events: Sequence[Event], delta: float, limit: float) -> float:
+    """A quick upper bound on the ε of part of a plan that costs at most `limit` in all. For progress bars."""
+    events = [event for event in events if event.count]
+    if math.isinf(limit):
+        return limit
+    return min(limit, _on_grid(tuple(events), delta, _coarse_grid(limit, delta, sum(e.count for e in events))))
+
+
+def stage_epsilon(stage: Stage) -> float:
+    """The ε that the stage's costliest branch reaches, at the stage's δ."""
+
+    def of(branch: Sequence[Event]) -> float:
+        events = [event for event in branch if event.count]
+        if not events or any(event.noise_multiplier == 0 for event in events):
+            return math.inf if events else 0.0
+        if stage.accountant == "pure":
+            return _pure_epsilon(events)
+        if stage.accountant == "renyi_filter":
+            renyi = dpa.rdp.RdpAccountant([stage.order])
+            composed = _as_library_event(events)
+            return float(renyi.compose(composed).get_epsilon(stage.delta)) if renyi.supports(composed) else math.inf
+        if stage.accountant == "gaussian_filter":  # A filter earns nothing from sampling.
+            events = [replace(event, sample_rate=1) for event in events]
+        return epsilon(events, stage.delta, stage.epsilon if math.isfinite(stage.epsilon) else None)
+
+    return max(map(of, stage.branches), default=0.0)
+
+
+def within_budget(stage: Stage) -> bool:
+    # The allowance is for floating-point differences between machines.
+    return stage_epsilon(stage) <= stage.epsilon * (1 + 1e-9)
+
+
+def gaussian_signal(eps: float, delta: float) -> float:
+    """μ: the sensitivity over the deviation of the one Gaussian query that would spend (eps, delta)."""
+    if math.isinf(eps):
+        return math.inf
+    with np.errstate(all="ignore"):
+        return 1 / float(dpa.get_sigma_gaussian(min(eps, 1e6), delta))
+
+
+@functools.lru_cache(maxsize=64)
+def calibrate(eps: float, delta: float, sample_rate: float, count: int, beside: tuple[Event, ...] = ()) -> Event:
+    """The Gaussian event with about the least noise that fits in (eps, delta) together with those `beside` it."""
+
+    def event(multiplier: float) -> Event:
+        return Event("gaussian", multiplier, sample_rate, count)
+
+    if math.isinf(eps):
+        return event(0.0)
+
+    eps = min(eps, 1e6)
+    grid = _coarse_grid(eps, delta, count)
+
+    def fits(multiplier: float) -> bool:
+        return _on_grid((*beside, event(multiplier)), delta, grid) <= eps
+
+    # The central limit theorem gives a guess, which may be too low and so only starts the search.
+    variance = (gaussian_signal(eps, delta) / sample_rate) ** 2 / count
+    high = max(MIN_MULTIPLIER, 1 / math.sqrt(math.log1p(variance) if sample_rate < 1 else variance))
+    while not fits(high):
+        high *= 1.25
+        if high > 1e9:
+            raise InputError(f"No amount of noise fits {count:,} steps in ε = {eps:g}. Raise --eps or lower --steps.")
+    low = high
+    while low > MIN_MULTIPLIER and fits(low := max(MIN_MULTIPLIER, low / 1.25)):
+        high = low
+    if low < high:
+        high = dpa.calibrate_dp_mechanism(
+            lambda: dpa.pld.PLDAccountant(value_discretization_interval=grid),
+            lambda multiplier: _as_library_event([*beside, event(multiplier)]),
+            eps,
+            delta,
+            dpa.ExplicitBracketInterval(low, high),
+            tol=low * 2e-4,
+        )
+    while epsilon([*beside, event(high)], delta, eps) > eps:  # The grid that `verify` uses has the last word.
+        high *= 1.001
+    return event(float(high))

@@ -1,0 +1,144 @@
+"""The one door. A method holds a `PrivateData`, never a record, and everything that it gets back is public."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from privateset.devices import seeded
+from privateset.privacy import accounting
+from privateset.privacy.clipping import ClippedSum
+from privateset.privacy.journal import Journal
+from privateset.privacy.ledger import Budget, Event, Stage, total
+from privateset.privacy.noise import Source, add_noise
+from privateset.privacy.query import Query
+from privateset.privacy.records import Records, as_pixels
+
+
+class OverspendError(RuntimeError):
+    """A method asked for more than its plan or its budget allows."""
+
+
+class Shards:
+    """The link between processes that hold disjoint units. This base class is a process on its own.
+
+    Every process makes the same calls. The leader alone has a journal on disk and draws noise. The link is trusted.
+    """
+
+    leads = True
+
+    def add(self, exact: Tensor) -> Tensor:
+        """The sum of every process's clipped sum. Only the leader's result is used."""
+        return exact
+
+    def share(self, noised: Tensor) -> Tensor:
+        """The leader's tensor."""
+        return noised
+
+
+class PrivateData:
+    """The records, the ledger and the only noise source.
+
+    All that `release` returns is together (ε, δ)-differentially private within `budget`, for adding or removing one
+    unit. `classes` and `shape` are public by assumption.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        budget: Budget,
+        device: torch.device,
+        journal: Journal | None = None,
+        source: Source | None = None,
+        shards: Shards | None = None,
+    ) -> None:
+        self.classes, self.shape = records.classes, records.shape
+        self.budget, self.device = budget, device
+        self.journal = journal or Journal()
+        self._records = records
+        self._source, self._shards = source or Source(), shards or Shards()
+        # Draws paid for and not yet made. A crash loses them, and they stay spent.
+        self._prepaid: Counter[str] = Counter()
+
+    @property
+    def unplanned_epsilon(self) -> float:
+        """The ε left for further stages, rounded so that the stages never add up to more than the budget."""
+        if not self.budget.private:
+            return math.inf
+        planned = [stage.epsilon for stage in self.journal.stages]
+        left = self.budget.epsilon - math.fsum(planned)
+        while math.fsum([*planned, left]) > self.budget.epsilon:
+            left = math.nextafter(left, -math.inf)
+        return left
+
+    def plan(self, epsilon: float, delta: float, phases: Mapping[str, Event]) -> None:
+        """Fix a stage before any of its queries: its budget, and each phase's noise, sampling rate and count."""
+        stage = Stage(epsilon, delta, "pld" if delta else "pure", (tuple(phases.values()),))
+        spent_epsilon, spent_delta = total([*self.journal.stages, stage])
+        if spent_epsilon > self.budget.epsilon or spent_delta > self.budget.delta:
+            raise OverspendError(f"a stage of ({epsilon}, {delta}) does not fit in what is left of {self.budget}")
+        if not accounting.within_budget(stage):
+            raise OverspendError(f"the events cost more than their stage's budget: {stage}")
+        self.journal.add(stage, list(phases))
+
+    def used(self, phase: str) -> int:
+        """How many of the phase's draws are made or lost."""
+        return self.journal.charged(phase) - self._prepaid[phase]
+
+    def remaining(self, phase: str) -> int:
+        return self.journal.event(phase).count - self.used(phase)
+
+    def prepaid(self, phase: str) -> int:
+        """How many draws are left before the next charge. At zero, a checkpoint loses nothing."""
+        return self._prepaid[phase]
+
+    def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
+        """Charge, sample units, clip each one's vectors, sum and add noise. Returns one float64 sum a part."""
+        if phase not in self.journal or self.remaining(phase) < 1:
+            raise OverspendError(f"the plan has no further query for {phase!r}")
+        event = self.journal.event(phase)
+        if query.mechanism != event.mechanism:
+            raise OverspendError(f"{phase!r} is planned for {event.mechanism} queries")
+        if not self._prepaid[phase]:
+            # Blocks of about 2% of the phase keep both the disk writes and the loss from a crash small.
+            block = min(max(1, event.count // 50), 100, self.remaining(phase))
+            self.journal.charge(phase, block)
+            self._prepaid[phase] = block
+        self._prepaid[phase] -= 1
+
+        answers = []
+        for part, exact in zip(query.parts, self._clipped_sums(query, event.sample_rate), strict=True):
+            exact = self._shards.add(exact)
+            if self._shards.leads:
+                share = math.sqrt(part.share) if event.mechanism == "gaussian" else part.share
+                noised = add_noise(exact, event.mechanism, event.noise_multiplier * part.bound / share, self._source)
+            else:
+                noised = torch.zeros_like(exact)
+            answers.append(self._shards.share(noised))
+        return tuple(answers)
+
+    def _clipped_sums(self, query: Query, sample_rate: float) -> list[Tensor]:
+        sums = [ClippedSum(part, query.mechanism, self.device) for part in query.parts]
+        chosen = self._source.poisson(self._records.units, sample_rate)
+        # The generators are put back afterwards, so that not even a faulty query can leave the batch's size in them.
+        with torch.no_grad(), seeded(self.device, "query"):
+            for units in self._records.tiles(chosen, query.tile):
+                for batch, owner in self._records.batches(units, query.tile, self.device):
+                    in_pieces = len(units) == 1 and int(batch.unit_size[0]) > query.tile
+                    for running, vectors in zip(sums, query.vectors(batch), strict=True):
+                        if in_pieces:
+                            running.add_piece(vectors)
+                        else:
+                            running.add_units(vectors, owner, len(units))
+                for running in sums:
+                    running.close_unit()
+        return [running.total for running in sums]
+
+
+def stand_in(shape: tuple[int, int, int], classes: tuple[str, ...], count: int, device: torch.device) -> PrivateData:
+    """A door on `count` invented records, for trying and timing a method without touching the real ones."""
+    x = as_pixels(torch.arange(math.prod(shape)).mul(37).remainder(256).to(torch.uint8)).view(shape)
+    records = Records(x.expand(count, *shape), torch.arange(count) % len(classes), classes)
+    return PrivateData(records, Budget(math.inf, 1e-5), device)

@@ -1,0 +1,93 @@
+"""A run's plan and charges, written to disk ahead of the draws that they cover."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from privateset.files import versioned_json, write_json
+from privateset.privacy.ledger import Event, Ledger, Stage
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """An event of the plan: its stage, its position there, and how much of its count is paid for."""
+
+    stage: int
+    position: int
+    charged: int = 0
+
+
+class Journal:
+    """The planned stages, the charges so far, and the public `facts` that a resumed run needs.
+
+    It holds no record and no random state. Without a path it lives in memory alone.
+    """
+
+    def __init__(self, path: Path | None = None, facts: Mapping[str, Any] | None = None) -> None:
+        self.path = path
+        self.run = secrets.token_hex(8)
+        self.facts: dict[str, Any] = dict(facts or {})
+        self.stages: list[Stage] = []
+        self._phases: dict[str, _Phase] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> "Journal":
+        fix = f"Count that run's whole budget as spent, and delete {path.parent} to start another."
+        with versioned_json(path, FORMAT, fix) as value:
+            journal = cls(path, value["facts"])
+            journal.run = value["run"]
+            journal.stages = [Stage.from_json(stage) for stage in value["stages"]]
+            journal._phases = {name: _Phase(**phase) for name, phase in value["phases"].items()}
+            places = [(i, j) for i, stage in enumerate(journal.stages) for j in range(sum(map(len, stage.branches)))]
+            if sorted((phase.stage, phase.position) for phase in journal._phases.values()) != places or not all(
+                0 <= journal.charged(name) <= journal.event(name).count for name in journal._phases
+            ):
+                raise ValueError("its charges do not fit its plan")
+        return journal
+
+    def save(self) -> None:
+        if self.path is not None:
+            stages = [stage.to_json() for stage in self.stages]
+            phases = {name: vars(phase) for name, phase in self._phases.items()}
+            value = {"format": FORMAT, "run": self.run, "facts": self.facts, "stages": stages, "phases": phases}
+            write_json(self.path, value)
+
+    def note(self, **facts: Any) -> None:
+        self.facts |= facts
+        self.save()
+
+    def __contains__(self, phase: str) -> bool:
+        return phase in self._phases
+
+    def add(self, stage: Stage, phases: list[str]) -> None:
+        """Append a stage of one branch, with a new name for each of its events."""
+        if any(name in self for name in phases):
+            raise ValueError(f"already planned: {phases}")
+        self._phases |= {name: _Phase(len(self.stages), position) for position, name in enumerate(phases)}
+        self.stages.append(stage)
+        self.save()
+
+    def event(self, phase: str) -> Event:
+        """The phase as planned."""
+        place = self._phases[phase]
+        return self.stages[place.stage].branches[0][place.position]
+
+    def charged(self, phase: str) -> int:
+        return self._phases[phase].charged
+
+    def charge(self, phase: str, count: int) -> None:
+        """Pay for `count` more draws. When this returns, the charge is on disk."""
+        self._phases[phase] = replace(self._phases[phase], charged=self.charged(phase) + count)
+        self.save()
+
+    def ledger(self) -> Ledger:
+        """The stages, with each event's count as charged."""
+        counts = {(phase.stage, phase.position): phase.charged for phase in self._phases.values()}
+        return tuple(
+            replace(stage, branches=(tuple(replace(e, count=counts[i, j]) for j, e in enumerate(stage.branches[0])),))
+            for i, stage in enumerate(self.stages)
+        )

@@ -1,0 +1,71 @@
+"""The private records in memory, grouped by unit. Only readers, the door and the holder's own reports touch them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from privateset.privacy.query import Batch
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """Float32 on 0..1, from stored bytes."""
+    return x / 255 if x.dtype == torch.uint8 else x
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Records:
+    """Images `x` (N, C, H, W) as bytes, labels `y` (N) that index `classes`, and each record's unit, from 0.
+
+    Without `owner`, each record is its own unit.
+    """
+
+    x: Tensor
+    y: Tensor
+    classes: tuple[str, ...]
+    owner: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        _, channels, height, width = self.x.shape
+        return channels, height, width
+
+    @property
+    def units(self) -> int:
+        return len(self.y) if self.owner is None else len(self._groups[1])
+
+    @cached_property
+    def _groups(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The records' indices in order of unit, each unit's number of records, and its start among those indices."""
+        assert self.owner is not None
+        sizes = self.owner.unique(return_counts=True)[1]
+        return self.owner.argsort(stable=True), sizes, sizes.cumsum(0) - sizes
+
+    def tiles(self, units: Tensor, size: int) -> Iterator[Tensor]:
+        """Split `units` into runs that hold at most `size` records. A larger unit is a run of its own."""
+        if self.owner is None:
+            yield from units.split(size) if len(units) else ()
+            return
+        start = held = 0
+        for index, records in enumerate(self._groups[1][units].tolist()):
+            if held and held + records > size:
+                yield units[start:index]
+                start, held = index, 0
+            held += records
+        if held:
+            yield units[start:]
+
+    def batches(self, units: Tensor, size: int, device: torch.device) -> Iterator[tuple[Batch, Tensor]]:
+        """All records of `units`, `size` at a time, each time with every record's position in `units`."""
+        rows, position, siblings = units, torch.arange(len(units)), torch.ones_like(units)
+        if self.owner is not None:
+            order, sizes, starts = self._groups
+            sizes = sizes[units]
+            position = position.repeat_interleave(sizes)
+            within = torch.arange(len(position)) - (sizes.cumsum(0) - sizes)[position]
+            rows, siblings = order[starts[units][position] + within], sizes[position]
+        for index, owner, count in zip(rows.split(size), position.split(size), siblings.split(size), strict=True):
+            x = as_pixels(self.x.index_select(0, index).to(device))
+            yield Batch(x, self.y[index].to(device), count.to(device)), owner.to(device)

@@ -1,0 +1,62 @@
+"""The number of units and the classes' proportions, from Laplace queries with fixed shares of the budget."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from privateset.errors import InputError
+from privateset.privacy.clipping import MARGIN
+from privateset.privacy.door import PrivateData
+from privateset.privacy.ledger import Event
+from privateset.privacy.query import Batch, Part, Query, Vectors
+
+COUNT_SHARE = 0.01
+HISTOGRAM_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Size:
+    """Public figures, declared or noised: the units in all and in each class, and the scale of the latter's noise."""
+
+    units: float
+    by_class: tuple[float, ...] = ()
+    noise: float = 0.0
+
+
+def histogram_query(bins: int, tile: int) -> Query:
+    """Units by class; one bin counts them all. L1 clipping spreads a unit's weight of 1 over its records' classes."""
+
+    def vectors(batch: Batch) -> list[Vectors]:
+        return [Vectors(batch.y.clamp(max=bins - 1), batch.x.new_ones(len(batch.y), 1))]
+
+    return Query((Part((bins, 1), bound=1.0),), vectors, "laplace", tile)
+
+
+def size_share(declared: int | None, by_class: bool) -> float:
+    """The fraction of ε that `measure_size` spends."""
+    return COUNT_SHARE * (declared is None) + HISTOGRAM_SHARE * by_class
+
+
+def measure_size(data: PrivateData, declared: int | None, by_class: bool) -> Size:
+    """Spend one stage on the size, or reuse what a stopped run learnt. `declared` is never compared with the data."""
+    if known := data.journal.facts.get("size"):
+        return Size(known["units"], tuple(known["by_class"]), known["noise"])
+    wanted = [("count", 1, COUNT_SHARE)] * (declared is None)
+    wanted += [("histogram", len(data.classes), HISTOGRAM_SHARE)] * by_class
+    # Answers lost in a crash stay spent. A new stage pays for new ones, and the plan gets that much less.
+    attempt = len(data.journal.stages)
+    if data.unplanned_epsilon < data.budget.epsilon / 2:
+        raise InputError("This run has lost half its budget to crashes at its start. Begin another with a new --out.")
+    scale = {name: 1 / (share * data.budget.epsilon) for name, _, share in wanted}
+    if wanted:
+        cost = math.fsum(1 / value for value in scale.values()) if data.budget.private else math.inf
+        data.plan(cost, 0.0, {f"{name} {attempt}": Event("laplace", scale[name], 1.0, 1) for name in scale})
+    tile = max(1, 2**21 // math.prod(data.shape))
+    counts: dict[str, list[float]] = {}
+    for name, bins, _ in wanted:
+        [noised] = data.release(histogram_query(bins, tile), f"{name} {attempt}")
+        counts[name] = torch.clamp(noised[:, 0] / MARGIN, min=1).tolist()
+    size = Size(declared or counts["count"][0], tuple(counts.get("histogram", ())), scale.get("histogram", 0.0))
+    data.journal.note(size=vars(size))
+    return size

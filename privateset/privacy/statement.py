@@ -1,0 +1,84 @@
+"""The claim that goes with a release: as the data of `privacy.json`, checked, and in plain words."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, total
+
+RECORD = "record"
+NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee. Treat it like the real records."
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`unit` is `RECORD`, or what identified a person: `folder` or a column's name. `public` lists the assumptions."""
+
+    epsilon: float
+    delta: float
+    unit: str
+    stages: Ledger
+    public: Mapping[str, Any]
+
+    @property
+    def private(self) -> bool:
+        return math.isfinite(self.epsilon)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **({} if self.private else {"warning": NOT_PRIVATE}),
+            "epsilon": epsilon_to_json(self.epsilon),
+            "delta": self.delta,
+            "unit": self.unit,
+            "stages": [stage.to_json() for stage in self.stages],
+            "public": dict(self.public),
+        }
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Statement":
+        if not 0 <= value["delta"] < 1:
+            raise ValueError(f"{value['delta']!r} is not a δ")
+        stages = tuple(Stage.from_json(stage) for stage in value["stages"])
+        return cls(epsilon_from_json(value["epsilon"]), value["delta"], value["unit"], stages, dict(value["public"]))
+
+    def faults(self) -> list[str]:
+        """Recompute ε from the events, and list every way in which they fail to support the claim."""
+        from privateset.privacy import accounting  # Slow to import, and loading a release does not need it.
+
+        faults = [
+            f"The events of stage {number} cost ε = {accounting.stage_epsilon(stage):.6g}, "
+            f"more than its budget of {stage.epsilon:.6g}."
+            for number, stage in enumerate(self.stages, 1)
+            if not accounting.within_budget(stage)
+        ]
+        if self.private and not any(e.count for stage in self.stages for branch in stage.branches for e in branch):
+            faults.append("The ledger lists no event, so nothing supports the claim.")
+        for name, spent, claimed in zip("εδ", total(self.stages), (self.epsilon, self.delta), strict=True):
+            if spent > claimed * (1 + 1e-9):
+                faults.append(f"The stages add up to {name} = {spent:.6g}, more than the {claimed:.6g} claimed.")
+        return faults
+
+    def in_words(self) -> list[str]:
+        """The guarantee, as paragraphs. They hold no text of the user's."""
+        if not self.private:
+            return [NOT_PRIVATE]
+        who = "one record" if self.unit == RECORD else "one person with all their records"
+        factor = f"{math.exp(self.epsilon):,.2f}" if self.epsilon < 20 else f"e^{self.epsilon:g}"
+        paragraphs = [
+            f"This release is differentially private with ε = {self.epsilon:g} and δ = {self.delta:g}, for adding or "
+            f"removing {who}. Whatever someone already knows, that change would have made any outcome at most "
+            f"{factor} times more or less likely, give or take a probability of {self.delta:g}. The same holds for "
+            "every model trained on the release."
+        ]
+        if self.epsilon >= 10:
+            paragraphs.append("At ε of 10 or more this guarantee is weak. An ε near 1 protects far more.")
+        if self.unit == RECORD:
+            paragraphs.append("A person with several records is protected less than that.")
+        paragraphs.append(
+            "The class names, the image shape, the input's layout and the settings are assumed public: the claim "
+            "compares datasets that agree on them and pass the input checks. It does not cover settings chosen by "
+            "looking at results on the private data, nor hide what is true of the population as a whole. Further "
+            "releases from the same data add their ε and δ to these."
+        )
+        return paragraphs
