@@ -1,0 +1,127 @@
+"""Records from arrays, a few at a time, so that a large one is never copied whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from privateset.datasets.collector import Collector
+from privateset.datasets.findings import BadRecordError
+from privateset.datasets.options import MAX_ARRAY_BYTES
+from privateset.datasets.pixels import Array, channels_last, check_sides, conform, to_bytes
+from privateset.errors import InputError
+
+_CHUNK_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An array that `take(start, stop)` serves in order."""
+
+    shape: tuple[int, ...]
+    take: Callable[[int, int], Array]
+
+    @classmethod
+    def of(cls, array: Any) -> "Stream":
+        if not isinstance(array, torch.Tensor):
+            array = np.asarray(array)
+        return cls(tuple(array.shape), lambda start, stop: as_array(array[start:stop]))
+
+    @classmethod
+    def from_file(cls, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Stream":
+        """Raises `ValueError`, now or later, if the file does not hold such an array."""
+        row = math.prod(shape[1:]) * dtype.itemsize
+        if dtype.hasobject:
+            raise ValueError("it holds an object array, which needs pickle; store numbers or fixed-width strings")
+        if not shape or min(shape) < 0 or max(1, shape[0]) * row > MAX_ARRAY_BYTES or row > 2**31:
+            raise ValueError(f"an array of shape {shape} is not a list of records within {MAX_ARRAY_BYTES >> 30} GiB")
+
+        def take(start: int, stop: int) -> Array:
+            content = file.read((stop - start) * row)
+            if len(content) < (stop - start) * row:
+                raise ValueError("it ends too early")
+            if stop == shape[0] and file.read(1):  # Reading to the end also makes gzip and zip test their checksums.
+                raise ValueError("it is longer than its header says")
+            return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
+
+        return cls(shape, take)
+
+
+def as_array(value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    return np.asarray(value)
+
+
+def _text(value: object, what: str) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, str | int):
+        return str(value)
+    raise BadRecordError(f"The {what} is missing, or is neither a whole number nor text. Correct it.")
+
+
+def label_names(y: Array) -> list[str]:
+    """Names for labels (N), (N, 1) or one-hot (N, K), whose columns are named from 0."""
+    if y.ndim == 2 and y.shape[1] > 1:
+        if y.dtype.kind not in "buif" or not (((y == 1).sum(1) == 1) & ((y == 0).sum(1) == y.shape[1] - 1)).all():
+            raise BadRecordError("The row of labels is not one-hot. Give each record exactly one class.")
+        y = y.argmax(1)
+    if y.size != len(y):
+        raise BadRecordError(f"A label has the shape {y.shape[1:]}. Give each record one class.", skippable=False)
+    return [_text(value, "label") for value in y.ravel().tolist()]
+
+
+def unit_names(ids: Array) -> list[str]:
+    if ids.size != len(ids):
+        raise BadRecordError(f"A unit id has the shape {ids.shape[1:]}. Give each record one.", skippable=False)
+    return [_text(value, "unit id") for value in ids.ravel().tolist()]
+
+
+def convert(collector: Collector, x: Array) -> Array:
+    """Images (N, ...) in any layout, as the collector takes them."""
+    x = channels_last(x)
+    check_sides(x.shape[1], x.shape[2], collector.options)
+    return conform(to_bytes(x, collector.options, collector.findings), collector.options, collector.findings)
+
+
+def check_counts(source: str, images: int, **others: Stream | None) -> None:
+    for name, other in others.items():
+        if other and other.shape[:1] != (images,):
+            found = other.shape[0] if other.shape else 1
+            raise InputError(f"{source} has {images:,} images and {found:,} {name}. There must be one for each image.")
+
+
+def _chunks(streams: list[Stream]) -> Iterator[tuple[int, list[Array]]]:
+    count = streams[0].shape[0]
+    size = max(1, _CHUNK_VALUES // max(1, *(math.prod(stream.shape[1:]) for stream in streams)))
+    for start in range(0, count, size):
+        yield start, [stream.take(start, min(start + size, count)) for stream in streams]
+
+
+def read_arrays(collector: Collector, x: Stream, y: Stream, units: Stream | None = None) -> None:
+    """Add images, labels and unit ids that are in the same order. Records are numbered from 0."""
+    findings = collector.findings
+    check_counts(findings.source, x.shape[0] if x.shape else 0, labels=y, units=units)
+
+    def add(start: int, parts: list[Array]) -> None:
+        try:
+            labels, ids = label_names(parts[1]), unit_names(parts[2]) if units else None
+            collector.add(convert(collector, parts[0]), labels, ids, lambda index: f"record {start + index}")
+        except BadRecordError as error:
+            if len(parts[0]) == 1:
+                findings.bad_record(error, f"record {start}")
+            elif not error.skippable:
+                findings.bad_record(error, f"among records {start} to {start + len(parts[0]) - 1}")
+            else:
+                for index in range(len(parts[0])):
+                    add(start + index, [part[index : index + 1] for part in parts])
+
+    for start, parts in _chunks([x, y, *([units] if units else [])]):
+        add(start, parts)

@@ -1,0 +1,65 @@
+"""NumPy's `.npz` archives, read without pickle."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from privateset.datasets.arrays import Stream, read_arrays
+from privateset.datasets.collector import Collector
+from privateset.datasets.options import folded
+from privateset.errors import InputError, reason
+
+
+def _spellings(names: Sequence[str], split: str) -> list[str]:
+    return [form for name in names for form in ((f"{name}_{split}", f"{split}_{name}") if split else (name,))]
+
+
+def _choose(path: Path, keys: Sequence[str], test: bool, unit: str | None) -> list[str]:
+    """The keys of the images, the labels and, if asked for, the unit ids."""
+
+    def find(names: Sequence[str], split: str) -> list[str]:
+        return [key for key in keys if folded(key) in _spellings(names, split)]
+
+    split = "test" if test else "train"
+    images, labels = ("x", "images"), ("y", "labels")
+    if not find(images, split):
+        split = ""
+    wanted = {"images": images, "labels": labels} | ({f"ids for --unit {unit}": (folded(unit),)} if unit else {})
+    chosen = []
+    for what, names in wanted.items():
+        found = find(names, split)
+        if len(found) != 1:
+            forms = _spellings(names, split) + (_spellings(names, "test" if test else "train") if not split else [])
+            raise InputError(
+                f"{path} needs exactly one array of {what}, named {' or '.join(forms)}. "
+                f"It has: {', '.join(keys) or 'none'}. Save it again with such a name."
+            )
+        chosen += found
+    return chosen
+
+
+def _open(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
+    file = stack.enter_context(archive.open(f"{key}.npy"))
+    old = np.lib.format.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    if not fortran:
+        return Stream.from_file(file, shape, dtype)
+    # Column-major records are interleaved in the file, so it has to be read whole.
+    return Stream.of(Stream.from_file(file, shape[::-1], dtype).take(0, shape[-1]).T)
+
+
+def read_npz(collector: Collector, path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+            keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+            chosen = _choose(path, keys, collector.options.test, collector.options.unit)
+            read_arrays(collector, *(_open(archive, key, stack) for key in chosen))
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as e:
+        raise InputError(f"Cannot read {path}: {reason(e)}. Save it again with numpy.savez.") from None
