@@ -1,0 +1,7 @@
+"""`python -m privateset`."""
+
+import sys
+
+from privateset.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,95 @@
+"""The flags that several commands share. Each has the name of a keyword of the Python call."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from privateset.errors import InputError
+
+DATA = "class folders, a CSV of path and label, an .npz, a folder of IDX files, mnist, fashion-mnist or cifar10"
+PROTOCOLS = ("quick", "paper", "dsa")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as an `InputError`. Flags cannot be abbreviated, so a new one never breaks an old command."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse(self, arguments: Sequence[str] | None) -> argparse.Namespace:
+        """As `parse_args`, but a value may start with a minus sign, as in `--range -1,1`."""
+        joined: list[str] = []
+        for argument in sys.argv[1:] if arguments is None else arguments:
+            if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-(\.?\d|inf)", argument):
+                joined[-1] += f"={argument}"
+            else:
+                joined.append(argument)
+        return self.parse_args(joined)
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers between commas") from None
+
+
+def sides(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither one side, as in 64, nor HEIGHTxWIDTH")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def add_conversion(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading images").add_argument
+    add("--size", type=sides, metavar="N", help="resize every image to N × N, or to HxW")
+    add("--channels", type=int, choices=(1, 3), help="convert every image to grey or to colour")
+    add("--range", type=numbers, metavar="LOW,HIGH", help="the values that are black and white")
+    add("--label-column", metavar="NAME", help="the CSV's column of labels (default: label)")
+    add("--skip-bad", action="store_true", help="leave out bad records, and list them")
+
+
+def add_machine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto (a CUDA GPU if there is one), cpu, cuda or cuda:N")
+    parser.add_argument("--seed", type=int, default=0, help="fixes public randomness only, never noise or sampling")
+
+
+def add_plan(parser: argparse.ArgumentParser, eps_required: bool) -> None:
+    add = parser.add_argument_group("the guarantee").add_argument
+    add("--eps", type=float, required=eps_required, help="the budget ε: 1 is strong, 10 is weak, inf is not private")
+    add("--delta", type=float, default=1e-5, help="δ, well under 1 / the number of units (default: 1e-5)")
+    add("--unit", metavar="folder|COLUMN", help="protect a person with all their records (default: one record)")
+    add("--classes", metavar="a,b,c", help="declare the class names as public")
+    add("--records", type=int, metavar="N", help="declare the number of units as public, which saves 1%% of ε")
+    add = parser.add_argument_group("the method").add_argument
+    add("--spc", type=int, default=10, help="samples per class (default: 10)")
+    add("--steps", type=int, help="private steps (default: chosen from ε and the size)")
+    add("--batch-size", type=int, help="the expected number of units in a step")
+    add("--preset", choices=("fast", "paper"), default="fast", help="fast (the default) or the published algorithm")
+    add("--prior", choices=("pixels",), default="pixels", help="what is optimised")
+    add("--arch", default="convnet", help="the networks matched: names between commas, or FILE.py (default: convnet)")
+    add("--distance", choices=("rows", "cosine", "squared"), help="paper preset: between gradients (default: rows)")
+    add("--shared-augment", action="store_true", help="paper preset: augment records and samples alike")
+    add_conversion(parser)
+    add_machine(parser)
+
+
+def add_distill(parser: argparse.ArgumentParser, out_required: bool) -> None:
+    add_plan(parser, eps_required=True)
+    add = parser.add_argument_group("the release").add_argument
+    add("--out", required=out_required, metavar="DIR", help="the release folder to write")
+    add("--overwrite", action="store_true", help="replace an existing release; this refunds nothing")
+    add("--resume", action="store_true", help="finish a run that was stopped")
+    add("--ledger", metavar="FILE", help="add up the releases from one dataset in this file")
+    add("--total-eps", type=float, metavar="E", help="refuse a release that would take the ledger past this")
+
+
+def keywords(args: argparse.Namespace, *others: str) -> dict[str, Any]:
+    """The flags as keywords of the Python call, without `others` and those that only steer the command line."""
+    return {name: value for name, value in vars(args).items() if name not in ("command", "json", *others)}

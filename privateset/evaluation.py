@@ -1,0 +1,202 @@
+"""Scoring a release: train classifiers on it alone, and test them on real data. These figures are not private."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from privateset.augment import parse_operations
+from privateset.coreset import Coreset, load
+from privateset.datasets.findings import holder_log
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.reading import Data, read
+from privateset.devices import choose_device, seeded
+from privateset.errors import InputError, check_whole
+from privateset.files import StrPath, resolve, staged, writing
+from privateset.models.architecture import Arch, Architecture, architectures
+from privateset.privacy.ledger import is_number
+from privateset.privacy.records import Records
+from privateset.progress import bar
+from privateset.release import check_outside_releases
+from privateset.training import Normaliser, Protocol, predict, protocol_for, train
+
+
+@dataclass(frozen=True)
+class Score:
+    """One architecture's result in percent, as means over the runs. It comes from real data, and is not private.
+
+    Attributes:
+        balanced_accuracy: The mean of `per_class`, which has the classes that the test set has.
+        std: The sample deviation of `accuracies`, which has one entry a run; 0 for one run.
+        majority: The accuracy of always naming the test set's commonest class.
+        confusion: Counts by true class (rows) and predicted class, added over the runs.
+        real: The same network trained on the real data, if that was asked for.
+    """
+
+    arch: str
+    protocol: str
+    accuracy: float
+    balanced_accuracy: float
+    std: float
+    accuracies: list[float]
+    majority: float
+    per_class: dict[str, float] = field(repr=False)
+    confusion: list[list[int]] = field(repr=False)
+    real: "Score | None" = None
+
+
+def score(arch: str, protocol: str, predictions: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> Score:
+    count = len(classes)
+    pairs = torch.cat([truth * count + predicted for predicted in predictions])
+    confusion = pairs.bincount(minlength=count**2).view(count, count).tolist()
+    per_class = {classes[label]: 100 * row[label] / sum(row) for label, row in enumerate(confusion) if any(row)}
+    accuracies = [100 * int((predicted == truth).sum()) / len(truth) for predicted in predictions]
+    return Score(
+        arch,
+        protocol,
+        statistics.fmean(accuracies),
+        statistics.fmean(per_class.values()),
+        statistics.stdev(accuracies) if len(accuracies) > 1 else 0.0,
+        accuracies,
+        100 * int(truth.bincount().max()) / len(truth),
+        per_class,
+        confusion,
+    )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    test: Records
+    protocol: Protocol
+    normaliser: Normaliser | None
+    runs: int
+    device: torch.device
+    seed: int
+    progress: bool
+
+    def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
+        test, protocol, normalise = self.test, self.protocol, self.normaliser or Normaliser.of(x)
+        built_in, predictions = arch.factory is None, []
+        with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
+            for run in range(self.runs):
+                with seeded(self.device, self.seed, "evaluate", run), torch.enable_grad():
+                    network = arch.build(test.shape, len(test.classes), protocol.narrow).to(self.device)
+                    if built_in:
+                        network = network.to(memory_format=torch.channels_last)
+                    train(network, x, y, protocol, normalise, built_in and self.device.type == "cpu", progress.update)
+                    predictions.append(predict(network, test.x, normalise))
+        return score(arch.name, protocol.name, predictions, test.y, test.classes)
+
+
+def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | None:
+    if values is None:
+        return None
+    sound = isinstance(values, list | tuple) and len(values) in (2, 2 * channels)
+    half = len(values) // 2 if sound else 0
+    if not (sound and all(is_number(v) and math.isfinite(v) for v in values) and min(values[half:]) > 0):
+        raise InputError(
+            f"--normalise must be MEAN,STD with STD above 0, or each channel's mean and then each one's deviation, "
+            f"not {values!r}."
+        )
+    return Normaliser(tuple(values[:half]), tuple(values[half:]))
+
+
+def _read_like(coreset: Coreset, data: Data, options: ReadOptions, flag: str) -> Records:
+    """Real records, converted as the release's were and with its classes."""
+    records = read(data, options)
+    if records.shape != coreset.x.shape[1:]:
+        channels, height, width = coreset.x.shape[1:]
+        raise InputError(
+            f"The images of {flag} are {' × '.join(map(str, records.shape))}, and the release's are {channels} × "
+            f"{height} × {width}. Convert them with --size {height}x{width} --channels {channels}."
+        )
+    return records
+
+
+def evaluate(
+    coreset: Coreset | StrPath,
+    test: Data,
+    *,
+    arch: Arch = "convnet",
+    runs: int = 1,
+    protocol: str = "quick",
+    augment: str | Sequence[str] | None = None,
+    normalise: Sequence[float] | None = None,
+    real: Data | None = None,
+    confusion: StrPath | None = None,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    range: Sequence[float] | None = None,
+    label_column: str | None = None,
+    skip_bad: bool = False,
+    device: str | torch.device = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> list[Score]:
+    """Train each architecture from scratch on `coreset`, `runs` times, and score it on `test`.
+
+    The keywords are the flags of `privateset evaluate`. Classes are matched by name. Returns one `Score` for each
+    architecture; the scores are computed from real records without noise, and are not private.
+
+    Raises:
+        InputError: Bad input.
+    """
+    if not isinstance(coreset, Coreset):
+        coreset = load(coreset)
+    shape, archs = coreset.x.shape[1:], architectures(arch)
+    recipe = protocol_for(protocol, shape[0])
+    if augment is not None:
+        recipe = replace(recipe, augmentation=replace(recipe.augmentation, operations=parse_operations(augment)))
+    checked = _normaliser(normalise, shape[0]), check_whole("--runs", runs), choose_device(device)
+    seed = check_whole("--seed", seed, 0, 2**64)
+    picture = None if confusion is None else resolve(confusion)
+    if picture:
+        check_outside_releases(picture, "--confusion")
+        if picture.suffix.lower() != ".png" or picture.exists():
+            raise InputError(f"--confusion {confusion} must be a new file ending in .png. Choose another name.")
+    with seeded(checked[2], "check"):
+        for candidate in archs:
+            candidate.check((shape[0], shape[1], shape[2]), len(coreset.classes))
+
+    made = coreset.recipe.get("preprocessing", {})
+    if range is None and made.get("range"):
+        holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
+    options = ReadOptions.checked(
+        made.get("size") if size is None else size,
+        made.get("channels") if channels is None else channels,
+        made.get("range") if range is None else range,
+        label_column=label_column,
+        skip_bad=skip_bad,
+    )
+    options = replace(options, classes=tuple(coreset.classes), scoring=True)
+    trial = _Trial(_read_like(coreset, test, replace(options, test=True), "--test"), recipe, *checked, seed, progress)
+    held = None if real is None else _read_like(coreset, real, options, "--real")
+
+    scores = []
+    for candidate in archs:
+        result = trial.run(candidate, coreset.x, coreset.y, f"Training {candidate.name}")
+        if held is not None:
+            result = replace(
+                result, real=trial.run(candidate, held.x, held.y, f"Training {candidate.name} on real data")
+            )
+        scores.append(result)
+    if picture:
+        _draw(scores, coreset.classes, picture)
+    return scores
+
+
+def _draw(scores: Sequence[Score], classes: Sequence[str], path: Path) -> None:
+    from privateset.pictures import draw_confusion
+
+    panels = [
+        (f"{result.arch} trained on {source}: {result.accuracy:.1f}%", result.confusion)
+        for ours in scores
+        for source, result in (("the release", ours), ("real data", ours.real))
+        if result
+    ]
+    with writing(path), staged(path) as draft:
+        draw_confusion(panels, classes, draft)

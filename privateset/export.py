@@ -1,0 +1,88 @@
+"""A release in other formats."""
+
+import csv
+import logging
+import re
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from privateset.coreset import Coreset, describe
+from privateset.errors import InputError, check_choice
+from privateset.files import StrPath, resolve, staged, to_json, writing
+from privateset.release import check_outside_releases
+
+_log = logging.getLogger("privateset")
+
+# What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
+_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
+
+
+def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
+    """(N, H, W) or (N, H, W, 3), in 8 bits."""
+    if coreset.x.min() < 0 or coreset.x.max() > 1:
+        _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
+    return (coreset.x.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).numpy()
+
+
+def _begin_folder(coreset: Coreset, out: Path) -> None:
+    out.mkdir()
+    (out / "README.md").write_text(describe(coreset), encoding="utf-8")
+
+
+def _images(coreset: Coreset, out: Path) -> None:
+    _begin_folder(coreset, out)
+    for index, (pixels, label) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
+        folder = out / _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", coreset.classes[label])
+        folder.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index:05}.png")
+
+
+def _idx(coreset: Coreset, out: Path) -> None:
+    _begin_folder(coreset, out)
+    labels = coreset.y.numpy().astype("u1" if len(coreset.classes) <= 256 else ">i4")
+    for name, array in (("images", _as_bytes(coreset)), ("labels", labels)):
+        header = struct.pack(f">HBB{array.ndim}I", 0, 0x08 if array.itemsize == 1 else 0x0C, array.ndim, *array.shape)
+        (out / f"train-{name}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+    (out / "classes.json").write_text(to_json(coreset.classes), encoding="utf-8")
+
+
+def _as_cell(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running the text as a formula. Dropping it again gives the text back."""
+    risky = text.startswith(("=", "+", "-", "@", "'", "\t", "\r")) and not re.fullmatch(r"-[1-9]\d*", text)
+    return f"'{text}" if risky else text
+
+
+def _csv(coreset: Coreset, out: Path) -> None:
+    rows = coreset.x.flatten(1).numpy()
+    with out.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["label", *(f"pixel{index}" for index in range(rows.shape[1]))])
+        for pixels, label in zip(rows, coreset.y.tolist(), strict=True):
+            writer.writerow([_as_cell(coreset.classes[label]), *map(str, pixels)])
+
+
+def _pt(coreset: Coreset, out: Path) -> None:
+    with out.open("wb") as file:
+        torch.save({"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}, file)
+
+
+_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {"images": _images, "csv": _csv, "idx": _idx, "pt": _pt}
+
+
+def export(coreset: Coreset, to: str, out: StrPath) -> None:
+    """Write `out`, a folder for `images` and `idx` and a file otherwise. It appears complete or not at all."""
+    check_choice("--to", to, _WRITERS)
+    path = resolve(out)
+    if path.exists():
+        raise InputError(f"{out} already exists. Remove it or choose another --out.")
+    check_outside_releases(path, "--out")
+    with writing(path), staged(path) as draft:
+        _WRITERS[to](coreset, draft)
+    if coreset.epsilon == float("inf"):
+        _log.warning(coreset.guarantee)

@@ -1,0 +1,1 @@
+"""Methods. Each holds a `PrivateData` and learns of the records only through its `release`."""

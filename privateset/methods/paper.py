@@ -1,0 +1,91 @@
+"""The paper preset's objective: match whole gradients along the training of a network on the samples."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from privateset.augment import DSA
+from privateset.devices import seeded
+from privateset.methods.objective import Loss
+from privateset.methods.recipes import Recipe
+from privateset.models.architecture import Architecture
+from privateset.privacy.gradients import gradient_query, trainable
+from privateset.privacy.query import Query
+from privateset.training import BATCH_SIZE
+
+# Fixed constants in place of the records' own mean and deviation.
+MEAN, STD = 0.3, 0.3
+NETWORK_RATE = 0.01
+
+
+def distance(ours: Sequence[Tensor], theirs: Sequence[Tensor], kind: str) -> Tensor:
+    """`rows` sums 1 − cosine over each output row of each weight, leaving out one-dimensional parameters."""
+    if kind == "rows":
+        pairs = [(a.flatten(1), b.flatten(1)) for a, b in zip(ours, theirs, strict=True) if a.ndim > 1]
+    else:
+        pairs = [(torch.cat([a.flatten() for a in ours])[None], torch.cat([b.flatten() for b in theirs])[None])]
+    if kind == "squared":
+        return F.mse_loss(*pairs[0], reduction="sum")
+    return torch.cat([1 - F.cosine_similarity(a, b, eps=1e-12) for a, b in pairs]).sum()
+
+
+class WholeGradientMatching:
+    """The network is not checkpointed: a resumed run starts a fresh one."""
+
+    def __init__(self, recipe: Recipe, archs: Sequence[Architecture], classes: int, device: torch.device) -> None:
+        self._recipe, self._archs, self._classes = recipe, archs, classes
+        self._labels = torch.arange(classes, device=device).repeat_interleave(recipe.spc)
+        self._network: nn.Module | None = None
+        self._restart = -1
+
+    def _train(self, network: nn.Module, samples: Tensor, epochs: int) -> None:
+        x = (samples.detach() - MEAN) / STD
+        optimiser = torch.optim.SGD(network.train().parameters(), NETWORK_RATE)
+        for _ in range(epochs):
+            for rows in torch.randperm(len(x)).to(x.device).split(BATCH_SIZE):
+                optimiser.zero_grad()
+                F.cross_entropy(network(x[rows]), self._labels[rows]).backward()
+                optimiser.step()
+        optimiser.zero_grad()
+
+    def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
+        recipe = self._recipe
+        restart = step // (recipe.outer * recipe.batches)
+        arch = self._archs[restart % len(self._archs)]
+        if self._network is None or restart != self._restart:
+            _, channels, height, width = samples.shape
+            self._network, self._restart = (
+                arch.build((channels, height, width), self._classes).to(samples.device),
+                restart,
+            )
+        elif step % recipe.batches == 0:
+            self._train(self._network, samples, recipe.inner)
+        network = self._network.eval()
+        view = int(torch.randint(2**31, ()))
+
+        def prepare(x: Tensor) -> Tensor:
+            if not recipe.shared_augment:
+                return (x - MEAN) / STD
+            with seeded(x.device, view):  # One transformation, fixed before the query, for samples and records alike.
+                return DSA((x - MEAN) / STD, shared=True)
+
+        def loss(sums: Sequence[Tensor]) -> Tensor:
+            weights = list(trainable(network).values())
+            target = (sums[0][0].float() / recipe.expected_batch_size).split([weight.numel() for weight in weights])
+            fit = F.cross_entropy(network(prepare(samples)), self._labels)
+            ours = torch.autograd.grad(fit, weights, create_graph=True, materialize_grads=True)
+            return distance(
+                ours, [part.view(w.shape) for part, w in zip(target, weights, strict=True)], recipe.distance
+            )
+
+        return gradient_query(network, recipe.bound, prepare, built_in=arch.factory is None), loss
+
+    def upkeep(self, samples: Tensor) -> float:
+        assert self._network is not None
+        recipe, began = self._recipe, time.perf_counter()
+        self._train(self._network, samples, 1)
+        trainings = (recipe.steps - 1) // recipe.batches - (recipe.steps - 1) // (recipe.batches * recipe.outer)
+        return (time.perf_counter() - began) * recipe.inner * trainings / recipe.steps

@@ -1,0 +1,50 @@
+"""Trying a method on invented records, so that a fault shows, and the time is known, before anything is spent."""
+
+import math
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+
+from privateset.devices import seeded
+from privateset.methods.matching import Matching
+from privateset.methods.recipes import STEPS, Recipe
+from privateset.models.architecture import Architecture
+from privateset.models.classifiers import Shape
+from privateset.privacy.door import stand_in
+from privateset.privacy.isolation import check_isolated
+from privateset.privacy.ledger import Event
+
+
+def rehearse(
+    recipe: Recipe,
+    archs: Sequence[Architecture],
+    shape: Shape,
+    classes: tuple[str, ...],
+    device: torch.device,
+    steps: int = 1,
+    records_a_unit: float = 1.0,
+) -> float:
+    """Take `steps` steps with each architecture. Returns the estimated seconds of the recipe's steps, uncompiled."""
+    seconds = []
+    for arch in archs:
+        with arch.blamed(), seeded(device, "rehearsal"):
+            if arch.factory is not None:
+                arch.check(shape, len(classes))
+                check_isolated(arch.build(shape, len(classes)), shape, arch.name)
+            data = stand_in(shape, classes, math.ceil(recipe.expected_batch_size * records_a_unit), device)
+            data.plan(math.inf, data.budget.delta, {STEPS: Event("gaussian", 0.0, 1.0, steps)})
+            matching, times = Matching(data, recipe, [arch], seed=0), [time.perf_counter()]
+            for _ in matching.run():
+                matching.samples().sum().item()  # Waits for a GPU to finish.
+                times.append(time.perf_counter())
+            seconds.append(min(b - a for a, b in pairwise(times)) + matching.objective.upkeep(matching.samples()))
+    return recipe.steps * sum(seconds) / len(seconds)
+
+
+def in_words(seconds: float) -> str:
+    for name, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * length:
+            return f"about {seconds / length:,.0f} {name}"
+    return f"about {max(10, round(seconds, -1)):.0f} seconds"

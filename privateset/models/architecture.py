@@ -1,0 +1,111 @@
+"""From `--arch` to networks: a classifier's name, a Python file with `build`, or a factory."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from privateset.errors import InputError, reason
+from privateset.files import StrPath, resolve
+from privateset.models.classifiers import CLASSIFIERS, Shape
+
+Factory = Callable[[Shape, int], nn.Module]
+Arch = StrPath | Factory | Sequence[StrPath | Factory]
+
+_CONTRACT = "build(shape, classes) must return a new torch.nn.Module that maps (N, C, H, W) images to (N, classes)."
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A built-in classifier, or the user's `factory`. `fingerprint` changes when the user's file does."""
+
+    name: str
+    factory: Factory | None = None
+    fingerprint: str = ""
+
+    def build(self, shape: Shape, classes: int, narrow: bool = False) -> nn.Module:
+        """A freshly initialised network. `narrow` applies to built-in ones only."""
+        if self.factory is None:
+            return CLASSIFIERS[self.name](shape, classes, 4 if narrow else 1)
+        network = self.factory(shape, classes)
+        if not isinstance(network, nn.Module):
+            raise InputError(f"--arch {self.name} returned a {type(network).__name__}. {_CONTRACT}")
+        if any(isinstance(weight, nn.UninitializedParameter) for weight in network.parameters()):
+            with torch.no_grad():  # Lazy layers take their sizes from a first batch.
+                network(torch.zeros(2, *shape))
+        return network
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report a failure in the user's network as bad input."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            if self.factory is None:
+                raise
+            raise InputError(
+                f"--arch {self.name} failed with {type(error).__name__}: {reason(error)}. {_CONTRACT}"
+            ) from error
+
+    def check(self, shape: Shape, classes: int) -> None:
+        """Refuse a factory whose network cannot classify such images, or that hands out one network twice."""
+        if self.factory is None:
+            return
+        with self.blamed():
+            network, other = self.build(shape, classes), self.build(shape, classes)
+            found = tuple(network.eval()(torch.rand(3, *shape)).shape)
+        weights = {id(weight) for weight in network.parameters() if weight.requires_grad}
+        if found != (3, classes):
+            raise InputError(f"--arch {self.name} maps 3 images to the shape {found}, not (3, {classes}). {_CONTRACT}")
+        if not weights:
+            raise InputError(f"--arch {self.name} has no trainable weights. {_CONTRACT}")
+        if weights & {id(weight) for weight in other.parameters()}:
+            raise InputError(f"--arch {self.name} returns the same weights on every call. {_CONTRACT}")
+
+
+def _from_file(path: Path) -> Architecture:
+    if not path.is_file():
+        raise InputError(f"--arch {path} does not exist. Give the path of a Python file that defines build().")
+    try:
+        source = path.read_bytes()
+        fingerprint = hashlib.sha256(source).hexdigest()
+        spec = importlib.util.spec_from_file_location(f"privateset_arch_{fingerprint[:12]}", path)
+        assert spec is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.parent))  # As for a script, so that it can import the files beside it.
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        finally:
+            sys.path.remove(str(path.parent))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"--arch {path} fails on import with {type(error).__name__}: {reason(error)}.") from error
+    if not callable(getattr(module, "build", None)):
+        raise InputError(f"--arch {path} defines no function build. {_CONTRACT}")
+    return Architecture(path.name, module.build, fingerprint)
+
+
+def architectures(arch: Arch) -> list[Architecture]:
+    """Resolve a name, `all`, a file, a factory, or several of them in a list or between commas."""
+    if isinstance(arch, nn.Module):
+        raise InputError(f"arch must be a function that builds networks, not a network. {_CONTRACT}")
+    if callable(arch):
+        return [Architecture(getattr(arch, "__name__", "custom"), arch)]
+    if isinstance(arch, list | tuple) and arch:
+        return [found for item in arch for found in architectures(item)]
+    text = os.fspath(arch).strip() if isinstance(arch, str | os.PathLike) else repr(arch)
+    if "," in text and not Path(text).is_file():
+        return architectures(text.split(","))
+    if text.endswith(".py"):
+        return [_from_file(resolve(text))]
+    if text.lower() != "all" and text.lower() not in CLASSIFIERS:
+        raise InputError(f"--arch {text!r} is unknown. Use {', '.join(CLASSIFIERS)}, all, or a file ending in .py.")
+    return [Architecture(name) for name in CLASSIFIERS if text.lower() in (name, "all")]

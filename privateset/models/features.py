@@ -1,0 +1,100 @@
+"""Random narrow ConvNets as a function of their weights, which is what lets one compiled graph serve them all."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from privateset.errors import reason
+from privateset.models.classifiers import Shape, first_padding
+
+WIDTHS = (16, 32, 64)
+
+_log = logging.getLogger("privateset")
+
+
+def random_weights(channels: int, device: torch.device) -> list[Tensor]:
+    """Kernels drawn as `torch.nn.Conv2d` draws them. A bias would be cancelled by the norm that follows."""
+    kernels = []
+    for fan_in, width in zip((channels, *WIDTHS), WIDTHS, strict=False):
+        kernel = (2 * torch.rand(width, fan_in, 3, 3) - 1) / math.sqrt(9 * fan_in)
+        kernels.append(kernel.to(device, memory_format=torch.channels_last))
+    return kernels
+
+
+def convnet_features(x: Tensor, weights: Sequence[Tensor], padding: tuple[int, int]) -> Tensor:
+    """3 × (convolution, instance norm, ReLU, average pool), flattened.
+
+    The norm's scale is positive, so it moves past the ReLU and the pool, to where there are a quarter as many values.
+    """
+    for kernel in weights:
+        x = F.conv2d(x, kernel, padding=padding).permute(0, 2, 3, 1)
+        x = x - x.mean((1, 2), keepdim=True)
+        scale = (x.square().mean((1, 2), keepdim=True) + 1e-5).rsqrt()
+        x = x.relu()
+        if x.requires_grad and not torch.compiler.is_compiling():  # Uncompiled, slices have a slow backward pass.
+            x = F.avg_pool2d(x.permute(0, 3, 1, 2), 2) * scale.permute(0, 3, 1, 2)
+        else:
+            x = x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2]
+            x = (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) * (scale / 4)
+            x = x.permute(0, 3, 1, 2)
+        padding = (1, 1)
+    return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class RandomConvNets:
+    """Runs random ConvNets on images of one shape, in tiles of a fixed size that stay in the processor's cache."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self._shape, self._device = shape, device
+        rows, columns = first_padding(shape)
+        self._padding = (rows + 1, columns + 1)
+        self.tile = max(2, (40_000 if device.type == "cpu" else 400_000) // (shape[1] * shape[2]))
+        self._features: Callable[..., Tensor] = convnet_features
+
+    def compile(self) -> bool:
+        """Switch to `torch.compile` if it works here and agrees with plain torch. Uses invented images only."""
+        x = torch.rand(self.tile, *self._shape).to(self._device)
+        weights = random_weights(self._shape[0], self._device)
+
+        def trial() -> list[Tensor]:
+            with torch.no_grad():
+                alone = self._run(x, weights)
+            leaf = x.clone().requires_grad_()
+            return [alone, *torch.autograd.grad(self._run(leaf, weights).square().sum(), leaf)]
+
+        plain = trial()
+        # Compiling asks torch.utils.cpp_extension for paths, and it warns of a missing GPU that we do not need.
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._features = torch.compile(convnet_features, dynamic=False, fullgraph=True)
+                if any((a - b).norm() > 0.02 * a.norm() for a, b in zip(plain, trial(), strict=True)):
+                    raise ArithmeticError("its results differ")
+        except Exception as error:
+            self._features = convnet_features
+            _log.warning(
+                "No working compiler (%s). Falling back to plain torch, which computes the same thing more slowly.",
+                reason(error)[:160],
+            )
+        return self._features is not convnet_features
+
+    def _run(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        # Every tile has the same size and strides, so a batch's size can never trigger a recompilation.
+        count = len(x)
+        x = torch.cat([x, x.new_zeros(-count % self.tile, *self._shape)]).permute(0, 2, 3, 1)
+        channels, height, width = self._shape
+        tiles = [
+            tile.reshape(-1).clone().view(self.tile, height, width, channels).permute(0, 3, 1, 2)
+            for tile in x.split(self.tile)
+        ]
+        return torch.cat([self._features(tile, weights, self._padding) for tile in tiles])[:count]
+
+    def draw(self) -> Callable[[Tensor], Tensor]:
+        """A fresh network: a function from images (N, C, H, W) to features (N, D), each row from one image."""
+        weights = random_weights(self._shape[0], self._device)
+        return lambda x: self._run(x, weights)

@@ -1,0 +1,67 @@
+"""The pictures that we draw: a coreset's preview and a confusion matrix."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from torchvision.utils import make_grid
+
+# Class names are the user's text: "$5 and $10" must not be typeset as mathematics.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_DPI = 100
+_MOST_COLUMNS = 20
+
+
+def _short(names: Sequence[str]) -> list[str]:
+    lines = (" ".join(name.split()) for name in names)
+    return [line if len(line) <= 32 else f"{line[:31]}…" for line in lines]
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None})
+
+
+def draw_preview(x: Tensor, y: Tensor, classes: Sequence[str], title: str, path: Path) -> None:
+    """One labelled row a class, of its first samples."""
+    rows = [x[y == label][:_MOST_COLUMNS].clamp(0, 1) for label in range(len(classes))]
+    columns = max(map(len, rows))
+    cells = torch.cat([torch.cat([row, row.new_ones(columns - len(row), *x.shape[1:])]) for row in rows])
+    grid = make_grid(cells, nrow=columns, padding=1, pad_value=1).permute(1, 2, 0).numpy()
+    height = x.shape[2] + 1
+    zoom = min(max(1, round(58 / max(x.shape[2:]))), 16_000 / len(grid))
+    figure = Figure(figsize=(grid.shape[1] * zoom / _DPI, len(grid) * zoom / _DPI))
+    axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[])
+    axes.imshow(grid, interpolation="nearest")
+    axes.set_yticks(height * (np.arange(len(classes)) + 0.5), _short(classes), **_PLAIN)
+    axes.tick_params(length=0)
+    axes.set_title(title, fontsize=11, **_PLAIN)
+    _save(figure, path)
+
+
+def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]]]], classes: Sequence[str], path: Path) -> None:
+    """One panel for each (title, counts), with true classes as rows and each row as percentages."""
+    count, columns = len(classes), min(len(matrices), 2)
+    side = min(max(4.2, 2.2 + 0.36 * count), 16)
+    rows = -(-len(matrices) // columns)
+    figure = Figure(figsize=(side * columns, side * rows + 0.3), layout="constrained")
+    figure.suptitle("Percent of each true class. From real test data: not private.", fontsize=10)
+    for index, (title, counts) in enumerate(matrices, 1):
+        matrix = np.array(counts, dtype=float)
+        percent = 100 * matrix / matrix.sum(1, keepdims=True).clip(min=1)
+        axes = figure.add_subplot(rows, columns, index, xlabel="Predicted", ylabel="True")
+        axes.imshow(percent, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
+        names, size = _short(classes), min(9, 900 / count)
+        axes.set_xticks(range(count), names, rotation=90 * (max(map(len, names)) > 3), fontsize=size, **_PLAIN)
+        axes.set_yticks(range(count), names, fontsize=size, **_PLAIN)
+        axes.set_title(title, fontsize=10, **_PLAIN)
+        for row, column in np.argwhere(percent >= 0.5) if count <= 30 else ():
+            value = percent[row, column]
+            axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="w" if value > 55 else "k")
+    _save(figure, path)

@@ -1,0 +1,28 @@
+"""What is optimised, and how it becomes samples."""
+
+from torch import Tensor, nn
+
+PRIORS = ("pixels",)
+
+
+class Prior(nn.Module):
+    """Calling a prior gives the samples (N, C, H, W), class by class, where 0 is black and 1 is white."""
+
+    def project(self) -> None:
+        """Restore the prior's constraints after an optimiser's step."""
+
+
+class Pixels(Prior):
+    """The samples themselves, as `offset + scale × parameter`. `bounded` keeps them on 0..1."""
+
+    def __init__(self, start: Tensor, offset: float = 0.0, scale: float = 1.0, bounded: bool = True) -> None:
+        super().__init__()
+        self.values = nn.Parameter((start - offset) / scale)
+        self._offset, self._scale, self._bounded = offset, scale, bounded
+
+    def forward(self) -> Tensor:
+        return self._offset + self._scale * self.values
+
+    def project(self) -> None:
+        if self._bounded:
+            self.values.data.clamp_(-self._offset / self._scale, (1 - self._offset) / self._scale)

@@ -1,0 +1,58 @@
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import privateset
+from privateset.cli.main import main
+from tests.support import stripes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert (self.status, self.out) == (2, ""), self.err
+        assert self.err.count("Error: ") == 1
+        for word in words:
+            assert word in self.err
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "stripes.npz"
+    (x, y), (x_test, y_test) = stripes(600), stripes(90, seed=1)
+    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, patient_train=np.arange(600) // 4)
+    return path
+
+
+@pytest.fixture(scope="session")
+def release(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("made") / "release"
+    privateset.distill(data, eps=8, spc=2, steps=10, out=out, progress=False)
+    return out

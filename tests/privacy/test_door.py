@@ -1,0 +1,126 @@
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from privateset.privacy.door import OverspendError, PrivateData, Shards
+from privateset.privacy.journal import Journal
+from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.query import Part, Query, Vectors
+from privateset.privacy.records import Records
+from privateset.privacy.size import histogram_query, measure_size
+from tests.support import CPU, SeededSource, door, noiseless, random_records
+
+PIXELS = Query((Part((3, 64), 2.0),), lambda batch: [Vectors(batch.y, batch.x.flatten(1))])
+
+
+def test_the_door_refuses_a_query_beyond_or_outside_the_plan():
+    data = door(random_records(6), multiplier=1.0, count=2)
+    for query, phase in [(PIXELS, "another"), (histogram_query(1, 8), "query")]:
+        with pytest.raises(OverspendError):
+            data.release(query, phase)
+    data.release(PIXELS, "query")
+    data.release(PIXELS, "query")
+    with pytest.raises(OverspendError):
+        data.release(PIXELS, "query")
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "delta", "multiplier"), [(0.6, 1e-5, 100), (0.5, 2e-5, 100), (0.5, 1e-5, 5), (0.5, 1e-5, 0)]
+)
+def test_the_door_refuses_a_plan_that_the_budget_cannot_pay(epsilon, delta, multiplier):
+    data = PrivateData(random_records(6), Budget(1, 1e-5), CPU)
+    data.plan(0.5, 0, {"count": Event("laplace", 2, 1, 1)})
+    with pytest.raises(OverspendError):
+        data.plan(epsilon, delta, {"steps": Event("gaussian", multiplier, 1, 1)})
+    data.plan(0.5, 1e-5, {"steps": Event("gaussian", 8, 1, 1)})
+
+
+def test_parts_cannot_share_out_more_than_one_event():
+    with pytest.raises(ValueError, match="more than one event"):
+        Query((Part((1, 1), 1.0, 0.6), Part((1, 1), 1.0, 0.6)), PIXELS.vectors)
+
+
+def test_a_person_is_sampled_as_a_whole():
+    records = Records(torch.ones(40, 1, 8, 8), torch.arange(40) % 2, ("a", "b"), torch.arange(40) // 2)
+    query = Query((Part((2, 1), 10.0),), lambda batch: [Vectors(batch.y, torch.ones(len(batch.y), 1))], tile=5)
+    data = door(records, rate=0.5, count=30, source=SeededSource())
+    counts = torch.cat([data.release(query, "query")[0] for _ in range(30)], dim=1)
+    assert torch.equal(counts[0], counts[1])
+    assert 8 < counts.mean() < 12
+    assert counts[0].std() > 1
+
+
+def test_a_query_cannot_advance_the_seeded_generator():
+    query = Query(PIXELS.parts, lambda batch: [Vectors(batch.y, torch.rand(len(batch.y), 64))])
+    before = torch.get_rng_state()
+    noiseless(random_records(6), query)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_each_charge_is_on_disk_before_its_query_runs(tmp_path):
+    seen = []
+
+    def vectors(batch):
+        seen.append(Journal.read(tmp_path / "journal.json").charged("query"))
+        return PIXELS.vectors(batch)
+
+    data = door(random_records(6), count=151, journal=Journal(tmp_path / "journal.json"))
+    for _ in range(151):
+        data.release(Query(PIXELS.parts, vectors), "query")
+    assert all(number <= charged <= number + 2 for number, charged in enumerate(seen, 1))
+    assert seen[-1] == 151
+
+
+@pytest.mark.parametrize("eps", [0.01, 0.3, 1, 7.7])
+def test_the_size_costs_fixed_shares_and_the_plan_gets_the_rest(eps):
+    data = PrivateData(random_records(3000), Budget(eps, 1e-5), CPU, source=SeededSource())
+    size = measure_size(data, None, by_class=True)
+    [stage] = data.journal.ledger()
+    assert [1 / event.noise_multiplier for event in stage.branches[0]] == pytest.approx([0.01 * eps, 0.02 * eps])
+    assert data.unplanned_epsilon == pytest.approx(0.97 * eps)
+    assert math.fsum([stage.epsilon, data.unplanned_epsilon]) <= eps
+    assert 0 < abs(size.units - 3000) < 1000 / eps
+    assert min(size.units, *size.by_class) >= 1
+
+
+def test_a_declared_size_is_free_and_is_not_compared_with_the_data():
+    data = PrivateData(random_records(30), Budget(1, 1e-5), CPU)
+    assert measure_size(data, 5000, by_class=False).units == 5000
+    assert data.unplanned_epsilon == 1
+
+
+class Link(Shards):
+    def __init__(self, rank, board, barrier):
+        self.leads, self._rank, self._board, self._barrier = rank == 0, rank, board, barrier
+
+    def _gather(self, value):
+        self._board[self._rank] = value
+        self._barrier.wait(30)
+        values = list(self._board)
+        self._barrier.wait(30)
+        return values
+
+    def add(self, exact):
+        return sum(self._gather(exact))
+
+    def share(self, noised):
+        return self._gather(noised)[0]
+
+
+def test_two_shards_release_what_one_process_would_with_one_noise():
+    whole, board, barrier = random_records(12), [None, None], threading.Barrier(2)
+    sources = [SeededSource(), SeededSource(1)]
+
+    def run(rank):
+        shard = Records(whole.x[rank::2], whole.y[rank::2], whole.classes)
+        data = door(shard, multiplier=1.0, source=sources[rank], shards=Link(rank, board, barrier))
+        return data.release(PIXELS, "query")
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, range(2))
+    torch.testing.assert_close(first, door(whole, multiplier=1.0, source=SeededSource()).release(PIXELS, "query"))
+    assert torch.equal(first[0], second[0])
+    assert [source.draws for source in sources] == [["gaussian"], []]

@@ -1,0 +1,111 @@
+"""Tests 1 and 5 of docs/privacy.md: nothing goes round the door."""
+
+import io
+import re
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from privateset.checkpoint import RunFolder
+from privateset.methods import kmeans
+from privateset.privacy.door import PrivateData
+from tests.support import ROOT, contents, picture, stripes, write_files
+
+METHODS = {
+    "fast": "",
+    "fast by person": "--unit patient",
+    "fast, declared": "--records 200 --classes 0,1,2",
+    "fast, user's network": f"--arch {ROOT / 'models' / 'small_cnn.py'},mlp",
+    "paper": "--preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
+    "paper by person, user's network": f"--preset paper --batch-size 4 --unit patient --arch {ROOT / 'models' / 'small_cnn.py'}",
+}
+
+
+def without_timings(log):
+    """Each bar's last state with its clock removed, and every message but the holder's notices and the estimate."""
+    lines = [line.split("\r")[-1] for line in log.split("\n")]
+    lines = [re.sub(r"\|.*\||\[.*? left|about .* for ", "", line).rstrip() for line in lines]
+    return [line for line in lines if not line.startswith("Note: ")]
+
+
+def replay(cli, tmp_path, monkeypatch, flags):
+    """Run on A, then on B with A's answers. Returns all that each run wrote or printed."""
+    answers, outputs = [], []
+    real_release, real_save = PrivateData.release, RunFolder.save
+    for seed, count in enumerate((240, 411)):
+        x, y = stripes(count, seed)
+        np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=y, patient=np.arange(count) // (2 + 2 * seed))
+        recorded, saved = iter(list(answers)), []
+
+        def release(self, query, phase, first=seed == 0, recorded=recorded):
+            own = real_release(self, query, phase)
+            if not self.budget.private:  # The rehearsal, on invented records.
+                return own
+            answers.append(own)
+            return own if first else next(recorded)
+
+        def save(self, state, saved=saved):
+            real_save(self, state)
+            files = contents(self.path)
+            saved.append(files | {"journal.json": re.sub(rb'"run": "\w+"', b"", files["journal.json"])})
+
+        monkeypatch.setattr(PrivateData, "release", release)
+        monkeypatch.setattr(RunFolder, "save", save)
+        out = tmp_path / "release"
+        run = cli("distill", tmp_path / "data.npz", "--eps", 3, "--spc", 2, "--steps", 5, "--out", out, *flags.split())
+        assert run.status == 0, run.err
+        assert next(recorded, None) is None
+        outputs.append((contents(out), saved, run.out, without_timings(run.err)))
+        shutil.rmtree(out)
+    return outputs
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, tmp_path, monkeypatch, method):
+    first, second = replay(cli, tmp_path, monkeypatch, METHODS[method])
+    assert first == second
+    assert any("ε spent" in line for line in first[3])
+
+
+def test_the_replay_catches_a_method_that_starts_from_the_records(cli, tmp_path, monkeypatch):
+    honest = kmeans.first_centres
+    monkeypatch.setattr(
+        kmeans, "first_centres", lambda *a: honest(*a) + np.load(tmp_path / "data.npz")["x"].mean() / 999
+    )
+    first, second = replay(cli, tmp_path, monkeypatch, "")
+    assert first[0]["coreset.npz"] != second[0]["coreset.npz"]
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize(("path", "unit"), [("", "folder"), ("index.csv", "patient")])
+def test_a_planted_string_is_in_no_file_of_the_release(cli, tmp_path, preset, path, unit):
+    marker = "ZEBRAQUARTZ"
+    x, y = stripes(66)
+    files = {f"{y[i]}/{marker}{i}/{marker}.png": picture(x[i], comment=marker) for i in range(66)}
+    rows = [f"{name},{name[0]},{marker}{i},{marker}" for i, name in enumerate(files)]
+    files |= {"index.csv": "\n".join(["path,label,patient,notes", *rows]).encode(), f"0/{marker}/{marker}.png": b""}
+    root, out = write_files(tmp_path / marker, files), tmp_path / f"{marker}-release"
+    flags = [
+        "--spc",
+        1,
+        "--steps",
+        2,
+        "--arch",
+        "mlp",
+        "--unit",
+        unit,
+        "--skip-bad",
+        "--ledger",
+        root / f"{marker}.json",
+    ]
+    assert cli("distill", root / path, "--eps", 1, "--out", out, "--preset", preset, *flags).status == 0
+    found = contents(out)
+    with zipfile.ZipFile(io.BytesIO(found["coreset.npz"])) as archive:
+        found |= {name: archive.read(name) for name in archive.namelist()}
+    digest = cli("inspect", root / path, "--skip-bad", "--json").json["digest"]
+    for text in (marker, marker.lower(), digest):
+        for encoding in ("utf-8", "utf-16-le", "utf-32-le"):
+            assert [name for name, content in found.items() if text.encode(encoding) in name.encode() + content] == []
+    assert b"one person with all their records" in found["README.md"]

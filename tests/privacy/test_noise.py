@@ -1,0 +1,98 @@
+"""Test 4 of docs/privacy.md: the noise."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+import privateset
+from privateset.privacy import door as door_module
+from privateset.privacy.noise import Source, add_noise
+from privateset.privacy.query import Part, Query, Vectors
+from tests.support import SeededSource, door, random_records
+
+
+def zeros_query(parts, mechanism):
+    def vectors(batch):
+        return [Vectors(torch.zeros_like(batch.y), torch.zeros(len(batch.y), part.shape[1])) for part in parts]
+
+    return Query(parts, vectors, mechanism)
+
+
+@pytest.mark.parametrize("rate", [1.0, 1e-12], ids=["everyone", "empty batch"])
+@pytest.mark.parametrize(
+    ("mechanism", "shares", "deviations"),
+    [
+        ("gaussian", [1.0], [6.0]),
+        ("gaussian", [0.8, 0.2], [6 / math.sqrt(0.8), 6 / math.sqrt(0.2)]),
+        ("laplace", [1.0], [6 * math.sqrt(2)]),
+        ("laplace", [0.75, 0.25], [8 * math.sqrt(2), 24 * math.sqrt(2)]),
+    ],
+)
+def test_the_deviation_is_the_multiplier_times_the_bound(mechanism, shares, deviations, rate):
+    """With the real source. Two million draws put 0.5% at over six standard errors."""
+    query = zeros_query(tuple(Part((1, 2_000_000), 3.0, share) for share in shares), mechanism)
+    data = door(random_records(1), mechanism, multiplier=2.0, rate=rate)
+    for noise, deviation in zip(data.release(query, "query"), deviations, strict=True):
+        assert noise.std().item() == pytest.approx(deviation, rel=0.005)
+        assert abs(noise.mean()) < 0.005 * deviation
+    assert data.journal.charged("query") == 1
+
+
+@pytest.mark.parametrize(("name", "law"), [("gaussian", stats.norm), ("laplace", stats.laplace)])
+def test_draws_follow_their_law_and_no_neighbouring_scale(name, law):
+    draws = getattr(SeededSource(), name)(400_000).numpy()
+    fits = [stats.kstest(draws, law(scale=scale).cdf).pvalue > 0.001 for scale in (0.97, 1, 1.03)]
+    assert fits == [False, True, False]
+    assert abs(stats.pearsonr(draws[:-1], draws[1:]).statistic) < 0.01
+
+
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_the_extreme_bytes_give_finite_noise(byte, monkeypatch):
+    monkeypatch.setattr(Source, "_bytes", lambda _, count: byte * count)
+    assert torch.cat([Source().gaussian(2), Source().laplace(2)]).isfinite().all()
+
+
+def test_the_noised_sum_lies_on_a_public_grid():
+    noised = add_noise(torch.full((10_000,), math.pi, dtype=torch.float64), "gaussian", 3.0, Source())
+    assert torch.equal(noised * 2**9, (noised * 2**9).round())
+    assert not torch.equal(noised * 2**8, (noised * 2**8).round())
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.97])
+def test_each_unit_is_sampled_independently_at_the_rate(rate):
+    source, units, trials = SeededSource(), 60, 6000
+    chosen = torch.stack([source.poisson(units, rate).bincount(minlength=units) for _ in range(trials)]).double()
+    assert chosen.max() == 1
+    assert (chosen.mean(0) - rate).abs().max() < 4.5 * math.sqrt(rate * (1 - rate) / trials)
+    assert chosen.sum(1).var().item() == pytest.approx(units * rate * (1 - rate), rel=0.08)
+
+
+def test_sampling_takes_no_time_for_the_units_left_out():
+    assert 800 < len(Source().poisson(10**12, 1e-9)) < 1200
+
+
+@pytest.mark.parametrize(("preset", "sums_a_query"), [("fast", 2), ("paper", 1)])
+def test_the_draws_equal_the_ledger(data, monkeypatch, preset, sums_a_query):
+    source = SeededSource()
+    monkeypatch.setattr(door_module, "Source", lambda: source)
+    coreset = privateset.distill(data, eps=1, spc=1, steps=7, batch_size=4, preset=preset, arch="mlp")
+    events = [event for stage in coreset._statement.stages for event in stage.branches[0]]
+    charged = {kind: sum(e.count for e in events if e.mechanism == kind) for kind in ("laplace", "gaussian")}
+    assert source.draws.count("laplace") == charged["laplace"] > 0
+    assert source.draws.count("gaussian") == sums_a_query * charged["gaussian"]
+    assert events[-1].count == 7
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_one_seed_gives_two_noises(data, preset):
+    """Every unit is in every batch, so only the noise can tell the runs apart; without noise, nothing does."""
+
+    def run(eps):
+        torch.manual_seed(0)
+        options = {"spc": 1, "steps": 2, "records": 600, "batch_size": 600, "arch": "lenet", "seed": 5}
+        return privateset.distill(data, eps=eps, preset=preset, **options).x
+
+    assert not torch.equal(run(1), run(1))
+    assert torch.equal(run(math.inf), run(math.inf))

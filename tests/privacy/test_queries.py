@@ -1,0 +1,193 @@
+"""Tests 2 and 3 of docs/privacy.md, for every query: neighbours and oracles."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from privateset.methods import kmeans
+from privateset.methods.bodies import Bodies
+from privateset.methods.fast import BIAS, LastLayerMatching, last_layer_query
+from privateset.methods.paper import WholeGradientMatching
+from privateset.methods.recipes import Recipe
+from privateset.models.architecture import Architecture
+from privateset.models.classifiers import CLASSIFIERS
+from privateset.privacy.gradients import gradient_query
+from privateset.privacy.query import Part, Query, Vectors
+from privateset.privacy.records import Records
+from privateset.privacy.size import histogram_query
+from tests.support import CPU, noiseless, random_records
+
+SHAPE = (1, 8, 8)
+FAST = Recipe("fast", 2, 1, 1.0, 1.0, 0.01, bound=0.5, views=2, class_weights=(1.0, 0.5, 0.25))
+PAPER = Recipe("paper", 2, 1, 1.0, 1.0, 0.1, bound=0.1)
+PEOPLE = torch.tensor([0, 1, 2, 0, 0, 3, 1, 4, 0, 2, 0, 0])
+
+
+class Tied(nn.Module):
+    """What Opacus's hooks get wrong: a weight reused through F.linear, and an in-place layer."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.first, self.last = nn.Linear(64, 64), nn.Linear(64, classes)
+
+    def forward(self, x):
+        return self.last(F.linear(F.relu(self.first(x.flatten(1)), inplace=True), self.first.weight))
+
+
+class Branching(Tied):
+    """It passes any probe, and mixes records only when one is extreme. Its branch also defeats vmap."""
+
+    def forward(self, x):
+        return super().forward(x + x.mean(0) if x.max() > 500 else x)
+
+
+def fast_query(arch):
+    return LastLayerMatching(FAST, Bodies([arch], SHAPE, 3, CPU), 64).pose(torch.rand(6, *SHAPE), 0)[0]
+
+
+def paper_query(arch, **changes):
+    return WholeGradientMatching(replace(PAPER, **changes), [arch], 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+
+
+QUERIES = {
+    "count": lambda: histogram_query(1, 64),
+    "histogram": lambda: histogram_query(3, 64),
+    "k-means": lambda: kmeans.cluster_query(torch.rand(3, 2, *SHAPE), SHAPE, first=False),
+    "fast": lambda: fast_query(Architecture("convnet")),
+    "fast, lenet": lambda: fast_query(Architecture("lenet")),
+    "fast, user's": lambda: fast_query(Architecture("tied", Tied)),
+    "fast, branching": lambda: fast_query(Architecture("branching", Branching)),
+    "paper": lambda: paper_query(Architecture("lenet")),
+    "paper, augmented": lambda: paper_query(Architecture("mlp"), shared_augment=True),
+    "paper, user's": lambda: paper_query(Architecture("tied", Tied)),
+    "paper, branching": lambda: paper_query(Architecture("branching", Branching)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def with_unit(records, pixel, copies):
+    """One more unit, placed first so that every other record moves within its batch."""
+    x = pixel * torch.rand(copies, *SHAPE)
+    owner = None if records.owner is None else torch.cat([torch.zeros(copies, dtype=torch.int64), records.owner + 1])
+    return Records(torch.cat([x, records.x]), torch.cat([torch.arange(copies) % 3, records.y]), records.classes, owner)
+
+
+@pytest.mark.parametrize(
+    ("pixel", "copies"),
+    [(1, 1), (1e3, 1), (1e30, 1), (math.nan, 1), (math.inf, 5), (1e3, 5), (1, 1000), (math.nan, 300)],
+)
+@pytest.mark.parametrize("name", QUERIES)
+def test_one_more_unit_moves_each_sum_by_at_most_its_bound(name, pixel, copies):
+    query, records = QUERIES[name](), random_records(12, None if copies == 1 else PEOPLE)
+    before, after = noiseless(records, query), noiseless(with_unit(records, pixel, copies), query)
+    for part, a, b in zip(query.parts, before, after, strict=True):
+        change = torch.linalg.vector_norm(b - a, 2 if query.mechanism == "gaussian" else 1)
+        assert change <= part.bound  # A NaN fails this too.
+        assert pixel != 1 or change > 1e-3 * part.bound
+
+
+def test_huge_vectors_that_nearly_cancel_stay_within_the_bound():
+    query = Query((Part((1, 64), 1.0),), lambda batch: [Vectors(torch.ones(len(batch.y), 1), batch.x.flatten(1))])
+    for size in (1e4, 1e9, 1e18, 1e37):
+        x = size * torch.rand(2, *SHAPE)
+        x[1] = -x[0]
+        x[:, 0, 0, 0] = 50
+        person = Records(x, torch.zeros(2, dtype=torch.int64), ("a",), torch.zeros(2, dtype=torch.int64))
+        assert noiseless(person, query)[0].norm() <= 1
+
+
+def test_a_unit_with_one_nan_record_adds_nothing():
+    query, records = QUERIES["fast"](), random_records(12, PEOPLE)
+    neighbour = with_unit(records, 1, 3)
+    neighbour.x[1, 0, 2, 2] = math.nan
+    torch.testing.assert_close(noiseless(neighbour, query), noiseless(records, query), atol=1e-5, rtol=0)
+
+
+def slow_sum(vectors, owner, bound):
+    units = [sum(v for v, o in zip(vectors, owner, strict=True) if o == unit) for unit in set(owner)]
+    return sum(vector * min(1, bound / vector.norm()) for vector in units)
+
+
+def assert_close(fast, slow):
+    assert (fast.flatten() - slow.flatten()).norm() <= 1e-3 * slow.norm()
+
+
+def owners(records):
+    return list(range(len(records.y))) if records.owner is None else records.owner.tolist()
+
+
+by_record_and_person = pytest.mark.parametrize(
+    ("owner", "tile"), [(None, 5), (PEOPLE, 64), (PEOPLE, 4)], ids=["records", "people", "people in pieces"]
+)
+
+
+def check_whole_gradients(network, built_in, owner, tile):
+    records = random_records(12, owner)
+    gradients = [
+        torch.cat(
+            [g.flatten() for g in torch.autograd.grad(F.cross_entropy(network(x[None]), y[None]), network.parameters())]
+        )
+        for x, y in zip(records.x, records.y, strict=True)
+    ]
+    bound = torch.stack(gradients).norm(dim=1).median().item()  # Some are clipped and some are not.
+    query = replace(gradient_query(network, bound, lambda x: x, built_in), tile=tile)
+    assert_close(noiseless(records, query)[0], slow_sum(gradients, owners(records), bound))
+    assert all(weight.grad is None and not hasattr(weight, "grad_sample") for weight in network.parameters())
+
+
+@by_record_and_person
+@pytest.mark.parametrize("build", [CLASSIFIERS["convnet"], Tied, Branching])
+def test_whole_gradients_equal_autograd_on_one_record_at_a_time(build, owner, tile):
+    check_whole_gradients(build(SHAPE, 3), build is CLASSIFIERS["convnet"], owner, tile)
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_opacus_gives_the_true_gradients_of_every_classifier(name):
+    check_whole_gradients(CLASSIFIERS[name](SHAPE, 3, 8), True, None, 5)
+
+
+@by_record_and_person
+def test_last_layer_sums_equal_autograd_on_one_record_at_a_time(owner, tile):
+    records, body = random_records(12, owner), nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).requires_grad_(False)
+    head, means, people = 0.3 * torch.randn(11, 3), 0.1 * torch.randn(3, 10), owners(records)
+    gradients, residuals = [], []
+    for x, y, person in zip(records.x, records.y, people, strict=True):
+        weight = FAST.class_weights[y] / math.sqrt(people.count(person))
+        layer = (FAST.temperature * head).requires_grad_()
+        [gradient] = torch.autograd.grad(
+            F.cross_entropy(torch.cat([body(x[None])[0], torch.tensor([BIAS])]) @ layer, y), layer
+        )
+        gradients.append(weight * gradient.T * min(1, FAST.bound / gradient.norm()))
+        centres = means.clone().requires_grad_()
+        [pull] = torch.autograd.grad(-(body(x[None])[0] - centres[y]).square().sum() / 2, centres)
+        residuals.append(weight * pull * min(1, 1 / pull.norm()))
+    fast = noiseless(records, last_layer_query(body, head, means, FAST, tile))
+    assert_close(fast[0], slow_sum(gradients, people, FAST.bound))
+    assert_close(fast[1], slow_sum(residuals, people, 1.0))
+
+
+@by_record_and_person
+def test_cluster_sums_equal_a_loop_over_the_records(owner, tile):
+    records, centres = random_records(12, owner), torch.rand(3, 2, *SHAPE)
+    query, people = replace(kmeans.cluster_query(centres, SHAPE, first=False), tile=tile), owners(records)
+    sums, counts = torch.zeros(12, 3, 2, *SHAPE), torch.zeros(12, 3, 2)
+    for index, (x, y) in enumerate(zip(records.x, records.y, strict=True)):
+        nearest = min(range(2), key=lambda cluster: (x - centres[y, cluster]).norm())
+        counts[index, y, nearest] = 1 / people.count(people[index])
+        sums[index, y, nearest] = (x - centres[y, nearest]) * counts[index, y, nearest]
+    for fast, slow, part in zip(noiseless(records, query), (sums, counts), query.parts, strict=True):
+        assert_close(fast, slow_sum(slow, people, part.bound))
+
+
+def test_a_person_counts_once_across_their_classes():
+    records = replace(random_records(5, torch.tensor([0, 0, 0, 0, 1])), y=torch.tensor([0, 0, 0, 1, 2]))
+    assert noiseless(records, histogram_query(3, 64))[0].flatten().tolist() == pytest.approx([0.75, 0.25, 1], rel=1e-3)
+    assert noiseless(records, histogram_query(1, 2))[0].item() == pytest.approx(2, rel=1e-3)
