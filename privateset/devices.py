@@ -25,6 +25,14 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's tensors back to the system, only to fault them in again at the next.
+
+    Freeing one large block raises its thresholds for that (see M_MMAP_THRESHOLD in mallopt(3)). Harmless elsewhere.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
     """Seed torch from `key` within the block, then give the caller's generators back as they were."""

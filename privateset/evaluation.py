@@ -85,8 +85,6 @@ class _Trial:
             for run in range(self.runs):
                 with seeded(self.device, self.seed, "evaluate", run), torch.enable_grad():
                     network = arch.build(test.shape, len(test.classes), protocol.narrow).to(self.device)
-                    if built_in:
-                        network = network.to(memory_format=torch.channels_last)
                     train(network, x, y, protocol, normalise, built_in and self.device.type == "cpu", progress.update)
                     predictions.append(predict(network, test.x, normalise))
         return score(arch.name, protocol.name, predictions, test.y, test.classes)

@@ -22,10 +22,10 @@ def _short(names: Sequence[str]) -> list[str]:
     return [line if len(line) <= 32 else f"{line[:31]}…" for line in lines]
 
 
-def _save(figure: Figure, path: Path) -> None:
+def _save(figure: Figure, title: str, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None})
+        figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None, "Title": title})
 
 
 def draw_preview(x: Tensor, y: Tensor, classes: Sequence[str], title: str, path: Path) -> None:
@@ -42,7 +42,7 @@ def draw_preview(x: Tensor, y: Tensor, classes: Sequence[str], title: str, path:
     axes.set_yticks(height * (np.arange(len(classes)) + 0.5), _short(classes), **_PLAIN)
     axes.tick_params(length=0)
     axes.set_title(title, fontsize=11, **_PLAIN)
-    _save(figure, path)
+    _save(figure, title, path)
 
 
 def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]]]], classes: Sequence[str], path: Path) -> None:
@@ -64,4 +64,4 @@ def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]]]], clas
         for row, column in np.argwhere(percent >= 0.5) if count <= 30 else ():
             value = percent[row, column]
             axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="w" if value > 55 else "k")
-    _save(figure, path)
+    _save(figure, "Confusion matrices: not private", path)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.augment import DSA, Augmentation, paper_augmentation
+from privateset.devices import keep_freed_memory
 from privateset.errors import check_choice
 from privateset.privacy.records import as_pixels
 
@@ -78,8 +79,8 @@ class Normaliser:
 
 
 def _tile(x: Tensor) -> int:
-    """How many images to run at once: about 50 small ones, which bounds memory and suits a processor's cache."""
-    return max(2, 40_000 // (x.shape[2] * x.shape[3]))
+    """How many images to run at once: 20 small ones, which bounds memory and suits a processor's cache."""
+    return max(2, 15_700 // (x.shape[2] * x.shape[3]))
 
 
 def train(
@@ -97,6 +98,7 @@ def train(
     """
     device = next(network.parameters()).device
     optimiser = torch.optim.SGD(network.train().parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
+    keep_freed_memory()
     updates = protocol.updates(len(y))
     batches: list[Tensor] = []
     for update in range(updates):

@@ -28,7 +28,7 @@ class Outcome:
 
     def refused(self, *words):
         assert (self.status, self.out) == (2, ""), self.err
-        assert self.err.count("Error: ") == 1
+        assert sum(line.startswith("Error: ") for line in self.err.splitlines()) == 1
         for word in words:
             assert word in self.err
 

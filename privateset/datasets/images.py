@@ -35,7 +35,8 @@ def from_pillow(image: Image.Image, collector: Collector) -> Bytes:
 
 
 def _decode(path: Path, ranged: bool) -> Image.Image:
-    with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+    # Given a name and not a file, Pillow maps a grey TIFF into memory, and scrambles it if it is stored turned.
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise Image.DecompressionBombError
         # A camera's MPO file is one photograph and its previews.

@@ -33,6 +33,12 @@ def ridge_head(z: Tensor, targets: Tensor, ridge: float) -> Tensor:
     return z.T @ torch.linalg.solve(gram, targets) if dual else torch.linalg.solve(gram, z.T @ targets)
 
 
+def _spread(classes: int, spc: int, each: int) -> Tensor:
+    """The indices of `each` random samples of every class, with no repeat until all are used."""
+    order = torch.rand(classes, spc).argsort(1)[:, torch.arange(each) % spc]
+    return (order + spc * torch.arange(classes)[:, None]).flatten()
+
+
 def _within(vectors: Tensor, norms: Tensor, bound: float) -> Tensor:
     return vectors * (bound / norms.clamp(min=bound))[:, None]
 
@@ -41,14 +47,15 @@ def last_layer_query(features: Features, head: Tensor, means: Tensor, recipe: Re
     """Two sums as one event: the cross-entropy gradient at `head` (classes, D + 1), and each class's feature residual.
 
     Each record is brought within the bounds before its class's weight applies, since clipping would undo the weight.
+    Adding the log of each class's weighted share to its logit cancels the imbalance that the weights leave.
     A person's n records are scaled by 1/√n: if they are unrelated, their sum then has about one record's norm.
     """
-    weights = head.new_tensor(recipe.class_weights)
+    weights, offsets = head.new_tensor(recipe.class_weights), head.new_tensor(recipe.class_shares).log()
 
     def vectors(batch: Batch) -> list[Vectors]:
         found = features(batch.x)
         z = F.pad(found, (0, 1), value=BIAS)
-        error = (recipe.temperature * z @ head).softmax(1) - F.one_hot(batch.y, len(means))
+        error = (recipe.temperature * z @ head + offsets).softmax(1) - F.one_hot(batch.y, len(means))
         residual = found - means[batch.y]
         weight = (weights[batch.y] * batch.unit_size.rsqrt())[:, None]
         return [
@@ -64,18 +71,21 @@ def last_layer_query(features: Features, head: Tensor, means: Tensor, recipe: Re
 
 @dataclass(frozen=True)
 class LastLayerMatching:
-    """`draw(step)` gives that step's network, as a function from normalised images to features."""
+    """`draw(step, samples, labels)` gives that step's network, as a function from normalised images to features."""
 
     recipe: Recipe
-    draw: Callable[[int], Features]
+    draw: Callable[[int, Tensor, Tensor], Features]
     tile: int
 
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
-        recipe, body, normalise = self.recipe, self.draw(step), Normaliser.of(samples)
+        recipe, normalise = self.recipe, Normaliser.of(samples)
         classes = len(samples) // recipe.spc
-        plain, augment = normalise(samples), paper_augmentation(samples.shape[1])
-        # Whoever trains on the release augments it, so the last layer is fitted to augmented views as well.
-        views = torch.cat([plain, augment(plain.repeat(recipe.views - 1, 1, 1, 1))]) if recipe.views > 1 else plain
+        views, labels = normalise(samples), torch.arange(classes, device=samples.device).repeat_interleave(recipe.spc)
+        body = self.draw(step, views.detach(), labels)
+        if recipe.augmented:  # Whoever trains on the release augments it, so the last layer sees such copies too.
+            copied = _spread(classes, recipe.spc, recipe.augmented).to(samples.device)
+            views = torch.cat([views, paper_augmentation(samples.shape[1])(views[copied])])
+            labels = torch.cat([labels, labels[copied]])
         parts = views.split(max(1, MOST_PIXELS // views[0, 0].numel()))
         raw = body(views) if len(parts) == 1 else torch.cat([checkpoint(body, p, use_reentrant=False) for p in parts])
         centre = raw.detach().mean(0)
@@ -83,13 +93,13 @@ class LastLayerMatching:
         features = (raw - centre) / scale
 
         means = features[: len(samples)].view(classes, recipe.spc, -1).mean(1)
-        targets = torch.eye(classes, device=samples.device).repeat_interleave(recipe.spc, 0) - 1 / classes
-        head = ridge_head(F.pad(features, (0, 1), value=BIAS), targets.repeat(recipe.views, 1), recipe.ridge)
+        head = ridge_head(F.pad(features, (0, 1), value=BIAS), F.one_hot(labels, classes) - 1 / classes, recipe.ridge)
 
         def loss(sums: Sequence[Tensor]) -> Tensor:
             # The samples' own gradient at `head` is zero, so the records' is the whole mismatch. Both terms are linear
             # in a released sum, so the noise averages out over the steps.
             gradient, gap = (value.float() / recipe.expected_batch_size for value in sums)
+            gap = gap / (classes * gap.new_tensor(recipe.class_shares))[:, None]
             return HEAD_WEIGHT * (gradient.T * head).sum() - recipe.mean_weight * (gap * means).sum()
 
         def record_features(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from privateset.devices import seeded
+from privateset.devices import keep_freed_memory, seeded
 from privateset.methods import kmeans, paper
 from privateset.methods.bodies import Bodies
 from privateset.methods.fast import LastLayerMatching
@@ -43,7 +43,7 @@ class Matching:
         classes = len(data.classes)
         self._centres = self._state.get("centres", kmeans.first_centres(classes, data.shape, data.device))
         self._prior: Prior | None = None
-        self._bodies = Bodies(archs, data.shape, classes, data.device)
+        self._bodies = Bodies(archs, data.shape, classes, data.device, recipe.life)
         self.objective: Objective = (
             LastLayerMatching(recipe, self._bodies, self._bodies.tile)
             if recipe.preset == "fast"
@@ -52,7 +52,7 @@ class Matching:
 
     def compile_if_worthwhile(self) -> None:
         recipe, data = self._recipe, self._data
-        images = recipe.expected_batch_size + 2 * recipe.views * recipe.spc * len(data.classes)
+        images = recipe.expected_batch_size + 2 * (recipe.spc + recipe.augmented) * len(data.classes)
         pixels = data.remaining(STEPS) * images * math.prod(data.shape[1:])
         if recipe.preset == "fast" and data.device.type == "cpu" and pixels >= WORTH_COMPILING:
             _log.info("Compiling the networks, which takes about half a minute the first time.")
@@ -62,6 +62,7 @@ class Matching:
     def run(self) -> Iterator[str]:
         """Take the plan's remaining queries, yielding each one's phase once it is done."""
         data = self._data
+        keep_freed_memory()
         while START in data.journal and data.remaining(START):
             with seeded(data.device, self._seed, START, data.used(START)):
                 self._cluster()

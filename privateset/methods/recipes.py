@@ -1,6 +1,8 @@
 """The presets: frozen settings that follow from public values alone. docs/method.md explains the rules."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,11 +70,13 @@ class Recipe:
     start_rounds: int = 0
     start_share: float = 0.0
     start_sample_rate: float = 1.0
-    views: int = 1
+    augmented: int = 0
+    life: int = 0
     ridge: float = 0.1
     temperature: float = 8.0
     mean_weight: float = 40.0
-    class_weights: tuple[float, ...] = ()
+    class_weights: Sequence[float] = ()
+    class_shares: Sequence[float] = ()
     # The paper preset: a network serves `outer` rounds of `batches` steps, and trains for `inner` epochs between them.
     outer: int = 1
     batches: int = 1
@@ -85,7 +89,7 @@ class Recipe:
         names = list(vars(self))
         fast, paper = names.index("start_rounds"), names.index("outer")
         names = names[:paper] if self.preset == "fast" else names[:fast] + names[paper:]
-        return {name: list(self.class_weights) if name == "class_weights" else getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names}
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         """The noise of each phase, so that together they spend (eps, delta)."""
@@ -122,43 +126,62 @@ def _paper(request: Request, size: Size) -> Recipe:
     )
 
 
-def class_weights(size: Size) -> tuple[float, ...]:
-    """The inverse of each class's noisy count, scaled to at most 1.
+def _balance(size: Size, classes: int) -> tuple[list[float], list[float]]:
+    """Each class's weight, and its number of units after weighting.
 
-    A count that is lost in its noise, or under a twentieth of the largest, does not drag the others down with it.
+    A weight is the inverse square root of the noisy count, scaled to at most 1. The full inverse would balance the
+    classes, and throw away most of the common ones' signal. Counts that are lost in their noise, or under a fiftieth of
+    the largest, are taken to be that much.
     """
-    level = max(min(size.by_class), max(size.by_class) / 20, 3 * size.noise)
-    return tuple(min(1.0, level / count) for count in size.by_class)
+    counts = size.by_class or [size.units / classes] * classes
+    counts = [max(count, size.noise, max(counts) / 50) for count in counts]
+    weights = [math.sqrt(min(counts) / count) for count in counts]
+    return weights, [weight * count for weight, count in zip(weights, counts, strict=True)]
+
+
+def _typical_class(size: Size, classes: int) -> float:
+    """The geometric mean of the classes' weighted units."""
+    return min(statistics.geometric_mean(_balance(size, classes)[1]), size.units / classes)
 
 
 def signal(size: Size, eps: float, delta: float, classes: int) -> float:
-    """A typical class's weighted units over the noise of the whole budget: what the run has to work with."""
-    weighted = (
-        sum(w * n for w, n in zip(class_weights(size), size.by_class, strict=True)) if size.by_class else math.inf
-    )
-    return gaussian_signal(eps, delta) * min(weighted, size.units) / classes
+    """A typical class's units over the noise of the whole budget: what the run has to work with."""
+    return gaussian_signal(eps, delta) * _typical_class(size, classes)
+
+
+def _between(strength: float, weak: float, strong: float) -> float:
+    """`weak` at a signal of 100 and `strong` at 10,000, on a logarithmic scale."""
+    return weak * (strong / weak) ** _clamp(math.log10(strength / 100) / 2, 0, 1)
 
 
 def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float) -> Recipe:
-    strength = min(signal(size, eps, delta, classes), 1e5)
-    samples = classes * request.spc
-    views = 1 if shape[0] == 3 else int(_clamp(1 + 100 // samples, 1, 4))
+    strength, samples = signal(size, eps, delta, classes), classes * request.spc
+    weights, weighted = _balance(size, classes)
+    # With a strong signal, the time for augmented copies is better spent on more steps.
+    augmented = 0 if shape[0] == 3 or (strength > 3000 and samples > 50) else min(2 * request.spc, 50 // classes)
     batch = min(request.batch_size or max(512, 4 * classes), size.units)
-    cost = (batch + 2 * views * samples) * shape[1] * shape[2] / 784
-    steps = request.steps or int(_clamp(min(30 * math.sqrt(strength), 1.2e6 / cost), 200, 1200))
+    # A step's work, in forward passes over 28 × 28 pixels. A sample also needs a backward pass.
+    work = (batch + 2 * (samples + classes * augmented)) * shape[1] * shape[2] / 784
+    steps = request.steps or round(_clamp(_between(strength, 300, 1300), 200, max(200, 1.5e6 / work)))
+    # The start needs no more units than give it a strong signal, so a larger set is sampled.
+    start_rate = 3000 / min(strength, _typical_class(size, classes))
     return Recipe(
         "fast",
         request.spc,
         steps,
         batch / size.units,
         batch,
-        learning_rate=0.01,
+        # The samples travel about as far as the signal can guide them, in however many steps.
+        learning_rate=min(0.03, _between(strength, 2, 18) / steps),
         bound=0.5,
-        start_rounds=10,
-        start_share=0.15,
-        start_sample_rate=min(1.0, 6000 * classes / size.units),
-        views=views,
-        class_weights=class_weights(size),
+        start_rounds=6 if strength < 300 else 10,
+        start_share=_between(strength, 0.25, 0.1),
+        start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
+        augmented=augmented,
+        life=150 if samples <= 50 else 0,
+        ridge=0.3 if samples <= 50 else 0.1,
+        class_weights=weights,
+        class_shares=[count / sum(weighted) for count in weighted],
     )
 
 
@@ -178,7 +201,7 @@ def cautions(size: Size, classes: int, eps: float, delta: float) -> list[str]:
     strength = signal(size, eps, delta, classes)
     if strength < WEAK_SIGNAL:
         enough = next((e for e in (1, 2, 4, 8, 10) if e > eps and signal(size, e, delta, classes) >= WEAK_SIGNAL), None)
-        more = f"about {math.ceil(WEAK_SIGNAL / strength):,} times as many records or people, above all in the rarest class"
+        more = f"about {math.ceil(WEAK_SIGNAL / strength):,} times as many units, above all in the rare classes"
         found.append(
             f"There is too little signal: with about {size.units:,.0f} units in {classes} classes, noise will dominate "
             f"the release. What would help: {more}; fewer classes; or a larger --eps"

@@ -26,13 +26,17 @@ def random_weights(channels: int, device: torch.device) -> list[Tensor]:
     return kernels
 
 
-def convnet_features(x: Tensor, weights: Sequence[Tensor], padding: tuple[int, int]) -> Tensor:
+def convnet_features(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """3 × (convolution, instance norm, ReLU, average pool), flattened.
 
     The norm's scale is positive, so it moves past the ReLU and the pool, to where there are a quarter as many values.
     """
+    if x.shape[1] == 1 and torch.compiler.is_compiling():
+        # With one channel the memory layout is ambiguous, and the compiler picks the slow one. Add a channel of zeros.
+        x, first = (F.pad(value.permute(0, 2, 3, 1), (0, 1)).permute(0, 3, 1, 2) for value in (x, weights[0]))
+        weights = [first, *weights[1:]]
     for kernel in weights:
-        x = F.conv2d(x, kernel, padding=padding).permute(0, 2, 3, 1)
+        x = F.conv2d(x, kernel, padding=1).permute(0, 2, 3, 1)
         x = x - x.mean((1, 2), keepdim=True)
         scale = (x.square().mean((1, 2), keepdim=True) + 1e-5).rsqrt()
         x = x.relu()
@@ -42,7 +46,6 @@ def convnet_features(x: Tensor, weights: Sequence[Tensor], padding: tuple[int, i
             x = x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2]
             x = (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) * (scale / 4)
             x = x.permute(0, 3, 1, 2)
-        padding = (1, 1)
     return x.permute(0, 2, 3, 1).flatten(1)
 
 
@@ -51,9 +54,7 @@ class RandomConvNets:
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self._shape, self._device = shape, device
-        rows, columns = first_padding(shape)
-        self._padding = (rows + 1, columns + 1)
-        self.tile = max(2, (40_000 if device.type == "cpu" else 400_000) // (shape[1] * shape[2]))
+        self.tile = max(2, (39_200 if device.type == "cpu" else 400_000) // (shape[1] * shape[2]))
         self._features: Callable[..., Tensor] = convnet_features
 
     def compile(self) -> bool:
@@ -63,9 +64,9 @@ class RandomConvNets:
 
         def trial() -> list[Tensor]:
             with torch.no_grad():
-                alone = self._run(x, weights)
+                alone = self.run(x, weights)
             leaf = x.clone().requires_grad_()
-            return [alone, *torch.autograd.grad(self._run(leaf, weights).square().sum(), leaf)]
+            return [alone, *torch.autograd.grad(self.run(leaf, weights).square().sum(), leaf)]
 
         plain = trial()
         # Compiling asks torch.utils.cpp_extension for paths, and it warns of a missing GPU that we do not need.
@@ -83,18 +84,19 @@ class RandomConvNets:
             )
         return self._features is not convnet_features
 
-    def _run(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        # Every tile has the same size and strides, so a batch's size can never trigger a recompilation.
-        count = len(x)
-        x = torch.cat([x, x.new_zeros(-count % self.tile, *self._shape)]).permute(0, 2, 3, 1)
-        channels, height, width = self._shape
-        tiles = [
-            tile.reshape(-1).clone().view(self.tile, height, width, channels).permute(0, 3, 1, 2)
-            for tile in x.split(self.tile)
-        ]
-        return torch.cat([self._features(tile, weights, self._padding) for tile in tiles])[:count]
+    def _bordered(self, x: Tensor, filler: int = 0) -> Tensor:
+        """(N, H, W, C). The border is added here, as oneDNN has no fast kernel for padding by the kernel's width."""
+        rows, columns = first_padding(self._shape)
+        return F.pad(x.permute(0, 2, 3, 1), (0, 0, columns, columns, rows, rows, 0, filler))
 
-    def draw(self) -> Callable[[Tensor], Tensor]:
-        """A fresh network: a function from images (N, C, H, W) to features (N, D), each row from one image."""
-        weights = random_weights(self._shape[0], self._device)
-        return lambda x: self._run(x, weights)
+    def plain(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """As `run`, never compiled or tiled, for a few images and for gradients in the weights."""
+        return convnet_features(self._bordered(x).permute(0, 3, 1, 2), weights)
+
+    def run(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """Features (N, D) of images (N, C, H, W), each row from one image."""
+        # With one size of tile, no batch's size can cause a recompilation.
+        bordered = self._bordered(x, 0 if self._features is convnet_features else -len(x) % self.tile)
+        # The copy keeps the compiled graph from depending on the whole batch.
+        tiles = (part.flatten().clone().view(part.shape).permute(0, 3, 1, 2) for part in bordered.split(self.tile))
+        return torch.cat([self._features(tile, weights) for tile in tiles])[: len(x)]

@@ -22,7 +22,9 @@ from privateset.privacy.size import histogram_query
 from tests.support import CPU, noiseless, random_records
 
 SHAPE = (1, 8, 8)
-FAST = Recipe("fast", 2, 1, 1.0, 1.0, 0.01, bound=0.5, views=2, class_weights=(1.0, 0.5, 0.25))
+FAST = Recipe(
+    "fast", 2, 1, 1.0, 1.0, 0.01, bound=0.5, augmented=1, class_weights=(1.0, 0.5, 0.25), class_shares=(0.2, 0.3, 0.5)
+)
 PAPER = Recipe("paper", 2, 1, 1.0, 1.0, 0.1, bound=0.1)
 PEOPLE = torch.tensor([0, 1, 2, 0, 0, 3, 1, 4, 0, 2, 0, 0])
 
@@ -162,9 +164,8 @@ def test_last_layer_sums_equal_autograd_on_one_record_at_a_time(owner, tile):
     for x, y, person in zip(records.x, records.y, people, strict=True):
         weight = FAST.class_weights[y] / math.sqrt(people.count(person))
         layer = (FAST.temperature * head).requires_grad_()
-        [gradient] = torch.autograd.grad(
-            F.cross_entropy(torch.cat([body(x[None])[0], torch.tensor([BIAS])]) @ layer, y), layer
-        )
+        logits = torch.cat([body(x[None])[0], torch.tensor([BIAS])]) @ layer + torch.tensor(FAST.class_shares).log()
+        [gradient] = torch.autograd.grad(F.cross_entropy(logits, y), layer)
         gradients.append(weight * gradient.T * min(1, FAST.bound / gradient.norm()))
         centres = means.clone().requires_grad_()
         [pull] = torch.autograd.grad(-(body(x[None])[0] - centres[y]).square().sum() / 2, centres)

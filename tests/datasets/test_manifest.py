@@ -1,0 +1,90 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.datasets.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
+from tests.support import picture, write_files
+
+FILES = tree(map(picture, GREY), ["scans"] * 66, name="é, 1.png")
+HEADER = ["path", "label", "patient"]
+ROWS = [list(row) for row in zip(FILES, NAMES, PEOPLE, strict=True)]
+
+
+def table(rows, delimiter=",", end="\n", encoding="utf-8", **options):
+    csv.writer(buffer := io.StringIO(), delimiter=delimiter, lineterminator=end, **options).writerows(rows)
+    return buffer.getvalue().encode(encoding)
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("manifest"), FILES) / "index.csv"
+
+
+VARIANTS = {
+    "clean": table([HEADER, *ROWS]),
+    "excel": table([HEADER, *ROWS], ";", "\r\n", "cp1252"),
+    "byte-order mark": table([HEADER, *ROWS], encoding="utf-8-sig", quoting=csv.QUOTE_ALL),
+    "unicode text": table([HEADER, *ROWS], "\t", "\r\n", "utf-16"),
+    "old mac": table([HEADER, *ROWS], end="\r"),
+    "sep line": b"sep=|\r\n" + table([HEADER, *ROWS], "|"),
+    "titles and gaps": table([["Export, December"], [], HEADER, *ROWS[:9], [], ["", "", ""], HEADER, *ROWS[9:]]),
+    "untidy header": table([[" Path", "LABEL ", "Patient"], *ROWS]),
+    "other columns": table([["", *HEADER[::-1], "note"], *([n, *row[::-1], "a\nb"] for n, row in enumerate(ROWS))]),
+    "windows paths": table([HEADER, *([" " + path.replace("/", "\\") + " ", *rest] for path, *rest in ROWS)]),
+    "trailing commas": table([HEADER, *([*row, ""] for row in ROWS)]),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_manifest_reads_the_same_however_it_was_saved(index, variant):
+    index.write_bytes(VARIANTS[variant])
+    assert_holds(read_as(index, unit="patient"), GREY, NAMES, PEOPLE)
+
+
+@given(
+    st.lists(
+        st.text("0aN7 ,;\"'=é\n", min_size=1).map(str.strip).filter(bool),
+        min_size=3,
+        max_size=3,
+        unique_by=str.casefold,
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-16", "cp1252"]),
+)
+def test_any_label_stays_as_typed(index, names, delimiter, encoding):
+    labels = [names[label] for label in Y]
+    index.write_bytes(table([["path", "Finding"], *zip(FILES, labels, strict=True)], delimiter, encoding=encoding))
+    assert_holds(read_as(index, label_column="finding"), GREY, labels)
+
+
+def test_bad_rows_are_all_listed_with_their_numbers(cli, index):
+    rows = [list(row) for row in ROWS]
+    rows[0][0], rows[1][1], rows[2][2], rows[3][0] = "scans/gone.png", "", " ", "x" * 5000
+    rows[4].append("extra")
+    rows[5].pop()
+    index.write_bytes(table([HEADER, *rows, ROWS[-1]]))
+    flags = [index, "--unit", "patient", "--json"]
+    cli("inspect", *flags).refused(*(f"row {number}:" for number in (2, 3, 4, 5, 6, 7, 68)), "listed twice")
+    assert cli("inspect", *flags, "--skip-bad").json["records"] == 60
+
+
+@pytest.mark.parametrize(
+    ("header", "flags", "words"),
+    [
+        (["File", "Finding", "who"], [], ["File, Finding, who", "--label-column"]),
+        (HEADER, ["--unit", "person"], ["person", "patient"]),
+        (["path", "label", "Label"], [], ["two columns"]),
+        (HEADER, ["--unit", "PatientID"], ["not DICOM"]),
+    ],
+)
+def test_a_missing_or_doubled_column_is_refused(cli, index, header, flags, words):
+    index.write_bytes(table([header, *ROWS]))
+    cli("inspect", index, *flags).refused(*words)
+
+
+def test_an_unused_column_gets_a_hint_about_units(cli, index):
+    index.write_bytes(VARIANTS["clean"])
+    assert "patient. If one says whose record it is, name it with --unit" in cli("inspect", index).err

@@ -1,0 +1,177 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import privateset
+from privateset.methods import fast, kmeans, paper
+from privateset.methods.bodies import Bodies
+from privateset.methods.matching import Matching
+from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
+from privateset.models.architecture import Architecture
+from privateset.privacy import door
+from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.size import Size
+from tests.datasets.expected import read_as
+from tests.support import CPU, SeededSource, noiseless, random_records, stripes
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(door, "Source", SeededSource)
+
+
+@pytest.fixture(scope="module")
+def digits():
+    records = read_as("mnist")
+    return (records.x[:5000], records.y[:5000]), (records.x[-1000:], records.y[-1000:])
+
+
+def test_matching_improves_on_its_start_for_real_digits(digits):
+    train, test = digits
+    options = {"eps": 10, "spc": 2, "batch_size": 128, "progress": False}
+    start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 120))
+    before, after = (privateset.evaluate(coreset, test, progress=False)[0].accuracy for coreset in (start, matched))
+    assert 65 < before < after - 2
+
+
+def test_the_paper_preset_learns_from_noise():
+    x, y = stripes(3000, shape=(8, 8))
+    coreset = privateset.distill((x, y), 10, spc=1, steps=150, batch_size=32, preset="paper", arch="mlp")
+    for label, sample in enumerate(coreset.x):
+        assert np.corrcoef(sample.flatten(), x[y == label].mean(0).flatten())[0, 1] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "classes", "spc"),
+    [
+        (500, (16, 16), 2, 1),
+        (600, (17, 40, 3), 3, 3),
+        (60, (128, 96, 3), 2, 2),
+        (4000, (16, 16), 200, 2),
+        (90, (8, 8), 2, 70),
+    ],
+)
+def test_any_shape_and_number_of_classes_gives_a_balanced_set_on_0_to_1(count, shape, classes, spc):
+    coreset = privateset.distill(stripes(count, shape=shape, classes=classes), 5, spc=spc, steps=2)
+    assert coreset.x.shape == (classes * spc, math.prod(shape[2:]), *shape[:2])
+    assert coreset.y.tolist() == [label for label in range(classes) for _ in range(spc)]
+    assert 0 <= coreset.x.min() < coreset.x.max() <= 1
+    assert len(coreset.x.flatten(1).unique(dim=0)) == len(coreset)
+
+
+def test_a_rare_class_is_learnt_at_20_to_1():
+    x, y = stripes(6000, classes=2)
+    keep = (y == 0) | (np.arange(6000) < 300)
+    coreset = privateset.distill((x[keep], y[keep]), 4, spc=2, steps=30)
+    assert min(privateset.evaluate(coreset, stripes(200, 1, classes=2), augment="none")[0].per_class.values()) > 90
+
+
+def test_blank_images_an_absent_class_and_the_least_epsilon_give_finite_samples():
+    coreset = privateset.distill((np.zeros((3, 8, 8), np.uint8), [0, 0, 1]), 0.01, classes=[0, 1, 2], spc=2, steps=3)
+    assert coreset.x.isfinite().all()
+    assert coreset._statement.faults() == []
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_a_release_that_trains(data, preset):
+    coreset = privateset.distill(data, 8, spc=2, steps=200, preset=preset, device="cuda")
+    assert coreset.x.device == CPU
+    assert privateset.evaluate(coreset, data, device="cuda")[0].accuracy > 60
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_the_samples_side_never_mixes_devices(preset):
+    """The meta device has no data, so only shapes and placement are checked. It stands in for a GPU."""
+    meta, shape = torch.device("meta"), (1, 16, 16)
+    recipe = choose_recipe(Request(preset, spc=2, shared_augment=preset == "paper"), Size(600), shape, 3, 1, 1e-5)
+    archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
+    objective = (
+        fast.LastLayerMatching(recipe, Bodies(archs, shape, 3, meta, recipe.life), 8)
+        if preset == "fast"
+        else paper.WholeGradientMatching(recipe, archs, 3, meta)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fast.Normaliser, "of", lambda _: fast.Normaliser((0.5,), (0.2,)))
+        query, loss = objective.pose(samples, 0)
+    sums = [torch.empty(part.shape, dtype=torch.float64, device=meta) for part in query.parts]
+    assert torch.autograd.grad(loss(sums), samples)[0].device == meta
+
+
+@pytest.mark.parametrize("rows", [5, 30])
+def test_the_ridge_head_is_least_squares(rows):
+    z, targets = torch.randn(rows, 12).double(), torch.randn(rows, 3).double()
+    expected = np.linalg.lstsq(np.vstack([z, 0.5 * np.eye(12)]), np.vstack([targets, np.zeros((12, 3))]))[0]
+    np.testing.assert_allclose(fast.ridge_head(z, targets, 0.25), expected, atol=1e-6)
+
+
+def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
+    recipe, samples = choose_recipe(Request(spc=2), Size(12), (1, 8, 8), 3, 1, 1e-5), torch.rand(6, 1, 8, 8)
+
+    def gradient():
+        torch.manual_seed(1)
+        objective = fast.LastLayerMatching(recipe, Bodies([Architecture("convnet")], (1, 8, 8), 3, CPU), 8)
+        query, loss = objective.pose(samples.requires_grad_(), 0)
+        return torch.autograd.grad(loss(noiseless(random_records(12), query)), samples)[0]
+
+    whole = gradient()
+    monkeypatch.setattr(fast, "MOST_PIXELS", 300)
+    assert (gradient() - whole).norm() < 1e-3 * whole.norm()
+
+
+def test_a_noiseless_lloyd_round_moves_each_centre_to_its_clusters_mean():
+    records = random_records(30)
+    centres = torch.full((3, 1, 1, 8, 8), 0.5)
+    sums, counts = noiseless(records, kmeans.cluster_query(centres, (1, 8, 8), first=True))
+    expected = torch.stack([records.x[records.y == label].mean(0) for label in range(3)])
+    torch.testing.assert_close(kmeans.move(centres, sums, counts, 0.0, True)[:, 0], expected, atol=1e-3, rtol=0)
+
+
+def test_the_distances_by_hand():
+    ours = [torch.tensor([[1.0, 0], [0, 2]]), torch.tensor([2.0])]
+    theirs = [torch.tensor([[3.0, 0], [4, 0]]), torch.tensor([0.0])]
+    found = [paper.distance(ours, theirs, kind).item() for kind in ("rows", "cosine", "squared")]
+    assert found == pytest.approx([0 + 1, 1 - 3 / (3 * 5), 4 + 16 + 4 + 4])
+
+
+@pytest.mark.parametrize(("spc", "outer", "inner"), [(1, 1, 1), (10, 10, 50), (20, 20, 25), (50, 50, 10)])
+def test_the_paper_preset_has_the_published_settings(spc, outer, inner):
+    recipe = choose_recipe(Request("paper", spc), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
+    assert (recipe.outer, recipe.inner, recipe.steps) == (outer, inner, 1000 * outer * 10)
+    assert (recipe.sample_rate, recipe.bound, recipe.learning_rate) == (256 / 60_000, 0.1, 0.1)
+
+
+def test_the_paper_preset_restarts_and_trains_on_schedule(monkeypatch):
+    events, build = [], Architecture.build
+    monkeypatch.setattr(Architecture, "build", lambda *a, **k: (events.append("new "), build(*a, **k))[1])
+    monkeypatch.setattr(paper.WholeGradientMatching, "_train", lambda *a: events.append(f"train{a[-1]} "))
+    recipe = replace(Recipe("paper", 1, 8, 1.0, 6, 0.1, 0.1), outer=2, batches=3, inner=7)
+    data = door.PrivateData(random_records(6), Budget(math.inf, 1e-5), CPU)
+    data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", 0, 1, 8)})
+    for _ in Matching(data, recipe, [Architecture("mlp")], 0).run():
+        events.append(". ")
+    assert "".join(events) == "new . . . train7 . . . new . . "
+
+
+@pytest.mark.parametrize("classes", [2, 200])
+@pytest.mark.parametrize("units", [1, 500, 10**6])
+@pytest.mark.parametrize("eps", [0.01, 10, math.inf])
+def test_defaults_are_usable_for_any_public_values(eps, units, classes):
+    counts = np.geomspace(1, 20, classes)
+    size = Size(units, tuple(np.maximum(1, counts / counts.sum() * units)), 50 / eps)
+    recipe = choose_recipe(Request(), size, (3, 128, 16), classes, eps, 1e-5)
+    assert 0 < recipe.sample_rate <= 1
+    assert recipe.sample_rate * units == pytest.approx(recipe.expected_batch_size)
+    assert 200 <= recipe.steps <= 1500
+    assert 0 < min(recipe.class_weights) <= max(recipe.class_weights) == 1
+    assert sum(recipe.class_shares) == pytest.approx(1)
+
+
+def test_the_epsilon_that_a_warning_suggests_ends_it():
+    [warning] = cautions(Size(2000), 10, 0.5, 1e-5)
+    assert "such as 2." in warning
+    assert cautions(Size(2000), 10, 2, 1e-5) == []

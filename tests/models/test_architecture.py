@@ -1,0 +1,94 @@
+"""Users' own networks."""
+
+import pytest
+import torch
+from torch import nn
+
+import privateset
+from privateset.errors import InputError
+from tests.support import ROOT, SMALL
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def around(layer, last=nn.Identity):
+    def build(shape, classes):
+        return nn.Sequential(nn.Conv2d(shape[0], 4, 3), layer(), nn.Flatten(), nn.LazyLinear(classes), last())
+
+    return build
+
+
+UNSAFE = {
+    "BatchNorm": (lambda: nn.BatchNorm2d(4), "GroupNorm"),
+    "frozen BatchNorm": (lambda: nn.BatchNorm2d(4).requires_grad_(False), "GroupNorm"),
+    "non-affine BatchNorm": (lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False), "GroupNorm"),
+    "running InstanceNorm": (lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True), "GroupNorm"),
+    "a batch mean": (lambda: Layer(lambda _, x: x - 0.01 * x.mean(0)), "mixes records"),
+    "the batch's size": (lambda: Layer(lambda _, x: x / len(x)), "mixes records"),
+    "a memory": (lambda: Layer(lambda self, x: x + 0 * self.seen.add_(x.detach().sum())), "changes its state"),
+    "randomness": (lambda: Layer(lambda _, x: nn.functional.dropout(x)), "two outputs"),
+}
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("name", UNSAFE)
+def test_a_network_that_mixes_or_remembers_records_is_refused_before_spending(data, tmp_path, name, preset):
+    layer, words = UNSAFE[name]
+    with pytest.raises(InputError, match=words):
+        privateset.distill(data, 1, arch=around(layer), preset=preset, ledger=tmp_path / "a.json", out=tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.ReLU(inplace=True), lambda: nn.InstanceNorm2d(4)])
+def test_dropout_in_place_and_lazy_layers_can_be_matched(data, layer, preset):
+    one, more = (
+        privateset.distill(data, float("inf"), arch=around(layer), preset=preset, spc=1, steps=steps, batch_size=600).x
+        for steps in (1, 3)
+    )
+    assert 0 < (one - more).abs().max() < float("inf")
+
+
+def test_batch_norm_can_still_be_evaluated(release, data):
+    [score] = privateset.evaluate(release, data, arch=around(lambda: nn.BatchNorm2d(4)), augment="none")
+    assert score.accuracy > 80
+
+
+def test_the_fast_preset_needs_a_last_linear_layer(data):
+    with pytest.raises(InputError, match=r"must end in a torch\.nn\.Linear"):
+        privateset.distill(data, 1, arch=around(nn.ReLU, lambda: nn.LogSoftmax(1)))
+
+
+def test_the_example_file_serves_for_matching_and_evaluation(cli, data, tmp_path):
+    example, out = ROOT / "models" / "small_cnn.py", tmp_path / "out"
+    assert cli("distill", data, "--eps", 8, "--arch", example, "--out", out, *SMALL).status == 0
+    assert privateset.load(out).recipe["settings"]["arch"] == ["small_cnn.py"]
+    [result] = cli("evaluate", out, "--test", data, "--arch", example, "--augment", "none", "--json").json["results"]
+    assert result["accuracy"] > 80
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def build(:", "SyntaxError"),
+        ("import not_installed", "not_installed"),
+        ("x = 1", "no function build"),
+        ("def build(shape): pass", "TypeError"),
+        ("def build(shape, classes): pass", "NoneType"),
+        ("def build(shape, classes): return nn.Linear(5, 3)", "RuntimeError"),
+        ("def build(shape, classes): return nn.Sequential(nn.Flatten(), nn.Linear(256, 10))", "not (3, 3)"),
+        ("net = nn.Sequential(nn.Flatten(), nn.Linear(256, 3))\nbuild = lambda *_: net", "same weights"),
+    ],
+)
+def test_a_faulty_file_is_refused_by_both_commands(cli, data, release, tmp_path, source, words):
+    (path := tmp_path / "net.py").write_text(f"from torch import nn\n{source}")
+    cli("distill", data, "--eps", 1, "--arch", path, "--out", tmp_path / "out").refused("net.py", words)
+    cli("evaluate", release, "--test", data, "--arch", path).refused("net.py", words)

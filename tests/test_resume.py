@@ -1,0 +1,202 @@
+"""Test 6 of docs/privacy.md: after a kill or a full disk, the ledger covers every draw."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+
+import privateset
+from privateset.checkpoint import RunFolder
+from privateset.privacy import door
+from tests.support import FIXTURES, ROOT, SMALL, SeededSource, contents
+
+FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
+PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "patient"]
+
+
+@pytest.fixture
+def source(monkeypatch):
+    source = SeededSource()
+    monkeypatch.setattr(door, "Source", lambda: source)
+    return source
+
+
+def crash(folder, number, point, count, arguments):
+    command = [sys.executable, "-m", "tests.crash", folder / "draws", int(number), point, count, *arguments]
+    (folder / "draws").touch()
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run(
+        list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True, timeout=200
+    )
+
+
+def assert_covered(cli, out, draws, sums_a_query):
+    """Returns how many queries were paid for and never drawn."""
+    assert cli("verify", out, "--json").json["epsilon"] <= 2
+    events = [e for stage in json.loads((out / "privacy.json").read_text())["stages"] for e in stage["branches"][0]]
+    charged = {kind: sum(e["count"] for e in events if e["mechanism"] == kind) for kind in ("laplace", "gaussian")}
+    assert draws.count("laplace") <= charged["laplace"]
+    assert 0 < draws.count("gaussian") <= sums_a_query * charged["gaussian"]
+    assert not out.with_name(f"{out.name}.unfinished").exists()
+    return charged["gaussian"] - draws.count("gaussian") / sums_a_query
+
+
+# The fast preset draws twice for the size, then twice a query: 6 rounds, and 150 steps that are charged in threes.
+@pytest.mark.parametrize(
+    ("flags", "kills", "lost"),
+    [
+        (FAST, [("journal", 1)], 0),
+        (FAST, [("reserved", 1)], 0),
+        (FAST, [("draw", 1)], 0),
+        (FAST, [("draw", 7)], 0.5),
+        (FAST, [("draw", 42), ("archive", 5), ("draw", 4)], 2),
+        (FAST, [("sealed", 1)], 0),
+        (FAST, [("written", 1)], 0),
+        (PAPER, [("draw", 32)], 2),
+    ],
+)
+def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
+    out, ledger = tmp_path / "release", tmp_path / "ledger.json"
+    command = ["distill", data, "--eps", 2, "--out", out, "--ledger", ledger, "--total-eps", 2, *flags]
+    for attempt, (point, count) in enumerate(kills):
+        killed = crash(tmp_path, signal.SIGKILL, point, count, command + ["--resume"] * bool(attempt))
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        assert out.exists() == (point == "written")
+    before = contents(tmp_path)
+    cli(*command).refused("--resume")
+    cli(*command, "--overwrite").refused("--resume")
+    cli(*command, "--resume", "--seed", 1).refused("--seed was 0 and is 1")
+    assert (contents(tmp_path), source.draws) == (before, [])
+
+    assert cli(*command, "--resume").status == 0
+    draws = (tmp_path / "draws").read_text().split() + source.draws
+    assert assert_covered(cli, out, draws, 2 if flags is FAST else 1) == lost
+    assert [entry["epsilon"] for entry in json.loads(ledger.read_text())["releases"]] == [2]
+    cli(*command, "--resume").refused("no unfinished run")
+
+
+@pytest.mark.parametrize(("point", "count"), [("draw", 19), ("sealed", 1)])
+def test_ctrl_c_leaves_no_half_written_release(cli, data, tmp_path, release, point, count):
+    out = shutil.copytree(release, tmp_path / "release")
+    command = ["distill", data, "--eps", 2, "--out", out, "--overwrite", *SMALL]
+    stopped = crash(tmp_path, signal.SIGINT, point, count, command)
+    assert (stopped.returncode, "Traceback" in stopped.stderr, "--resume" in stopped.stderr) == (130, False, True)
+    assert contents(out) == contents(release)
+    assert not list(tmp_path.rglob("*.partial"))
+    assert cli(*command, "--resume", "--json").json["epsilon"] == privateset.load(out).epsilon == 2
+
+
+def test_a_disk_that_fills_at_any_write_never_leaves_a_draw_uncovered(cli, data, tmp_path, source, monkeypatch):
+    sync, statuses = os.fsync, set()
+    for allowed in [*range(0, 16, 2), 17, 38, 59, 71, 74, 77, 80]:
+        out, left = tmp_path / f"release{allowed}", iter(range(allowed))
+
+        def filling(descriptor, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            sync(descriptor)
+
+        source.draws.clear()
+        command = ["distill", data, "--eps", 2, "--out", out, "--records", 600, "--batch-size", 60, *SMALL]
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", filling)
+            stopped = cli(*command)
+        statuses.add(stopped.status)
+        if stopped.status:
+            assert "No space left" in stopped.err
+            assert stopped.status == 3 or not source.draws
+            unfinished = out.with_name(f"{out.name}.unfinished").exists()
+            assert ("--resume" in stopped.err) == unfinished
+            assert cli(*command, *["--resume"] * unfinished).status == 0
+        assert_covered(cli, out, source.draws, 2)
+    assert statuses == {0, 2, 3}
+
+
+def test_too_little_room_is_found_before_anything_is_spent(cli, data, tmp_path, source):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        stopped = cli("distill", data, "--eps", 2, "--out", tmp_path / "out", "--ledger", tmp_path / "ledger.json")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    stopped.refused("Free some space")
+    assert (list(tmp_path.iterdir()), source.draws) == ([], [])
+
+
+def stop_at_checkpoint(monkeypatch, number):
+    save, calls = RunFolder.save, iter(range(1, 10**6))
+
+    def stopping(self, state):
+        save(self, state)
+        if next(calls) == number:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "save", stopping)
+
+
+@pytest.mark.parametrize("checkpoint", [4, 10, 13])
+def test_without_noise_a_resumed_run_equals_an_unbroken_one(data, tmp_path, monkeypatch, checkpoint):
+    options = {"eps": float("inf"), "spc": 20, "steps": 6, "batch_size": 600, "records": 600}
+    unbroken = privateset.distill(data, **options)
+    stop_at_checkpoint(monkeypatch, checkpoint)
+    with pytest.raises(KeyboardInterrupt):
+        privateset.distill(data, out=tmp_path / "out", **options)
+    assert torch.equal(privateset.distill(data, out=tmp_path / "out", resume=True, **options).x, unbroken.x)
+
+
+@pytest.fixture
+def stopped(data, tmp_path):
+    """A run of format 1 that was stopped after its fourth step of ten, and the command that resumes it."""
+    folder = shutil.copytree(FIXTURES / "stopped-1.unfinished", tmp_path / "out.unfinished")
+    return folder, ["distill", data, "--eps", 2, "--spc", 2, "--steps", 10, "--out", tmp_path / "out", "--resume"]
+
+
+def test_a_checkpoint_of_format_1_resumes_with_its_plan(cli, stopped, source, tmp_path):
+    folder, command = stopped
+    planned, saved = (
+        json.loads((folder / "journal.json").read_text())["stages"],
+        dict(np.load(folder / "checkpoint.npz")),
+    )
+    assert cli(*command).status == 0
+    assert json.loads((tmp_path / "out" / "privacy.json").read_text())["stages"] == planned
+    assert source.draws == ["gaussian"] * 12
+    assert 0 < np.abs(privateset.load(tmp_path / "out").x.numpy() - saved["prior/values"]).max() < 0.15
+
+
+def test_a_second_run_cannot_join_one_that_is_going(cli, stopped):
+    with FileLock(stopped[0] / "lock"):
+        cli(*stopped[1]).refused("Another run")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("checkpoint.npz", lambda content: content[:100], "checkpoint.npz is damaged"),
+        ("journal.json", lambda content: content[:100], "journal.json is damaged"),
+        ("journal.json", lambda content: content.replace(b'"charged": 4', b'"charged": -4'), "do not fit"),
+        ("journal.json", lambda content: content.replace(b'"format": 1', b'"format": 2'), "newer"),
+        ("journal.json", None, "lost its journal"),
+    ],
+)
+def test_a_damaged_run_is_refused_and_kept(cli, stopped, source, name, change, words):
+    folder, command = stopped
+    path = folder / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    cli(*command).refused(words)
+    assert (folder / "checkpoint.npz").exists()
+    assert source.draws == []
+
+
+def test_deleting_the_checkpoint_refunds_nothing(cli, stopped, source):
+    (stopped[0] / "checkpoint.npz").unlink()
+    assert cli(*stopped[1]).status == 0
+    assert source.draws == ["gaussian"] * 12
