@@ -20,7 +20,7 @@ SHIRTS = {0: 3000, 6: 1000}  # Fashion-MNIST's T-shirts and shirts.
 
 @dataclass(frozen=True)
 class Task:
-    """`first` keeps only that many of the first training images, given as PNG files; `only` keeps so many of a class."""
+    """`first` keeps so many training images, and `only` so many of some classes. Both are given as PNG files."""
 
     protocol: str
     first: int | None = None

@@ -45,7 +45,7 @@ class RunFolder:
                     f"{self.path} has lost its journal, so --resume cannot tell what was spent. Count that run's whole "
                     "budget as spent, and delete the folder to start another."
                 )
-            if self._resume and not self.path.is_dir():
+            if self._resume and journal is None:
                 state = (
                     "That path exists, so its run may be done."
                     if self.out.exists()

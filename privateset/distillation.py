@@ -94,7 +94,7 @@ def distill(
     """
     job = _Job(
         Budget(eps, delta),
-        Request(preset, spc, steps, batch_size, prior, distance, shared_augment, records, seed),
+        Request(preset, spc, steps, batch_size, prior, distance, shared_augment, records, seed, unit is not None),
         ReadOptions.checked(size, channels, range, classes, unit, label_column, skip_bad),
         architectures(arch),
         choose_device(device),
@@ -147,9 +147,14 @@ def _account(job: _Job, ledger: StrPath | None, total_eps: float | None, folder:
 
 
 def _reserve(account: Account | None, data: PrivateData) -> None:
-    if account:
+    if account is None:
+        return
+    data.journal.note(reserved=True)  # First, so that no reservation is ever left without a run to resume.
+    try:
         _log.info("With this release, the ledger stands at ε = %g, δ = %g.", *account.reserve(data.journal.run))
-        data.journal.note(reserved=True)
+    except InputError:
+        data.journal.facts["reserved"] = False
+        raise
 
 
 def _rehearse(job: _Job, shape: Shape, classes: tuple[str, ...]) -> None:
@@ -160,7 +165,7 @@ def _rehearse(job: _Job, shape: Shape, classes: tuple[str, ...]) -> None:
         units = request.records or 10**6
         size = Size(units, (units / len(classes),) * len(classes))
         recipe = choose_recipe(request, size, shape, len(classes), job.budget.epsilon, job.budget.delta)
-        seconds = rehearse(recipe, job.archs, shape, classes, job.device)
+        seconds = rehearse(recipe, job.archs, shape, classes, job.device, steps=2)
         if request.preset == "paper":
             _log.warning(
                 "Estimated time: %s for %s steps on %s. Nothing is spent yet; --steps shortens the run.",
@@ -183,6 +188,7 @@ def _settings(job: _Job, shape: Shape, classes: Sequence[str], account: Account 
             "ledger": account and str(account.path),
         }
     )
+    del flags["people"]  # It follows from the unit.
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | {
         "shape": shape,
         "classes": classes,

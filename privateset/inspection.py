@@ -48,6 +48,8 @@ def foresee(
     eps = budget.epsilon * (1 - size_share(request.records, fast))
     recipe = choose_recipe(request, size, records.shape, classes, eps, budget.delta)
     a_unit = len(records.y) / size.units
+    tried = min(a_unit, 8)  # The time of larger units is extrapolated.
+    seconds = rehearse(recipe, archs, records.shape, records.classes, device, 3 if fast else 2, tried) * a_unit / tried
     return {
         "epsilon": epsilon_to_json(budget.epsilon),
         "delta": budget.delta,
@@ -57,6 +59,6 @@ def foresee(
         "expected_batch_size": recipe.expected_batch_size,
         "sample_rate": recipe.sample_rate,
         "noise_multiplier": recipe.events(eps, budget.delta)[STEPS].noise_multiplier,
-        "seconds": rehearse(recipe, archs, records.shape, records.classes, device, 3 if fast else 1, a_unit),
+        "seconds": seconds,
         "warnings": cautions(size, classes, budget.epsilon, budget.delta),
     }

@@ -27,11 +27,11 @@ BATCH = 512
 
 
 def our_step(records: Records, compiled: bool) -> Step:
-    """The whole step with the default recipe at ε = 10: both passes, sampling, clipping, secure noise and the update."""
+    """The whole default step at ε = 10: both passes, sampling, clipping, secure noise and the update."""
     data = PrivateData(records, Budget(10, 1e-5), torch.device("cpu"))
     size = measure_size(data, None, by_class=True)
     eps = data.unplanned_epsilon
-    recipe = choose_recipe(Request(steps=2000, batch_size=BATCH), size, data.shape, len(data.classes), eps, 1e-5)
+    recipe = choose_recipe(Request(batch_size=BATCH), size, data.shape, len(data.classes), eps, 1e-5)
     data.plan(eps, 1e-5, replace(recipe, start_rounds=0).events(eps, 1e-5))
     matching = Matching(data, recipe, architectures("convnet"), seed=0)
     if compiled:

@@ -1,9 +1,9 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
-import shutil
 
 import numpy as np
 import pytest
@@ -30,6 +30,7 @@ def python(*arguments, **options):
         *((f"--eps 1 --delta {value}", "--delta") for value in ("0", "1", "-0.1", "nan", "1e-11")),
         *((f"--eps 1 {flag} 0", flag) for flag in ("--spc", "--steps", "--batch-size", "--records", "--size")),
         ("--eps 1 --spc 5000", "--spc 3333 or less"),
+        ("--eps 1 --label-column a --label-column b", "only once"),
         ("--eps 1 --seed -1", "--seed"),
         ("--eps 1 --device tpu", "--device"),
         ("--eps 1 --device cuda:99", "--device cpu"),
@@ -114,7 +115,7 @@ def test_the_paper_preset_gives_its_time_before_spending(cli, data, tmp_path, mo
 
 def test_help_and_budget_do_not_import_torch():
     script = "import sys; from privateset.cli.main import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    assert "4.3772" in python("-c", script, *"budget --sigma 1 --sample-rate 1 --steps 1".split()).stdout
+    assert "4.3772" in python("-c", script, *["budget", "--sigma", "1", "--sample-rate", "1", "--steps", "1"]).stdout
     assert "distill" in python("-m", "privateset", "--help", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 

@@ -54,7 +54,7 @@ def assert_covered(cli, out, draws, sums_a_query):
 @pytest.mark.parametrize(
     ("flags", "kills", "lost"),
     [
-        (FAST, [("journal", 1)], 0),
+        (FAST, [("journal", 2)], 0),
         (FAST, [("reserved", 1)], 0),
         (FAST, [("draw", 1)], 0),
         (FAST, [("draw", 7)], 0.5),

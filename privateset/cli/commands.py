@@ -72,7 +72,8 @@ def inspect(args: Namespace) -> Report:
     from privateset.models.architecture import architectures
 
     allowed = None if args.eps is None else Budget(args.eps, args.delta)
-    request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
+    chosen = vars(args) | {"people": args.unit is not None}
+    request = Request(**{field.name: chosen[field.name] for field in fields(Request)})
     archs, device = architectures(args.arch), choose_device(args.device)
     options = ReadOptions.checked(
         args.size, args.channels, args.range, args.classes, args.unit, args.label_column, args.skip_bad
@@ -127,7 +128,7 @@ def budget(args: Namespace) -> Report:
         raise InputError("Give --sample-rate and --steps for Poisson batches, or --batching shuffle and --epochs.")
     # A shuffled epoch earns no amplification: it is one query over everyone.
     rate = 1.0 if shuffled else args.sample_rate
-    count = check_whole("--epochs", args.epochs) if shuffled else check_whole("--steps", args.steps)
+    count = check_whole("--epochs", args.epochs) if shuffled else check_whole("--steps", args.steps, most=10**7)
     if not 0 < rate <= 1:
         raise InputError(
             f"--sample-rate must be above 0 and at most 1, not {rate}. It is the batch size over the units."

@@ -32,6 +32,15 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(joined)
 
 
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, found: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if getattr(found, self.dest) is not None:
+            parser.error(f"{flag} can be given only once: an image has one label")
+        setattr(found, self.dest, value)
+
+
 def numbers(text: str) -> tuple[float, ...]:
     try:
         return tuple(map(float, text.split(",")))
@@ -51,7 +60,7 @@ def add_conversion(parser: argparse.ArgumentParser) -> None:
     add("--size", type=sides, metavar="N", help="resize every image to N × N, or to HxW")
     add("--channels", type=int, choices=(1, 3), help="convert every image to grey or to colour")
     add("--range", type=numbers, metavar="LOW,HIGH", help="the values that are black and white")
-    add("--label-column", metavar="NAME", help="the CSV's column of labels (default: label)")
+    add("--label-column", action=_Once, metavar="NAME", help="the CSV's column of labels (default: label)")
     add("--skip-bad", action="store_true", help="leave out bad records, and list them")
 
 

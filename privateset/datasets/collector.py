@@ -18,6 +18,13 @@ from privateset.privacy.records import Records
 MIN_UNITS = 20
 
 
+def _unit_key(unit: str) -> str:
+    """Ids that look alike are one person. Merging two people is safe, and splitting one is not."""
+    if not unit.isascii():
+        unit = "".join(c for c in unicodedata.normalize("NFKC", unit) if unicodedata.category(c) != "Cf")
+    return " ".join(folded(unit).split())
+
+
 class Collector:
     """Holds the pixels once, as bytes, and four more bytes a record for each of its label and its unit."""
 
@@ -53,7 +60,7 @@ class Collector:
         """Add converted images (N, C, H, W): all of them, or none and a `BadRecordError`."""
         for label in set(labels) - self._spellings.keys():
             self._check_label(label)
-        ids = [folded(unit) for unit in units or ()]
+        ids = [_unit_key(unit) for unit in units or ()]
         if "" in ids:
             raise BadRecordError(f"The {self.options.unit} is empty. Say whose record each one is.")
         if self.options.unit and len(ids) != len(x):

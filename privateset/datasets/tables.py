@@ -29,7 +29,7 @@ def _decode(path: Path, findings: Findings) -> str:
     content = path.read_bytes()
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16")
-    if b"\0" in content[:200]:
+    if b"\0" in content[:2]:
         return content.decode("utf-16-le" if content[0] else "utf-16-be")
     try:
         return content.decode("utf-8-sig")
@@ -38,12 +38,12 @@ def _decode(path: Path, findings: Findings) -> str:
         return content.decode("cp1252")
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Unless `strict`, an unclosed quote swallows the rows after it in silence."""
     number = 0
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
-        for number, row in enumerate(
-            csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 1
-        ):
+        for number, row in enumerate(reader, 1):
             if any(len(cell) > MAX_CELL for cell in row):
                 raise csv.Error(f"a cell has more than {MAX_CELL:,} characters")
             if any(cell.strip() for cell in row):
@@ -61,14 +61,13 @@ def read_table(path: Path, required: Sequence[str], findings: Findings) -> Table
     declared = re.match(r'"?sep=(.)"?[\r\n]', text, re.I)
     wanted, closest = {folded(name) for name in required}, list[str]()
     for delimiter in declared[1] if declared else _DELIMITERS:
-        rows = _rows(path, text, delimiter)
-        for skipped, (number, row) in enumerate(islice(rows, _TITLE_ROWS)):
+        for skipped, (number, row) in enumerate(islice(_rows(path, text, delimiter, strict=False), _TITLE_ROWS)):
             header = [folded(cell) for cell in row]
             if wanted <= set(header):
                 if twice := [name for name in wanted if header.count(name) > 1]:
                     raise InputError(f"{path} has two columns named {twice[0]!r} in row {number}. Rename one.")
                 findings.notice("Skipped {count} rows above the header.", skipped - bool(declared))
-                return Table(header, rows)
+                return Table(header, islice(_rows(path, text, delimiter, strict=True), skipped + 1, None))
             if (len(wanted & set(header)), len(row)) > (len(wanted & set(map(folded, closest))), len(closest)):
                 closest = row
     raise InputError(

@@ -16,6 +16,7 @@ from privateset.privacy.size import Size
 PRESETS = ("fast", "paper")
 DISTANCES = ("rows", "cosine", "squared")
 MAX_SAMPLES = 10_000
+MAX_STEPS = 10**6
 # Under this `signal`, accuracy falls steeply.
 WEAK_SIGNAL = 100
 
@@ -24,7 +25,7 @@ START, STEPS = "start", "steps"
 
 @dataclass(frozen=True)
 class Request:
-    """The user's choices. `None` leaves one to the preset."""
+    """The user's choices. `None` leaves one to the preset. `people` says that a unit may have many records."""
 
     preset: str = "fast"
     spc: int = 10
@@ -35,6 +36,7 @@ class Request:
     shared_augment: bool = False
     records: int | None = None
     seed: int = 0
+    people: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--preset", self.preset, PRESETS)
@@ -45,6 +47,7 @@ class Request:
         for name in ("spc", "steps", "batch_size", "records"):
             if name == "spc" or getattr(self, name) is not None:
                 object.__setattr__(self, name, check_whole(f"--{name.replace('_', '-')}", getattr(self, name)))
+        check_whole("--steps", self.steps or 1, most=MAX_STEPS)
         object.__setattr__(self, "seed", check_whole("--seed", self.seed, 0, 2**64))
 
     def check_size(self, classes: int) -> None:
@@ -159,9 +162,11 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
     weights, weighted = _balance(size, classes)
     # With a strong signal, the time for augmented copies is better spent on more steps.
     augmented = 0 if shape[0] == 3 or (strength > 3000 and samples > 50) else min(2 * request.spc, 50 // classes)
-    batch = min(request.batch_size or max(512, 4 * classes), size.units)
+    batch = min(request.batch_size or max(256 if request.people else 512, 4 * classes), size.units)
     # A step's work, in forward passes over 28 × 28 pixels. A sample also needs a backward pass.
-    work = (batch + 2 * (samples + classes * augmented)) * shape[1] * shape[2] / 784
+    # How many records a person has is private, so it is guessed.
+    images = batch * (4 if request.people else 1) + 2 * (samples + classes * augmented)
+    work = images * shape[1] * shape[2] / 784
     steps = request.steps or round(_clamp(_between(strength, 300, 1300), 200, max(200, 1.5e6 / work)))
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = 3000 / min(strength, _typical_class(size, classes))

@@ -23,10 +23,10 @@ def rehearse(
     shape: Shape,
     classes: tuple[str, ...],
     device: torch.device,
-    steps: int = 1,
+    steps: int,
     records_a_unit: float = 1.0,
 ) -> float:
-    """Take `steps` steps with each architecture. Returns the estimated seconds of the recipe's steps, uncompiled."""
+    """Take `steps` steps with each architecture. Returns the seconds that the recipe's would take, uncompiled."""
     seconds = []
     for arch in archs:
         with arch.blamed(), seeded(device, "rehearsal"):

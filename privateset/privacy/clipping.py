@@ -1,5 +1,7 @@
 """Sums in which no unit counts for more than the bound. All arithmetic here is float64."""
 
+from bisect import bisect_left, bisect_right
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from privateset.privacy.query import Part, Vectors
 
 # Units are clipped to this fraction of the bound, which leaves room for round-off.
 MARGIN = 1 - 1e-4
+_BLOCK = 64
 
 
 class _Terms:
@@ -31,9 +34,19 @@ class _Terms:
         else:
             total.index_add_(0, self.left, self.right * weights[:, None])
 
-    def inner_products(self) -> Tensor:
-        left = self.left[:, None] == self.left if self.one_hot else self.left @ self.left.T
-        return left * (self.right @ self.right.T)
+    def unit_products(self, owner: Tensor) -> Tensor:
+        """Each record's inner product with its unit's sum, Σⱼ (lᵢ·lⱼ)(rᵢ·rⱼ). `owner` is sorted.
+
+        A block of records meets only its own units' records, so the work does not grow with the square of the batch.
+        """
+        units, products = owner.tolist(), []
+        for start in range(0, len(units), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            near = slice(bisect_left(units, units[start]), bisect_right(units, units[rows][-1]))
+            left = self.left[rows, None] == self.left[near] if self.one_hot else self.left[rows] @ self.left[near].T
+            pairs = left * (self.right[rows] @ self.right[near].T)
+            products.append(pairs.where(owner[rows, None] == owner[near], 0).sum(1))
+        return torch.cat(products)
 
 
 def _factor(norms: Tensor, bound: float) -> Tensor:
@@ -49,7 +62,7 @@ class ClippedSum:
         self._open_unit: Tensor | None = None
 
     def add_units(self, vectors: Vectors, owner: Tensor, units: int) -> None:
-        """Add `units` whole units. `owner` gives each record's unit, from 0."""
+        """Add `units` whole units. `owner` gives each record's unit, from 0 and in order."""
         terms = _Terms(vectors, self._order)
 
         def by_unit(values: Tensor) -> Tensor:
@@ -58,7 +71,7 @@ class ClippedSum:
         # The triangle inequality: exact for one record, and in L1 for vectors with no negative entry.
         norms = by_unit(terms.norms)
         if self._order == 2 and units < len(owner):
-            squares = by_unit(terms.inner_products().where(owner[:, None] == owner, 0).sum(1))
+            squares = by_unit(terms.unit_products(owner))
             # Large vectors that nearly cancel leave round-off in `squares`; the second term exceeds it.
             norms = (squares.clamp(min=0) + 1e-9 * norms.square()).sqrt()
         sound = (by_unit(~terms.finite) == 0) & norms.isfinite()

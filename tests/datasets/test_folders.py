@@ -156,7 +156,9 @@ def test_every_problem_is_listed_at_once(cli, tmp_path):
     (tmp_path / "ash" / "loop").symlink_to(tmp_path / "ash")
     cli("inspect", tmp_path).refused(*bad, *odd, "ash/loop", "--size", "--channels", "--classes", "--skip-bad")
     cli("inspect", tmp_path, "--skip-bad").refused("--size", "--channels")
-    settled = cli("inspect", tmp_path, *"--skip-bad --size 10x12 --channels 1 --classes oak,elm,ash --json".split())
+    settled = cli(
+        "inspect", tmp_path, *["--skip-bad", "--size", "10x12", "--channels", "1", "--classes", "oak,elm,ash", "--json"]
+    )
     assert settled.json["classes"] == {"ash": 22, "elm": 22, "oak": 24}
     assert all(name in settled.err for name in [*bad, "oka/a.png"])
 

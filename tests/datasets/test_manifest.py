@@ -88,3 +88,21 @@ def test_a_missing_or_doubled_column_is_refused(cli, index, header, flags, words
 def test_an_unused_column_gets_a_hint_about_units(cli, index):
     index.write_bytes(VARIANTS["clean"])
     assert "patient. If one says whose record it is, name it with --unit" in cli("inspect", index).err
+
+
+def test_an_unclosed_quote_cannot_swallow_rows(cli, index):
+    rows = table([[*HEADER, "note"], *([*row, "ok"] for row in ROWS)], ";").splitlines(keepends=True)
+    index.write_bytes(b"".join([*rows[:64], rows[64].replace(b"ok", b'"ok'), *rows[65:]]))
+    cli("inspect", index, "--skip-bad").refused("row 65", "quote")
+
+
+def test_a_stray_nul_is_one_bad_row_and_not_another_encoding(cli, index):
+    index.write_bytes(table([HEADER, *ROWS]).replace(b"oak", b"o\0k", 1))
+    cli("inspect", index).refused("row 2:", "not valid Unicode")
+
+
+def test_ids_that_look_alike_are_one_person(index):
+    forms = ["p", "P", " p", "ｐ", "\u200bp"]
+    rows = [[path, label, forms[n % 5] + person[1:]] for n, (path, label, person) in enumerate(ROWS)]
+    index.write_bytes(table([HEADER, *rows]))
+    assert_holds(read_as(index, unit="patient"), GREY, NAMES, PEOPLE)

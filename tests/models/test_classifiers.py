@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ def convolution(inputs, outputs, kernel=3, norm=False, bias=True):
 
 
 def chain(widths, **options):
-    return sum(convolution(a, b, **options) for a, b in zip(widths, widths[1:], strict=False))
+    return sum(convolution(a, b, **options) for a, b in pairwise(widths))
 
 
 WEIGHTS = {

@@ -13,13 +13,14 @@ from privateset.methods import kmeans
 from privateset.privacy.door import PrivateData
 from tests.support import ROOT, contents, picture, stripes, write_files
 
+EXAMPLE = ROOT / "models" / "small_cnn.py"
 METHODS = {
     "fast": "",
     "fast by person": "--unit patient",
     "fast, declared": "--records 200 --classes 0,1,2",
-    "fast, user's network": f"--arch {ROOT / 'models' / 'small_cnn.py'},mlp",
+    "fast, user's network": f"--arch {EXAMPLE},mlp",
     "paper": "--preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
-    "paper by person, user's network": f"--preset paper --batch-size 4 --unit patient --arch {ROOT / 'models' / 'small_cnn.py'}",
+    "paper by person, user's network": f"--preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
 }
 
 

@@ -71,7 +71,8 @@ QUERIES = {
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded(monkeypatch):
+    monkeypatch.setattr("privateset.privacy.clipping._BLOCK", 5)  # So that people straddle blocks.
     torch.manual_seed(0)
 
 
