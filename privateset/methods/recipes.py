@@ -17,6 +17,8 @@ PRESETS = ("fast", "paper")
 DISTANCES = ("rows", "cosine", "squared")
 MAX_SAMPLES = 10_000
 MAX_STEPS = 10**6
+# Up to this many samples, a step can afford to train its network on them.
+FEW_SAMPLES = 50
 # Under this `signal`, accuracy falls steeply.
 WEAK_SIGNAL = 100
 
@@ -129,16 +131,18 @@ def _paper(request: Request, size: Size) -> Recipe:
     )
 
 
-def _balance(size: Size, classes: int) -> tuple[list[float], list[float]]:
+def _balance(size: Size, classes: int, firmly: bool = False) -> tuple[list[float], list[float]]:
     """Each class's weight, and its number of units after weighting.
 
     A weight is the inverse square root of the noisy count, scaled to at most 1. The full inverse would balance the
-    classes, and throw away most of the common ones' signal. Counts that are lost in their noise, or under a fiftieth of
-    the largest, are taken to be that much.
+    classes, and throw away most of the common ones' signal; `firmly` uses it up to 4 to 1. Counts that are lost in
+    their noise, or under a fiftieth of the largest, are taken to be that much.
     """
     counts = size.by_class or [size.units / classes] * classes
     counts = [max(count, size.noise, max(counts) / 50) for count in counts]
     weights = [math.sqrt(min(counts) / count) for count in counts]
+    if firmly:
+        weights = [weight * max(weight, 0.5) for weight in weights]
     return weights, [weight * count for weight, count in zip(weights, counts, strict=True)]
 
 
@@ -159,15 +163,16 @@ def _between(strength: float, weak: float, strong: float) -> float:
 
 def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float) -> Recipe:
     strength, samples = signal(size, eps, delta, classes), classes * request.spc
-    weights, weighted = _balance(size, classes)
+    few = samples <= FEW_SAMPLES
+    weights, weighted = _balance(size, classes, firmly=few)
     # With a strong signal, the time for augmented copies is better spent on more steps.
-    augmented = 0 if shape[0] == 3 or (strength > 3000 and samples > 50) else min(2 * request.spc, 50 // classes)
+    augmented = 0 if shape[0] == 3 or (strength > 3000 and not few) else min(2 * request.spc, 50 // classes)
     batch = min(request.batch_size or max(256 if request.people else 512, 4 * classes), size.units)
     # A step's work, in forward passes over 28 × 28 pixels. A sample also needs a backward pass.
     # How many records a person has is private, so it is guessed.
     images = batch * (4 if request.people else 1) + 2 * (samples + classes * augmented)
     work = images * shape[1] * shape[2] / 784
-    steps = request.steps or round(_clamp(_between(strength, 300, 1300), 200, max(200, 1.5e6 / work)))
+    steps = request.steps or round(_clamp(_between(strength, 300, 800 if few else 1300), 200, max(200, 1.5e6 / work)))
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = 3000 / min(strength, _typical_class(size, classes))
     return Recipe(
@@ -177,14 +182,14 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
         batch / size.units,
         batch,
         # The samples travel about as far as the signal can guide them, in however many steps.
-        learning_rate=min(0.03, _between(strength, 2, 18) / steps),
+        learning_rate=min(0.03, _between(strength, 2, 6 if few else 18) / steps),
         bound=0.5,
         start_rounds=6 if strength < 300 else 10,
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
         augmented=augmented,
-        life=150 if samples <= 50 else 0,
-        ridge=0.3 if samples <= 50 else 0.1,
+        life=150 if few else 0,
+        ridge=0.3 if few else 0.1,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],
     )
