@@ -28,7 +28,7 @@ from privateset.privacy.ledger import Budget, epsilon_to_json
 from privateset.privacy.size import Size, measure_size
 from privateset.privacy.statement import NOT_PRIVATE, RECORD, Statement
 from privateset.progress import Progress
-from privateset.release import check_outside_releases
+from privateset.release import Manifest, check_outside_releases, is_release
 from privateset.version import VERSION
 
 _log = logging.getLogger("privateset")
@@ -175,24 +175,19 @@ def _rehearse(job: _Job, shape: Shape, classes: tuple[str, ...]) -> None:
 
 def _settings(job: _Job, shape: Shape, classes: Sequence[str], account: Account | None) -> dict[str, Any]:
     """All that a resumed run must leave as it was."""
-    flags = (
-        asdict(job.request)
-        | job.options.preprocessing()
-        | {
-            "eps": epsilon_to_json(job.budget.epsilon),
-            "delta": job.budget.delta,
-            "unit": job.unit,
-            "arch": [f"{arch.name} {arch.fingerprint[:12]}".strip() for arch in job.archs],
-            "label_column": job.options.label_column,
-            "skip_bad": job.options.skip_bad,
-            "ledger": account and str(account.path),
-        }
-    )
+    flags = asdict(job.request) | job.options.preprocessing()
     del flags["people"]  # It follows from the unit.
-    return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | {
-        "shape": shape,
-        "classes": classes,
+    flags |= {
+        "eps": epsilon_to_json(job.budget.epsilon),
+        "delta": job.budget.delta,
+        "unit": job.unit,
+        "arch": [f"{arch.name} {arch.fingerprint[:12]}".strip() for arch in job.archs],
+        "label_column": job.options.label_column,
+        "skip_bad": job.options.skip_bad,
+        "ledger": account and str(account.path),
     }
+    by_flag = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+    return by_flag | {"shape": shape, "classes": classes}
 
 
 def _plan(job: _Job, data: PrivateData) -> Recipe:
@@ -206,9 +201,8 @@ def _plan(job: _Job, data: PrivateData) -> Recipe:
     for caution in () if early else cautions(size, classes, budget.epsilon, budget.delta):
         _log.warning(caution)
     if "recipe" not in journal.facts:
-        journal.note(
-            recipe=asdict(choose_recipe(job.request, size, data.shape, classes, data.unplanned_epsilon, budget.delta))
-        )
+        chosen = choose_recipe(job.request, size, data.shape, classes, data.unplanned_epsilon, budget.delta)
+        journal.note(recipe=asdict(chosen))
     recipe = Recipe(**journal.facts["recipe"])
     if STEPS not in journal:
         data.plan(data.unplanned_epsilon, budget.delta, recipe.events(data.unplanned_epsilon, budget.delta))
@@ -222,7 +216,8 @@ def _plan(job: _Job, data: PrivateData) -> Recipe:
 def _spend(job: _Job, data: PrivateData, folder: RunFolder | None) -> Coreset:
     """From here on there is only the door: all that is logged, saved or returned is covered by the guarantee."""
     state = folder.load() if folder else {}
-    if folder and data.journal.facts.get("writing") and not state:
+    cleared = folder and data.journal.facts.get("writing") and not state and is_release(folder.out)
+    if folder and cleared and Manifest.read(folder.out).statement.stages == data.journal.ledger():
         return load(folder.out)  # The run was stopped while it cleared up after itself.
     recipe = _plan(job, data)
     matching = Matching(data, recipe, job.archs, job.request.seed, state)

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 import privateset
+from privateset import distillation
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
 from privateset.privacy.door import PrivateData
@@ -30,8 +31,6 @@ def peak_megabytes() -> float:
 
 def measure(path: str) -> dict[str, float]:
     """A whole `distill`, uncompiled, with clocks on its reader and its door."""
-    from privateset import distillation
-
     imported, marks, times = peak_megabytes(), [], {}
     release = PrivateData.release
 

@@ -172,6 +172,15 @@ def test_a_checkpoint_of_format_1_resumes_with_its_plan(cli, stopped, source, tm
     assert 0 < np.abs(privateset.load(tmp_path / "out").x.numpy() - saved["prior/values"]).max() < 0.15
 
 
+def test_a_run_stopped_while_clearing_up_keeps_its_release(cli, stopped, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "_discard", lambda *_: (stopped[0] / "checkpoint.npz").unlink())
+        assert cli(*stopped[1]).status == 0
+    before = contents(tmp_path / "out")
+    assert cli(*stopped[1]).status == 0
+    assert (contents(tmp_path / "out"), stopped[0].exists()) == (before, False)
+
+
 def test_a_second_run_cannot_join_one_that_is_going(cli, stopped):
     with FileLock(stopped[0] / "lock"):
         cli(*stopped[1]).refused("Another run")
