@@ -54,7 +54,7 @@ def baseline_step(path: Path, records: Records) -> Step:
     return step
 
 
-def milliseconds(steps: dict[str, Step], rounds: int = 10, length: int = 10) -> dict[str, float]:
+def milliseconds(steps: dict[str, Step], rounds: int = 15, length: int = 10) -> dict[str, float]:
     """The median over rounds of each step's mean time. They take turns, so that all meet the same load."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):

@@ -39,10 +39,6 @@ def _spread(classes: int, spc: int, each: int) -> Tensor:
     return (order + spc * torch.arange(classes)[:, None]).flatten()
 
 
-def _within(vectors: Tensor, norms: Tensor, bound: float) -> Tensor:
-    return vectors * (bound / norms.clamp(min=bound))[:, None]
-
-
 def last_layer_query(features: Features, head: Tensor, means: Tensor, recipe: Recipe, tile: int) -> Query:
     """Two sums as one event: the cross-entropy gradient at `head` (classes, D + 1), and each class's feature residual.
 
@@ -57,11 +53,10 @@ def last_layer_query(features: Features, head: Tensor, means: Tensor, recipe: Re
         z = F.pad(found, (0, 1), value=BIAS)
         error = (recipe.temperature * z @ head + offsets).softmax(1) - F.one_hot(batch.y, len(means))
         residual = found - means[batch.y]
-        weight = (weights[batch.y] * batch.unit_size.rsqrt())[:, None]
-        return [
-            Vectors(weight * _within(error, z.norm(dim=1) * error.norm(dim=1), recipe.bound), z),
-            Vectors(batch.y, weight * _within(residual, residual.norm(dim=1), MEAN_BOUND)),
-        ]
+        weight = weights[batch.y] * batch.unit_size.rsqrt()
+        error *= (weight / (z.norm(dim=1) * error.norm(dim=1) / recipe.bound).clamp(min=1))[:, None]
+        residual *= (weight / (residual.norm(dim=1) / MEAN_BOUND).clamp(min=1))[:, None]
+        return [Vectors(error, z), Vectors(batch.y, residual)]
 
     classes, width = means.shape
     return Query(
@@ -103,7 +98,7 @@ class LastLayerMatching:
             return HEAD_WEIGHT * (gradient.T * head).sum() - recipe.mean_weight * (gap * means).sum()
 
         def record_features(x: Tensor) -> Tensor:
-            return (body(normalise(x)) - centre) / scale
+            return (body(normalise(x)) - centre).div_(scale)
 
         return last_layer_query(record_features, head.detach(), means.detach(), recipe, self.tile), loss
 

@@ -26,26 +26,36 @@ def random_weights(channels: int, device: torch.device) -> list[Tensor]:
     return kernels
 
 
+def _convolve(x: Tensor, kernel: Tensor) -> Tensor:
+    """A padded 3 × 3 convolution, from (N, C, H, W) to (N, H, W, C)."""
+    if x.shape[1] == 1 and torch.compiler.is_compiling():
+        # With one channel the memory layout is ambiguous, and the compiler picks the slow one. Add a channel of zeros.
+        x, kernel = (F.pad(value.permute(0, 2, 3, 1), (0, 1)).permute(0, 3, 1, 2) for value in (x, kernel))
+    return F.conv2d(x, kernel, padding=1).permute(0, 2, 3, 1)
+
+
+def _pool(x: Tensor) -> Tensor:
+    """A 2 × 2 average of (N, H, W, C), in the form that is quickest for how it is being run."""
+    compiling = torch.compiler.is_compiling()
+    if x.requires_grad and not compiling:
+        return F.avg_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+    count, height, width, channels = len(x), x.shape[1] // 2, x.shape[2] // 2, x.shape[3]
+    x = x[:, : 2 * height, : 2 * width].reshape(count, height, 2, width, 2, channels)
+    if x.requires_grad:
+        return x.mean((2, 4))
+    return (x[:, :, 0, :, 0] + x[:, :, 0, :, 1] + x[:, :, 1, :, 0] + x[:, :, 1, :, 1]) / 4
+
+
 def convnet_features(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """3 × (convolution, instance norm, ReLU, average pool), flattened.
 
     The norm's scale is positive, so it moves past the ReLU and the pool, to where there are a quarter as many values.
     """
-    if x.shape[1] == 1 and torch.compiler.is_compiling():
-        # With one channel the memory layout is ambiguous, and the compiler picks the slow one. Add a channel of zeros.
-        x, first = (F.pad(value.permute(0, 2, 3, 1), (0, 1)).permute(0, 3, 1, 2) for value in (x, weights[0]))
-        weights = [first, *weights[1:]]
     for kernel in weights:
-        x = F.conv2d(x, kernel, padding=1).permute(0, 2, 3, 1)
+        x = _convolve(x, kernel)
         x = x - x.mean((1, 2), keepdim=True)
         scale = (x.square().mean((1, 2), keepdim=True) + 1e-5).rsqrt()
-        x = x.relu()
-        if x.requires_grad and not torch.compiler.is_compiling():  # Uncompiled, slices have a slow backward pass.
-            x = F.avg_pool2d(x.permute(0, 3, 1, 2), 2) * scale.permute(0, 3, 1, 2)
-        else:
-            x = x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2]
-            x = (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) * (scale / 4)
-            x = x.permute(0, 3, 1, 2)
+        x = _pool(x.relu()).mul(scale).permute(0, 3, 1, 2)
     return x.permute(0, 2, 3, 1).flatten(1)
 
 
