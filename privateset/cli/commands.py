@@ -72,7 +72,7 @@ def inspect(args: Namespace) -> Report:
     from privateset.models.architecture import architectures
 
     allowed = None if args.eps is None else Budget(args.eps, args.delta)
-    chosen = vars(args) | {"people": args.unit is not None}
+    chosen = {**vars(args), "people": args.unit is not None}
     request = Request(**{field.name: chosen[field.name] for field in fields(Request)})
     archs, device = architectures(args.arch), choose_device(args.device)
     options = ReadOptions.checked(
