@@ -4,6 +4,7 @@ It appends each noise draw to the file DRAWS, and sends itself SIGNAL when it re
 """
 
 import os
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,7 +14,8 @@ from privateset.cli.main import main
 from privateset.privacy import account, door, journal
 
 
-def run(draws, signal, point, count, *arguments):
+def run(draws, number, point, count, *arguments):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     reached = Counter()
 
     def after(owner, name, label):
@@ -28,7 +30,7 @@ def run(draws, signal, point, count, *arguments):
                     file.write(f"{values[1]}\n")
             reached[label] += 1
             if (label, reached[label]) == (point, int(count)):
-                os.kill(os.getpid(), int(signal))
+                os.kill(os.getpid(), int(number))
             return result
 
         setattr(owner, name, wrapped)
