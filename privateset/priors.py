@@ -13,11 +13,18 @@ class Prior(nn.Module):
 
 
 class Pixels(Prior):
-    """The samples themselves, as `offset + scale × parameter`. `bounded` keeps them on 0..1."""
+    """The samples themselves, as `offset + scale × parameter`. `bounded` keeps them on 0..1.
 
-    def __init__(self, start: Tensor, offset: float = 0.0, scale: float = 1.0, bounded: bool = True) -> None:
+    `colour` scales the part of the gradient that differs between channels, which under a weak signal is mostly noise.
+    """
+
+    def __init__(
+        self, start: Tensor, offset: float = 0.0, scale: float = 1.0, bounded: bool = True, colour: float = 1.0
+    ) -> None:
         super().__init__()
         self.values = nn.Parameter((start - offset) / scale)
+        if colour != 1:
+            self.values.register_hook(lambda gradient: gradient.mean(1, keepdim=True).lerp(gradient, colour))
         self._offset, self._scale, self._bounded = offset, scale, bounded
 
     def forward(self) -> Tensor:

@@ -15,6 +15,7 @@ FIRST_GREY = 0.3
 # The clipping bound, as a root mean square over the pixels of a record's distance from its centre.
 RESIDUAL = 0.18
 SUM_SHARE = 0.95
+COLOUR_POWER = 0.1
 
 
 def first_centres(classes: int, shape: Shape, device: torch.device) -> Tensor:
@@ -63,7 +64,13 @@ def _denoise(update: Tensor, noise_variance: Tensor, signal_variance: float) -> 
     down, across = (torch.arange(side, device=update.device) ** 2 for side in (height, width))
     power = (1 + (down[:, None] + across) / 9) ** -1.5
     power = signal_variance * power / power.mean()
-    return rows.T @ (rows @ update @ columns.T * power / (power + noise_variance)) @ columns
+    spectrum = rows @ update @ columns.T
+    # Colour channels mostly move together, so what they share has nearly all the power.
+    channels = update.shape[-3]
+    grey, grey_power = spectrum.mean(-3, keepdim=True), power * (channels - COLOUR_POWER * (channels - 1))
+    colour, colour_power = spectrum - grey, power * COLOUR_POWER
+    kept = grey * grey_power / (grey_power + noise_variance) + colour * colour_power / (colour_power + noise_variance)
+    return rows.T @ kept @ columns
 
 
 def move(centres: Tensor, sums: Tensor, counts: Tensor, deviation: float, first: bool) -> Tensor:

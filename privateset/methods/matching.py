@@ -91,7 +91,7 @@ class Matching:
         data, recipe = self._data, self._recipe
         optimiser: torch.optim.Optimizer
         if recipe.preset == "fast":
-            prior = Pixels(kmeans.as_samples(self._centres, recipe.spc, data.shape))
+            prior = Pixels(kmeans.as_samples(self._centres, recipe.spc, data.shape), colour=recipe.colour)
             optimiser = torch.optim.Adam(prior.parameters(), recipe.learning_rate)
         else:
             noise = torch.randn(len(data.classes) * recipe.spc, *data.shape).to(data.device)

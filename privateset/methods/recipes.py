@@ -77,6 +77,7 @@ class Recipe:
     start_sample_rate: float = 1.0
     augmented: int = 0
     life: int = 0
+    colour: float = 1.0
     ridge: float = 0.1
     temperature: float = 8.0
     mean_weight: float = 40.0
@@ -163,10 +164,10 @@ def _between(strength: float, weak: float, strong: float) -> float:
 
 def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float) -> Recipe:
     strength, samples = signal(size, eps, delta, classes), classes * request.spc
-    few = samples <= FEW_SAMPLES
+    few, grey = samples <= FEW_SAMPLES, shape[0] == 1
     weights, weighted = _balance(size, classes, firmly=few)
     # With a strong signal, the time for augmented copies is better spent on more steps.
-    augmented = 0 if shape[0] == 3 or (strength > 3000 and not few) else min(2 * request.spc, 50 // classes)
+    augmented = 0 if not grey or (strength > 3000 and not few) else min(2 * request.spc, 50 // classes)
     batch = min(request.batch_size or max(256 if request.people else 512, 4 * classes), size.units)
     # A step's work, in forward passes over 28 × 28 pixels. A sample also needs a backward pass.
     # How many records a person has is private, so it is guessed.
@@ -182,13 +183,14 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
         batch / size.units,
         batch,
         # The samples travel about as far as the signal can guide them, in however many steps.
-        learning_rate=min(0.03, _between(strength, 2, 6 if few else 18) / steps),
+        learning_rate=min(0.03, _between(strength, 2 if grey else 1.2, 6 if few else 18) / steps),
         bound=0.5,
         start_rounds=6 if strength < 300 else 10,
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
         augmented=augmented,
-        life=150 if few else 0,
+        life=150 if few and grey else 0,  # Colour is not augmented, so a network would only memorise the samples.
+        colour=1.0 if grey else _between(strength, 0.3, 1),
         ridge=0.3 if few else 0.1,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],

@@ -11,6 +11,7 @@ from privateset.methods.bodies import Bodies
 from privateset.methods.matching import Matching
 from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
 from privateset.models.architecture import Architecture
+from privateset.priors import Pixels
 from privateset.privacy import door
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
@@ -175,3 +176,22 @@ def test_the_epsilon_that_a_warning_suggests_ends_it():
     [warning] = cautions(Size(2000), 10, 0.5, 1e-5)
     assert "such as 2." in warning
     assert cautions(Size(2000), 10, 2, 1e-5) == []
+
+
+def test_the_prior_damps_only_the_colour_of_a_gradient():
+    prior = Pixels(torch.zeros(1, 3, 1, 1), colour=0.25)
+    [gradient] = torch.autograd.grad(prior(), prior.values, torch.tensor([6.0, 0, 0]).view(1, 3, 1, 1))
+    assert gradient.flatten().tolist() == [3, 1.5, 1.5]
+
+
+def test_the_start_trusts_brightness_more_than_colour():
+    centres, counts = torch.full((1, 1, 3, 8, 8), 0.5), torch.ones(1)
+
+    def kept(direction, deviation):
+        update = 0.1 * torch.tensor(direction).view(3, 1, 1).expand(3, 8, 8)
+        return (
+            (kmeans.move(centres, update.flatten(), counts, deviation, False) - centres).norm() / update.norm()
+        ).item()
+
+    assert [kept([1, 1, 1], 0), kept([1, -1, 0], 0)] == pytest.approx([1, 1], abs=1e-4)
+    assert kept([1, 1, 1], 0.2) > 2 * kept([1, -1, 0], 0.2) > 0
