@@ -189,7 +189,8 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
         augmented=augmented,
-        life=150 if few and grey else 0,  # Colour is not augmented, so a network would only memorise the samples.
+        # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
+        life=150 if few and grey and strength > 1000 else 0,
         colour=1.0 if grey else _between(strength, 0.3, 1),
         ridge=0.3 if few else 0.1,
         class_weights=weights,

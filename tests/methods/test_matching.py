@@ -89,7 +89,7 @@ def test_a_gpu_gives_a_release_that_trains(data, preset):
 def test_the_samples_side_never_mixes_devices(preset):
     """The meta device has no data, so only shapes and placement are checked. It stands in for a GPU."""
     meta, shape = torch.device("meta"), (1, 16, 16)
-    recipe = choose_recipe(Request(preset, spc=2, shared_augment=preset == "paper"), Size(600), shape, 3, 1, 1e-5)
+    recipe = choose_recipe(Request(preset, spc=2, shared_augment=preset == "paper"), Size(60_000), shape, 3, 1, 1e-5)
     archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
     objective = (
         fast.LastLayerMatching(recipe, Bodies(archs, shape, 3, meta, recipe.life), 8)
