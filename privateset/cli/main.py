@@ -1,6 +1,5 @@
 """The `privateset` command."""
 
-import sys
 from collections.abc import Sequence
 
 from privateset.cli import commands, flags
@@ -72,7 +71,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(report.failed)
 
     return guarded(run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

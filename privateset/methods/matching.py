@@ -41,7 +41,6 @@ class Matching:
         self._data, self._recipe, self._seed = data, recipe, seed
         self._state = {name: value.to(data.device) for name, value in (state or {}).items()}
         classes = len(data.classes)
-        self._centres = self._state.get("centres", kmeans.first_centres(classes, data.shape, data.device))
         self._prior: Prior | None = None
         self._bodies = Bodies(archs, data.shape, classes, data.device, recipe.life)
         self.objective: Objective = (
@@ -49,6 +48,11 @@ class Matching:
             if recipe.preset == "fast"
             else paper.WholeGradientMatching(recipe, archs, classes, data.device)
         )
+
+    @property
+    def _centres(self) -> Tensor:
+        data = self._data
+        return self._state.get("centres", kmeans.first_centres(len(data.classes), data.shape, data.device))
 
     def compile_if_worthwhile(self) -> None:
         recipe, data = self._recipe, self._data
@@ -85,7 +89,7 @@ class Matching:
         splits_left = math.ceil(math.log2(spc / centres.shape[1]))
         if splits_left and (splitting or splits_left >= data.remaining(START) - 1):
             centres = kmeans.split(centres, counts, spc)
-        self._centres = self._state["centres"] = centres
+        self._state["centres"] = centres
 
     def _begin(self) -> tuple[Prior, torch.optim.Optimizer]:
         data, recipe = self._data, self._recipe
