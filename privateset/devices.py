@@ -1,6 +1,8 @@
 """Where tensors live, and the seeded randomness that is public."""
 
+import ctypes
 import hashlib
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,11 +28,11 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's tensors back to the system, only to fault them in again at the next.
-
-    Freeing one large block raises its thresholds for that (see M_MMAP_THRESHOLD in mallopt(3)). Harmless elsewhere.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+    """Stop glibc from handing each step's tensors back to the system, only to fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
 
 
 @contextmanager

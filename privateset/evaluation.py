@@ -84,7 +84,7 @@ class _Trial:
         with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
             for run in range(self.runs):
                 with seeded(self.device, self.seed, "evaluate", run), torch.enable_grad():
-                    network = arch.build(test.shape, len(test.classes), protocol.narrow).to(self.device)
+                    network = arch.build_to_train(test.shape, len(test.classes), protocol.narrow, self.device)
                     train(network, x, y, protocol, normalise, built_in and self.device.type == "cpu", progress.update)
                     predictions.append(predict(network, test.x, normalise))
         return score(arch.name, protocol.name, predictions, test.y, test.classes)

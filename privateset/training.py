@@ -79,8 +79,8 @@ class Normaliser:
 
 
 def _tile(x: Tensor) -> int:
-    """How many images to run at once: 20 small ones, which bounds memory and suits a processor's cache."""
-    return max(2, 15_700 // (x.shape[2] * x.shape[3]))
+    """How many images to run at once: 50 small ones, which bounds memory and suits a processor's cache."""
+    return max(2, 51_200 // max(1024, x.shape[2] * x.shape[3]))
 
 
 def train(

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from privateset.augment import paper_augmentation
 from privateset.errors import InputError
 from privateset.methods.fast import Features
-from privateset.models.architecture import Architecture
+from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.features import RandomConvNets, random_weights
 from privateset.privacy.isolation import each_record
 
-CONVNET = Architecture("convnet")
 PUPIL_RATE = 0.02
 FIRST_UPDATES = 30
 

@@ -55,12 +55,9 @@ class WholeGradientMatching:
         recipe = self._recipe
         restart = step // (recipe.outer * recipe.batches)
         arch = self._archs[restart % len(self._archs)]
+        shape = samples.shape[1], samples.shape[2], samples.shape[3]
         if self._network is None or restart != self._restart:
-            _, channels, height, width = samples.shape
-            self._network, self._restart = (
-                arch.build((channels, height, width), self._classes).to(samples.device),
-                restart,
-            )
+            self._network, self._restart = arch.build(shape, self._classes).to(samples.device), restart
         elif step % recipe.batches == 0:
             self._train(self._network, samples, recipe.inner)
         network = self._network.eval()
@@ -81,7 +78,7 @@ class WholeGradientMatching:
                 ours, [part.view(w.shape) for part, w in zip(target, weights, strict=True)], recipe.distance
             )
 
-        return gradient_query(network, recipe.bound, prepare, built_in=arch.factory is None), loss
+        return gradient_query(network, shape, recipe.bound, prepare, built_in=arch.factory is None), loss
 
     def upkeep(self, samples: Tensor) -> float:
         assert self._network is not None

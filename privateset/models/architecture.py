@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from torch import nn
 
 from privateset.errors import InputError, reason
 from privateset.files import StrPath, resolve
-from privateset.models.classifiers import CLASSIFIERS, Shape
+from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
+from privateset.models.rearranged import RearrangedConvNet
 
 Factory = Callable[[Shape, int], nn.Module]
 Arch = StrPath | Factory | Sequence[StrPath | Factory]
 
+_SIZED = re.compile(r"convnet-([1-9][0-9]{0,2})")
 _CONTRACT = "build(shape, classes) must return a new torch.nn.Module that maps (N, C, H, W) images to (N, classes)."
 
 
@@ -32,6 +35,8 @@ class Architecture:
 
     def build(self, shape: Shape, classes: int, narrow: bool = False) -> nn.Module:
         """A freshly initialised network. `narrow` applies to built-in ones only."""
+        if self.factory is None and (sized := _SIZED.fullmatch(self.name)):
+            return convnet(shape, classes, width=int(sized[1]))
         if self.factory is None:
             return CLASSIFIERS[self.name](shape, classes, 4 if narrow else 1)
         network = self.factory(shape, classes)
@@ -41,6 +46,11 @@ class Architecture:
             with torch.no_grad():  # Lazy layers take their sizes from a first batch.
                 network(torch.zeros(2, *shape))
         return network
+
+    def build_to_train(self, shape: Shape, classes: int, narrow: bool, device: torch.device) -> nn.Module:
+        """As `build`, on `device` and in the form that trains quickest there. It gives no gradient for its input."""
+        network = self.build(shape, classes, narrow).to(device)
+        return RearrangedConvNet(network) if RearrangedConvNet.suits(network, shape) else network
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -70,6 +80,9 @@ class Architecture:
             raise InputError(f"--arch {self.name} has no trainable weights. {_CONTRACT}")
         if weights & {id(weight) for weight in other.parameters()}:
             raise InputError(f"--arch {self.name} returns the same weights on every call. {_CONTRACT}")
+
+
+CONVNET = Architecture("convnet")
 
 
 def _from_file(path: Path) -> Architecture:
@@ -106,6 +119,11 @@ def architectures(arch: Arch) -> list[Architecture]:
         return architectures(text.split(","))
     if text.endswith(".py"):
         return [_from_file(resolve(text))]
+    if _SIZED.fullmatch(text.lower()):
+        return [Architecture(text.lower())]
     if text.lower() != "all" and text.lower() not in CLASSIFIERS:
-        raise InputError(f"--arch {text!r} is unknown. Use {', '.join(CLASSIFIERS)}, all, or a file ending in .py.")
+        raise InputError(
+            f"--arch {text!r} is unknown. Use {', '.join(CLASSIFIERS)}, all, convnet-WIDTH for a width under 1,000, "
+            "or a file ending in .py."
+        )
     return [Architecture(name) for name in CLASSIFIERS if text.lower() in (name, "all")]

@@ -48,12 +48,16 @@ class _Stack:
         return nn.Sequential(*self.layers, nn.Linear(features, classes))
 
 
-def convnet(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
+class ConvNet(nn.Sequential):
+    """What `convnet` builds. The type tells `RearrangedConvNet` which layers it has."""
+
+
+def convnet(shape: Shape, classes: int, thin: int = 1, width: int = 128) -> nn.Module:
     stack = _Stack(shape)
     for _ in range(3):
-        stack.convolve(128 // thin, norm=True)
+        stack.convolve(width // thin, norm=True)
         stack.pool(nn.AvgPool2d)
-    return stack.classify(classes)
+    return ConvNet(*stack.classify(classes))
 
 
 def lenet(shape: Shape, classes: int, thin: int = 1) -> nn.Module:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privateset.models.classifiers import Shape
+from privateset.models.rearranged import RearrangedConvNet
 from privateset.privacy.isolation import each_record
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
@@ -44,17 +46,24 @@ def _with_torch_func(network: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda x, y: each_record(gradient, x, y)
 
 
-def gradient_query(network: nn.Module, bound: float, prepare: Callable[[Tensor], Tensor], built_in: bool) -> Query:
+def gradient_query(
+    network: nn.Module, shape: Shape, bound: float, prepare: Callable[[Tensor], Tensor], built_in: bool
+) -> Query:
     """Each record's cross-entropy gradient at `network`: one row over its `trainable` weights, in their order.
 
     The query works on a copy, so nothing computed from a record stays on the caller's network. A user's network goes
     through `torch.func`, since tied weights escape Opacus's hooks and in-place layers crash them.
     """
     size = sum(weight.numel() for weight in trainable(network).values())
-    gradients = (_with_opacus if built_in else _with_torch_func)(copy.deepcopy(network))
+    network = copy.deepcopy(network)
+    if built_in and RearrangedConvNet.suits(network, shape):
+        gradients: Callable[[Tensor, Tensor], Tensor] = RearrangedConvNet(network).record_gradients
+    else:
+        gradients = (_with_opacus if built_in else _with_torch_func)(network)
 
     def vectors(batch: Batch) -> list[Vectors]:
         return [Vectors(torch.zeros_like(batch.y), gradients(prepare(batch.x), batch.y))]
 
     on_cpu = next(network.parameters()).device.type == "cpu"
-    return Query((Part((1, size), bound),), vectors, tile=min(256, max(1, (2**22 if on_cpu else 2**27) // size)))
+    tile = min(100, 2**22 // size) if on_cpu else min(256, 2**27 // size)
+    return Query((Part((1, size), bound),), vectors, tile=max(1, tile))

@@ -64,6 +64,7 @@ QUERIES = {
     "fast, user's": lambda: fast_query(Architecture("tied", Tied)),
     "fast, branching": lambda: fast_query(Architecture("branching", Branching)),
     "paper": lambda: paper_query(Architecture("lenet")),
+    "paper, convnet": lambda: paper_query(Architecture("convnet-8")),
     "paper, augmented": lambda: paper_query(Architecture("mlp"), shared_augment=True),
     "paper, user's": lambda: paper_query(Architecture("tied", Tied)),
     "paper, branching": lambda: paper_query(Architecture("branching", Branching)),
@@ -141,7 +142,7 @@ def check_whole_gradients(network, built_in, owner, tile):
         for x, y in zip(records.x, records.y, strict=True)
     ]
     bound = torch.stack(gradients).norm(dim=1).median().item()  # Some are clipped and some are not.
-    query = replace(gradient_query(network, bound, lambda x: x, built_in), tile=tile)
+    query = replace(gradient_query(network, SHAPE, bound, lambda x: x, built_in), tile=tile)
     assert_close(noiseless(records, query)[0], slow_sum(gradients, owners(records), bound))
     assert all(weight.grad is None and not hasattr(weight, "grad_sample") for weight in network.parameters())
 
@@ -153,7 +154,8 @@ def test_whole_gradients_equal_autograd_on_one_record_at_a_time(build, owner, ti
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_opacus_gives_the_true_gradients_of_every_classifier(name):
+def test_opacus_gives_the_true_gradients_of_every_classifier(name, monkeypatch):
+    monkeypatch.setattr("privateset.models.rearranged.MOST_SIDE", 0)  # As for large images, or on a GPU.
     check_whole_gradients(CLASSIFIERS[name](SHAPE, 3, 8), True, None, 5)
 
 
