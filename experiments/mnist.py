@@ -15,9 +15,10 @@ MNIST = Path(__file__).parent / "data" / "mnist"
 def main() -> int:
     began = time.perf_counter()
     parser = flags.Parser(description=__doc__)
-    flags.add_distill(parser, out_required=False)
+    flags.add_spending(parser, out_required=False)
+    flags.add_matching(parser)
     parser.add_argument("--eval-arch", default="convnet", help="the networks to score, as in evaluate; none skips it")
-    parser.add_argument("--protocol", choices=flags.PROTOCOLS, default="quick", help="default: quick")
+    flags.add_protocol(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     args = parser.parse(None)
     args.out = args.out or f"runs/mnist-eps{args.eps:g}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -10,17 +10,37 @@ from privateset.errors import InputError, StoppedError
 from privateset.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from privateset.combination import combine
     from privateset.coreset import Coreset, load
     from privateset.distillation import distill
     from privateset.evaluation import Score, evaluate
+    from privateset.generation import generate
+    from privateset.incremental.course import Course, continual
 
-__all__ = ["Coreset", "InputError", "Score", "StoppedError", "__version__", "distill", "evaluate", "load"]
+__all__ = [
+    "Coreset",
+    "Course",
+    "InputError",
+    "Score",
+    "StoppedError",
+    "__version__",
+    "combine",
+    "continual",
+    "distill",
+    "evaluate",
+    "generate",
+    "load",
+]
 
 # Imported on first use, so that `--help` and `budget` do not wait for torch.
 _HOMES = {
     "Coreset": "coreset",
     "load": "coreset",
     "distill": "distillation",
+    "generate": "generation",
+    "Course": "incremental.course",
+    "continual": "incremental.course",
+    "combine": "combination",
     "Score": "evaluation",
     "evaluate": "evaluation",
 }

@@ -130,6 +130,7 @@ class RunFolder:
 
 def _check_unchanged(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     # Only the settings that the stopped run knew are compared, so that a later release can add some.
+    before = {"command": "distill", **before}  # A journal that names no command is that one's.
     changed = [
         f"{name} was {value!r} and is {now.get(name)!r}" for name, value in before.items() if now.get(name) != value
     ]

@@ -36,7 +36,7 @@ which `privateset verify` checks.
 
 
 class Coreset(Dataset[tuple[Tensor, int]]):
-    """Synthetic samples, as a torch Dataset of (sample, label). `distill` and `load` make one.
+    """Synthetic samples, as a torch Dataset of (sample, label). The package's functions make one.
 
     Attributes:
         x: Float32 (N, C, H, W), where 0 is black and 1 is white.

@@ -69,7 +69,9 @@ def score(arch: str, protocol: str, predictions: Sequence[Tensor], truth: Tensor
 
 
 @dataclass(frozen=True)
-class _Trial:
+class Trial:
+    """How networks are trained, and the records that they are tested on."""
+
     test: Records
     protocol: Protocol
     normaliser: Normaliser | None
@@ -78,7 +80,8 @@ class _Trial:
     seed: int
     progress: bool
 
-    def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
+    def predictions(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> list[Tensor]:
+        """Each run's labels for the test records."""
         test, protocol, normalise = self.test, self.protocol, self.normaliser or Normaliser.of(x)
         built_in, predictions = arch.factory is None, []
         with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
@@ -87,7 +90,10 @@ class _Trial:
                     network = arch.build_to_train(test.shape, len(test.classes), protocol.narrow, self.device)
                     train(network, x, y, protocol, normalise, built_in and self.device.type == "cpu", progress.update)
                     predictions.append(predict(network, test.x, normalise))
-        return score(arch.name, protocol.name, predictions, test.y, test.classes)
+        return predictions
+
+    def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
+        return score(arch.name, self.protocol.name, self.predictions(arch, x, y, title), self.test.y, self.test.classes)
 
 
 def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | None:
@@ -103,11 +109,11 @@ def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | N
     return Normaliser(tuple(values[:half]), tuple(values[half:]))
 
 
-def _read_like(coreset: Coreset, data: Data, options: ReadOptions, flag: str) -> Records:
-    """Real records, converted as the release's were and with its classes."""
+def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str) -> Records:
+    """Real records, which must have the release's shape."""
     records = read(data, options)
-    if records.shape != coreset.x.shape[1:]:
-        channels, height, width = coreset.x.shape[1:]
+    if records.shape != tuple(shape):
+        channels, height, width = shape
         raise InputError(
             f"The images of {flag} are {' × '.join(map(str, records.shape))}, and the release's are {channels} × "
             f"{height} × {width}. Convert them with --size {height}x{width} --channels {channels}."
@@ -171,8 +177,8 @@ def evaluate(
         skip_bad=skip_bad,
     )
     options = replace(options, classes=tuple(coreset.classes), scoring=True)
-    trial = _Trial(_read_like(coreset, test, replace(options, test=True), "--test"), recipe, *checked, seed, progress)
-    held = None if real is None else _read_like(coreset, real, options, "--real")
+    trial = Trial(read_like(shape, test, replace(options, test=True), "--test"), recipe, *checked, seed, progress)
+    held = None if real is None else read_like(shape, real, options, "--real")
 
     scores = []
     for candidate in archs:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from privateset.choices import EXPORTS
 from privateset.coreset import Coreset, describe
 from privateset.errors import InputError, check_choice
 from privateset.files import StrPath, resolve, staged, to_json, writing
@@ -77,7 +78,7 @@ _WRITERS: dict[str, Callable[[Coreset, Path], None]] = {"images": _images, "csv"
 
 def export(coreset: Coreset, to: str, out: StrPath) -> None:
     """Write `out`, a folder for `images` and `idx` and a file otherwise. It appears complete or not at all."""
-    check_choice("--to", to, _WRITERS)
+    check_choice("--to", to, EXPORTS)
     path = resolve(out)
     if path.exists():
         raise InputError(f"{out} already exists. Remove it or choose another --out.")

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +72,13 @@ def writing(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot write {target}: {reason(error)}. Free some space or choose another path.") from None
+
+
+def check_writable(target: Path) -> None:
+    """Refuse now a file that could not be written later. It leaves nothing behind."""
+    nearest = next(folder for folder in target.parents if folder.exists())
+    with writing(target):
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def to_json(value: Any) -> str:

@@ -1,7 +1,7 @@
-"""The pictures that we draw: a coreset's preview and a confusion matrix."""
+"""The pictures that we draw: a coreset's preview, a confusion matrix, and accuracy against task."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ _DPI = 100
 _MOST_COLUMNS = 20
 
 
-def _short(names: Sequence[str]) -> list[str]:
+def _short(names: Sequence[str], most: int = 32) -> list[str]:
     lines = (" ".join(name.split()) for name in names)
-    return [line if len(line) <= 32 else f"{line[:31]}…" for line in lines]
+    return [line if len(line) <= most else f"{line[: most - 1]}…" for line in lines]
 
 
 def _save(figure: Figure, title: str, path: Path) -> None:
@@ -65,3 +65,19 @@ def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]]]], clas
             value = percent[row, column]
             axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="w" if value > 55 else "k")
     _save(figure, "Confusion matrices: not private", path)
+
+
+def draw_course(curves: Mapping[str, Sequence[float]], tasks: Sequence[Sequence[str]], title: str, path: Path) -> None:
+    """One line for each learner's accuracy after each task."""
+    figure = Figure(figsize=(min(max(6, 1.1 * len(tasks)), 14), 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="After the task", ylabel="Mean accuracy over the tasks so far (%)", ylim=(0, 102))
+    numbers = range(1, len(tasks) + 1)
+    for (name, curve), marker in zip(curves.items(), "os^", strict=False):
+        axes.plot(numbers, curve, marker=marker, label=f"{name}: {curve[-1]:.1f}")
+    if len(tasks) <= 12:
+        names = [f"{number}\n{_short([', '.join(task)], 14)[0]}" for number, task in zip(numbers, tasks, strict=True)]
+        axes.set_xticks(numbers, names, **_PLAIN)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower left")
+    axes.set_title(title, fontsize=10, **_PLAIN)
+    _save(figure, title, path)

@@ -1,8 +1,15 @@
 """What is optimised, and how it becomes samples."""
 
+from typing import Self
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-PRIORS = ("pixels",)
+from privateset.models.classifiers import Shape
+from privateset.models.generator import CODE, Generator
+
+FITTING_UPDATES = 200
 
 
 class Prior(nn.Module):
@@ -33,3 +40,29 @@ class Pixels(Prior):
     def project(self) -> None:
         if self._bounded:
             self.values.data.clamp_(-self._offset / self._scale, (1 - self._offset) / self._scale)
+
+
+class Generated(Prior):
+    """A generator's images for one fixed code a sample. Its weights are what is optimised."""
+
+    codes: Tensor
+    labels: Tensor
+
+    def __init__(self, shape: Shape, classes: int, spc: int) -> None:
+        super().__init__()
+        self.generator = Generator(shape, classes)
+        self.register_buffer("codes", torch.randn(classes * spc, CODE))
+        self.register_buffer("labels", torch.arange(classes).repeat_interleave(spc))
+
+    def forward(self) -> Tensor:
+        return self.generator(self.codes, self.labels)
+
+    @torch.enable_grad()
+    def fit(self, samples: Tensor) -> Self:
+        """Learn to draw `samples`."""
+        optimiser = torch.optim.Adam(self.parameters(), 0.01)
+        for _ in range(FITTING_UPDATES):
+            F.mse_loss(self(), samples).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return self

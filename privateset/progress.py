@@ -2,12 +2,11 @@
 
 import math
 import sys
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
-from privateset.privacy.accounting import rough_epsilon
 from privateset.privacy.door import PrivateData
 
 
@@ -25,30 +24,22 @@ def bar(description: str, total: int, shown: bool, initial: int = 0) -> "tqdm[An
 
 
 class Progress:
-    """One bar a phase of the last stage, with the time left and an upper bound on the ε spent."""
+    """One bar a phase, with the time left and an upper bound on the ε spent."""
 
-    def __init__(self, data: PrivateData, titles: dict[str, str], shown: bool) -> None:
-        self._data, self._shown = data, shown
-        self._titles = {phase: title for phase, title in titles.items() if phase in data.journal}
+    def __init__(self, data: PrivateData, titles: Mapping[str, str], shown: bool) -> None:
+        self._data, self._titles, self._shown = data, titles, shown
         self._bar: tqdm[Any] | None = None
         self._covered = 0
-
-    def _spent(self, phase: str, count: int) -> float:
-        """The ε of the whole run, once `phase` has made `count` draws."""
-        journal = self._data.journal
-        *earlier, stage = journal.stages
-        events = [replace(journal.event(p), count=count if p == phase else journal.charged(p)) for p in self._titles]
-        return sum(s.epsilon for s in earlier) + rough_epsilon(events, stage.delta, stage.epsilon)
 
     def update(self, phase: str) -> None:
         if not self._shown:
             return
-        used, total = self._data.used(phase), self._data.journal.event(phase).count
+        used, total = self._data.used(phase), self._data.event(phase).count
         if self._bar is None:
             self._bar, self._covered = bar(self._titles[phase], total, True, used - 1), 0
         if used > self._covered:  # Accounting is slow, so the figure runs up to a tenth ahead.
             self._covered = min(total, used - 1 + math.ceil(total / 10))
-            spent, budget = self._spent(phase, self._covered), self._data.budget
+            spent, budget = self._data.spent_by(phase, self._covered), self._data.budget
             text = f"ε spent {spent:.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
             self._bar.set_postfix_str(text, refresh=False)
         self._bar.update()

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.augment import DSA, Augmentation, paper_augmentation
+from privateset.choices import PROTOCOLS
 from privateset.devices import keep_freed_memory
 from privateset.errors import check_choice
 from privateset.privacy.records import as_pixels
 
-PROTOCOLS = ("quick", "paper", "dsa")
 BATCH_SIZE = 256
 LEARNING_RATE = 0.01
 MOMENTUM = 0.9
@@ -78,6 +78,10 @@ class Normaliser:
         return (x - x.new_tensor(self.mean).view(-1, 1, 1)) / x.new_tensor(self.std).view(-1, 1, 1)
 
 
+# For methods that have no noised statistics to normalise by. The records' own would leak.
+FIXED = Normaliser((0.3,), (0.3,))
+
+
 def _tile(x: Tensor) -> int:
     """How many images to run at once: 50 small ones, which bounds memory and suits a processor's cache."""
     return max(2, 51_200 // max(1024, x.shape[2] * x.shape[3]))
@@ -116,7 +120,8 @@ def train(
 
 
 @torch.no_grad()
-def predict(network: nn.Module, x: Tensor, normalise: Normaliser) -> Tensor:
+def predict(network: nn.Module, x: Tensor, normalise: Normaliser, among: int | None = None) -> Tensor:
+    """Each image's likeliest class, `among` the first so many."""
     device = next(network.eval().parameters()).device
     size = _tile(x) if device.type == "cpu" else BATCH_SIZE
-    return torch.cat([network(normalise(part.to(device))).argmax(1).cpu() for part in x.split(size)])
+    return torch.cat([network(normalise(part.to(device)))[:, :among].argmax(1).cpu() for part in x.split(size)])

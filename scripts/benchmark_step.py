@@ -29,8 +29,8 @@ BATCH = 512
 def our_step(records: Records, compiled: bool) -> Step:
     """The whole default step at ε = 10: both passes, sampling, clipping, secure noise and the update."""
     data = PrivateData(records, Budget(10, 1e-5), torch.device("cpu"))
-    size = measure_size(data, None, by_class=True)
-    eps = data.unplanned_epsilon
+    size = measure_size(data, 10, None, by_class=True)
+    eps = data.left_of(10)
     recipe = choose_recipe(Request(batch_size=BATCH), size, data.shape, len(data.classes), eps, 1e-5)
     data.plan(eps, 1e-5, replace(recipe, start_rounds=0).events(eps, 1e-5))
     matching = Matching(data, recipe, architectures("convnet"), seed=0)

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import privateset
 from privateset.cli.main import main
-from tests.support import stripes
+from tests.support import shorten, stripes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -56,3 +56,17 @@ def release(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("made") / "release"
     privateset.distill(data, eps=8, spc=2, steps=10, out=out, progress=False)
     return out
+
+
+@pytest.fixture(scope="session")
+def four(tmp_path_factory):
+    """Four classes, which make two tasks."""
+    path = tmp_path_factory.mktemp("data") / "four.npz"
+    (x, y), (x_test, y_test) = stripes(400, shape=(8, 8), classes=4), stripes(40, 1, shape=(8, 8), classes=4)
+    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, patient_train=np.arange(400) // 4)
+    return path
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    shorten(monkeypatch.setattr)

@@ -9,14 +9,16 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from privateset import checkpoint, distillation, release
+from privateset import checkpoint, release, spending
 from privateset.cli.main import main
 from privateset.privacy import account, door, journal
+from tests.support import shorten
 
 
 def run(draws, number, point, count, *arguments):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     reached = Counter()
+    shorten(setattr)
 
     def after(owner, name, label):
         original = getattr(owner, name)
@@ -40,7 +42,7 @@ def run(draws, number, point, count, *arguments):
     after(account, "write_json", "reserved")
     after(checkpoint.np, "savez", "archive")
     after(release, "seal", "sealed")
-    after(distillation, "write_release", "written")
+    after(spending, "write_release", "written")
     return main(arguments)
 
 

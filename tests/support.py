@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from privateset import priors, training
+from privateset.methods import merf
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.noise import Source
@@ -79,3 +81,10 @@ def write_files(root, files):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def shorten(replace):
+    """Cut short the training that reads no record. `replace` is a `setattr`."""
+    replace(merf, "UPDATES", 3)
+    replace(priors, "FITTING_UPDATES", 3)
+    replace(training.Protocol, "updates", lambda *_: 3)

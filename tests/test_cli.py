@@ -106,7 +106,7 @@ def test_the_paper_preset_gives_its_time_before_spending(cli, data, tmp_path, mo
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("privateset.distillation.measure_size", lambda *_, **__: interrupt())
+    monkeypatch.setattr("privateset.spending.measure_size", lambda *_, **__: interrupt())
     stopped = cli("distill", data, "--eps", 1, "--preset", "paper", "--arch", "mlp", "--out", tmp_path / "out")
     assert "Estimated time" in stopped.err
     assert "100,000 steps" in stopped.err
@@ -122,12 +122,16 @@ def test_help_and_budget_do_not_import_torch():
 def test_the_public_names():
     assert dir(privateset) == [
         "Coreset",
+        "Course",
         "InputError",
         "Score",
         "StoppedError",
         "__version__",
+        "combine",
+        "continual",
         "distill",
         "evaluate",
+        "generate",
         "load",
     ]
     assert all(getattr(privateset, name) for name in privateset.__all__)

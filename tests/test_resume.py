@@ -17,6 +17,7 @@ from filelock import FileLock
 import privateset
 from privateset.checkpoint import RunFolder
 from privateset.privacy import door
+from privateset.privacy.journal import Journal
 from tests.support import FIXTURES, ROOT, SMALL, SeededSource, contents
 
 FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
@@ -84,6 +85,34 @@ def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
     cli(*command, "--resume").refused("no unfinished run")
 
 
+# A course draws twice for the size, 2 × 18 times for replay, about 2 × 4 for DP-SGD and 2 × 8 for DP-MERF.
+@pytest.mark.parametrize(
+    ("command", "kills"),
+    [
+        ("generate --method merf --samples 8", [5]),
+        ("distill --prior generator --spc 1 --steps 4", [18]),
+        ("continual --tasks 2 --spc 1 --steps 3 --eval-arch mlp --baselines dpsgd,merf", [25, 16, 12]),
+    ],
+)
+def test_kill_9_then_resume_the_other_methods(cli, brief, four, tmp_path, source, monkeypatch, command, kills):
+    (name, *flags), out, journals = command.split(), tmp_path / "release", []
+    command = [name, four, "--eps", 2, "--out", out, *flags, *["--test", four] * (name == "continual")]
+    for attempt, count in enumerate(kills):
+        killed = crash(tmp_path, signal.SIGKILL, "draw", count, command + ["--resume"] * bool(attempt))
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+    other = ["generate", "--method", "merf"] if name == "distill" else ["distill"]
+    cli(*other, four, "--eps", 2, "--out", out, "--resume").refused(f"command was {name!r}")
+
+    discard = RunFolder._discard
+    monkeypatch.setattr(RunFolder, "_discard", lambda *a: (journals.append(Journal.read(a[0]._journal)), discard(*a)))
+    assert cli(*command, "--resume").status == 0
+    assert cli("verify", out, "--json").json["epsilon"] == pytest.approx(2)
+    [journal], draws = journals, (tmp_path / "draws").read_text().split() + source.draws
+    two_sums = [phase for phase in journal if phase.split("/")[-1] in ("start", "steps") and "dpsgd" not in phase]
+    paid = sum(journal.charged(phase) * (2 if phase in two_sums else 1) for phase in journal)
+    assert paid - len(kills) <= len(draws) <= paid
+
+
 @pytest.mark.parametrize(("point", "count"), [("draw", 19), ("sealed", 1)])
 def test_ctrl_c_leaves_no_half_written_release(cli, data, tmp_path, release, point, count):
     out = shutil.copytree(release, tmp_path / "release")
@@ -143,9 +172,9 @@ def stop_at_checkpoint(monkeypatch, number):
     monkeypatch.setattr(RunFolder, "save", stopping)
 
 
-@pytest.mark.parametrize("checkpoint", [4, 10, 13])
-def test_without_noise_a_resumed_run_equals_an_unbroken_one(data, tmp_path, monkeypatch, checkpoint):
-    options = {"eps": float("inf"), "spc": 20, "steps": 6, "batch_size": 600, "records": 600}
+@pytest.mark.parametrize(("checkpoint", "prior"), [(4, "pixels"), (10, "pixels"), (13, "pixels"), (13, "generator")])
+def test_without_noise_a_resumed_run_equals_an_unbroken_one(data, brief, tmp_path, monkeypatch, checkpoint, prior):
+    options = {"eps": float("inf"), "prior": prior, "spc": 20, "steps": 6, "batch_size": 600, "records": 600}
     unbroken = privateset.distill(data, **options)
     stop_at_checkpoint(monkeypatch, checkpoint)
     with pytest.raises(KeyboardInterrupt):

@@ -4,12 +4,15 @@ import math
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, fields
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 import privateset
+from privateset.choices import LEARNERS
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.errors import InputError, check_whole
+from privateset.files import resolve
 from privateset.privacy.ledger import Budget, Event, check_delta, epsilon_to_json, total
 
 if TYPE_CHECKING:
@@ -31,6 +34,37 @@ def released(coreset: "Coreset", out: str) -> Report:
 
 def distill(args: Namespace) -> Report:
     return released(privateset.distill(**keywords(args)), args.out)
+
+
+def generate(args: Namespace) -> Report:
+    return released(privateset.generate(**keywords(args)), args.out)
+
+
+def continual(args: Namespace) -> Report:
+    course = privateset.continual(**keywords(args))
+    release, curves = released(course.coreset, args.out), {"replay": course.accuracy, **course.baselines}
+    rows = [["After the task", *(LEARNERS[name] for name in curves)]]
+    rows += [
+        [
+            f"{index + 1}: {shorten(', '.join(task), 50, placeholder=' …')}",
+            *(f"{c[index]:.1f}" for c in curves.values()),
+        ]
+        for index, task in enumerate(course.tasks)
+    ]
+    text = (
+        f"{release.text}\n\nMean test accuracy over the tasks so far, in percent, {args.protocol} protocol:\n\n"
+        f"{table(rows)}\n\nThese figures come from real data without noise. They are not private, nor is {course.plot}."
+    )
+    data = {"tasks": course.tasks, "accuracy": course.accuracy, "baselines": course.baselines}
+    return Report(release.data | data | {"protocol": args.protocol, "plot": str(course.plot), "private": False}, text)
+
+
+def combine(args: Namespace) -> Report:
+    coreset = privateset.combine(args.releases, disjoint=args.disjoint)
+    if resolve(args.out) in map(resolve, args.releases):
+        raise InputError(f"--out {args.out} is one of the releases to combine. Choose another.")
+    coreset.save(args.out, overwrite=args.overwrite)
+    return released(coreset, args.out)
 
 
 def scored(scores: Sequence["Score"]) -> Report:

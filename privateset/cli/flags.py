@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from privateset.choices import DISTANCES, PRESETS, PRIORS, PROTOCOLS
 from privateset.errors import InputError
 
 DATA = "class folders, a CSV of path and label, an .npz, a folder of IDX files, mnist, fashion-mnist or cifar10"
-PROTOCOLS = ("quick", "paper", "dsa")
 
 
 class Parser(argparse.ArgumentParser):
@@ -69,28 +69,35 @@ def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes public randomness only, never noise or sampling")
 
 
-def add_plan(parser: argparse.ArgumentParser, eps_required: bool) -> None:
+def add_guarantee(parser: argparse.ArgumentParser, eps_required: bool) -> None:
     add = parser.add_argument_group("the guarantee").add_argument
     add("--eps", type=float, required=eps_required, help="the budget ε: 1 is strong, 10 is weak, inf is not private")
     add("--delta", type=float, default=1e-5, help="δ, well under 1 / the number of units (default: 1e-5)")
     add("--unit", metavar="folder|COLUMN", help="protect a person with all their records (default: one record)")
     add("--classes", metavar="a,b,c", help="declare the class names as public")
     add("--records", type=int, metavar="N", help="declare the number of units as public, which saves 1%% of ε")
-    add = parser.add_argument_group("the method").add_argument
-    add("--spc", type=int, default=10, help="samples per class (default: 10)")
-    add("--steps", type=int, help="private steps (default: chosen from ε and the size)")
-    add("--batch-size", type=int, help="the expected number of units in a step")
-    add("--preset", choices=("fast", "paper"), default="fast", help="fast (the default) or the published algorithm")
-    add("--prior", choices=("pixels",), default="pixels", help="what is optimised")
-    add("--arch", default="convnet", help="the networks matched: names between commas, or FILE.py (default: convnet)")
-    add("--distance", choices=("rows", "cosine", "squared"), help="paper preset: between gradients (default: rows)")
-    add("--shared-augment", action="store_true", help="paper preset: augment records and samples alike")
     add_conversion(parser)
     add_machine(parser)
 
 
-def add_distill(parser: argparse.ArgumentParser, out_required: bool) -> None:
-    add_plan(parser, eps_required=True)
+def add_matching(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the method").add_argument
+    add("--spc", type=int, default=10, help="samples per class (default: 10)")
+    add("--steps", type=int, help="private steps (default: chosen from ε and the size)")
+    add("--batch-size", type=int, help="the expected number of units in a step")
+    add("--preset", choices=PRESETS, default="fast", help="fast (the default) or the published algorithm")
+    add("--prior", choices=PRIORS, default="pixels", help="what is optimised: the pixels, or a generator of them")
+    add("--arch", default="convnet", help="the networks matched: names between commas, or FILE.py (default: convnet)")
+    add("--distance", choices=DISTANCES, help="paper preset: between gradients (default: rows)")
+    add("--shared-augment", action="store_true", help="paper preset: augment records and samples alike")
+
+
+def add_protocol(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--protocol", choices=PROTOCOLS, default="quick", help="how to train (default: quick)")
+
+
+def add_spending(parser: argparse.ArgumentParser, out_required: bool = True) -> None:
+    add_guarantee(parser, eps_required=True)
     add = parser.add_argument_group("the release").add_argument
     add("--out", required=out_required, metavar="DIR", help="the release folder to write")
     add("--overwrite", action="store_true", help="replace an existing release; this refunds nothing")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from privateset.choices import BASELINES, EXPORTS, GENERATORS
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
 from privateset.version import VERSION
@@ -19,11 +20,40 @@ def _parser() -> flags.Parser:
 
     inspect = command("inspect", "Show what is read, every problem, and the plan for --eps. Spends nothing.")
     inspect.add_argument("data", metavar="DATA", help=flags.DATA)
-    flags.add_plan(inspect, eps_required=False)
+    flags.add_guarantee(inspect, eps_required=False)
+    flags.add_matching(inspect)
 
     distill = command("distill", "Spend --eps on a synthetic training set.")
     distill.add_argument("data", metavar="DATA", help=flags.DATA)
-    flags.add_distill(distill, out_required=True)
+    flags.add_spending(distill)
+    flags.add_matching(distill)
+
+    generate = command("generate", "Spend --eps on a generator, and sample a synthetic set of any size from it.")
+    generate.add_argument("data", metavar="DATA", help=flags.DATA)
+    generate.add_argument("--method", required=True, choices=GENERATORS, help="merf: DP-MERF, for images")
+    generate.add_argument("--samples", type=int, metavar="N", help="how many to draw (default: 5000)")
+    flags.add_spending(generate)
+
+    continual = command("continual", "Spend --eps on learning the classes task by task, with private replay.")
+    add = continual.add_argument
+    add("data", metavar="DATA", help=flags.DATA)
+    add("--test", required=True, metavar="DATA", help="the real data to score on after each task")
+    add("--tasks", type=int, default=5, help="how many tasks the classes are split into (default: 5)")
+    add("--order", metavar="a,b,c", help="every class, in the order learnt (default: as published for 0-9, or sorted)")
+    add("--baselines", metavar="LIST", help=f"also run {' or '.join(BASELINES)}, or both; each spends --eps again")
+    add("--eval-arch", default="convnet", help="the network that learns the tasks (default: convnet)")
+    flags.add_protocol(continual)
+    add("--plot", metavar="FILE.png", help="accuracy against task, which is not private (default: OUT.accuracy.png)")
+    flags.add_spending(continual)
+    flags.add_matching(continual)
+
+    add = command(
+        "combine", "Join releases into one to train on, with the statement that covers them all."
+    ).add_argument
+    add("releases", nargs="+", metavar="RELEASE")
+    add("--disjoint", action="store_true", help="declare that no record went into two, so that their ε do not add up")
+    add("--out", required=True, metavar="DIR", help="the release folder to write")
+    add("--overwrite", action="store_true", help="replace an existing release")
 
     evaluate = command("evaluate", "Train on a release and score it on real data. The scores are not private.")
     add = evaluate.add_argument
@@ -35,7 +65,7 @@ def _parser() -> flags.Parser:
         help="convnet, lenet, alexnet, vgg11, resnet18, mlp, all or FILE.py, between commas",
     )
     add("--runs", type=int, default=1, help="networks to train for each architecture (default: 1)")
-    add("--protocol", choices=flags.PROTOCOLS, default="quick", help="how to train (default: quick)")
+    flags.add_protocol(evaluate)
     add("--augment", metavar="none|LIST", help="in place of the protocol's: colour,shift,cutout,scale,rotate,flip")
     add("--normalise", type=flags.numbers, metavar="MEAN,STD", help="in place of the release's own")
     add("--real", metavar="DATA", help="as a baseline, also train each network on this real data")
@@ -45,7 +75,7 @@ def _parser() -> flags.Parser:
 
     add = command("export", "Write a release in another format.").add_argument
     add("release", metavar="RELEASE")
-    add("--to", required=True, choices=("images", "csv", "idx", "pt"))
+    add("--to", required=True, choices=EXPORTS)
     add("--out", required=True, metavar="PATH", help="a new folder for images and idx, or else a new file")
 
     command("verify", "Recompute a release's ε and check its files' hashes.").add_argument("release", metavar="RELEASE")

@@ -1,6 +1,6 @@
 """The fast preset's networks: each step's function from images to features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from privateset.augment import paper_augmentation
 from privateset.errors import InputError
-from privateset.methods.fast import Features
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.features import RandomConvNets, random_weights
 from privateset.privacy.isolation import each_record
+
+Features = Callable[[Tensor], Tensor]
 
 PUPIL_RATE = 0.02
 FIRST_UPDATES = 30

@@ -1,7 +1,8 @@
 """The fast preset's objective: match the last layer's gradient and the class means at a fresh random network."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import logging
+import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from privateset.augment import paper_augmentation
+from privateset.methods import kmeans
+from privateset.methods.bodies import Bodies, Features
 from privateset.methods.objective import Loss
 from privateset.methods.recipes import Recipe
+from privateset.models.architecture import Architecture
+from privateset.models.classifiers import Shape
+from privateset.priors import Generated, Pixels, Prior
 from privateset.privacy.query import Batch, Part, Query, Vectors
 from privateset.training import Normaliser
-
-Features = Callable[[Tensor], Tensor]
 
 # A constant feature, which gives the last layer a bias.
 BIAS = 0.3
@@ -23,6 +27,10 @@ MEAN_BOUND = 1.0
 HEAD_WEIGHT = 8.0
 # Past this many pixels, the samples' activations are recomputed in the backward pass, to bound memory.
 MOST_PIXELS = 2**20
+# Compiling takes about half a minute the first time, which a run with fewer pixels to process would not win back.
+WORTH_COMPILING = 3e8
+
+_log = logging.getLogger("privateset")
 
 
 def ridge_head(z: Tensor, targets: Tensor, ridge: float) -> Tensor:
@@ -64,19 +72,37 @@ def last_layer_query(features: Features, head: Tensor, means: Tensor, recipe: Re
     )
 
 
-@dataclass(frozen=True)
 class LastLayerMatching:
-    """`draw(step, samples, labels)` gives that step's network, as a function from normalised images to features."""
+    def __init__(
+        self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
+    ) -> None:
+        self._recipe, self._shape, self._classes, self._device = recipe, shape, classes, device
+        self._bodies = Bodies(archs, shape, classes, device, recipe.life)
 
-    recipe: Recipe
-    draw: Callable[[int, Tensor, Tensor], Features]
-    tile: int
+    def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
+        recipe = self._recipe
+        if centres is None:
+            centres = kmeans.first_centres(self._classes, self._shape, self._device)
+        start = kmeans.as_samples(centres, recipe.spc, self._shape)
+        if recipe.prior == "generator":
+            prior: Prior = Generated(self._shape, self._classes, recipe.spc).to(self._device).fit(start)
+        else:
+            prior = Pixels(start, colour=recipe.colour)
+        return prior, torch.optim.Adam(prior.parameters())
+
+    def learning_rate(self, step: int) -> float:
+        return self._recipe.learning_rate * (1 + math.cos(math.pi * step / self._recipe.steps)) / 2
+
+    def compile_if_worthwhile(self, steps: int) -> None:
+        pixels = steps * self._recipe.images_a_step(self._classes) * math.prod(self._shape[1:])
+        if self._device.type == "cpu" and pixels >= WORTH_COMPILING:
+            _log.info("Compiling the networks, which takes about half a minute the first time.")
+            self._bodies.compile()
 
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
-        recipe, normalise = self.recipe, Normaliser.of(samples)
-        classes = len(samples) // recipe.spc
+        recipe, classes, normalise = self._recipe, self._classes, Normaliser.of(samples)
         views, labels = normalise(samples), torch.arange(classes, device=samples.device).repeat_interleave(recipe.spc)
-        body = self.draw(step, views.detach(), labels)
+        body = self._bodies(step, views.detach(), labels)
         if recipe.augmented:  # Whoever trains on the release augments it, so the last layer sees such copies too.
             copied = _spread(classes, recipe.spc, recipe.augmented).to(samples.device)
             views = torch.cat([views, paper_augmentation(samples.shape[1])(views[copied])])
@@ -100,7 +126,7 @@ class LastLayerMatching:
         def record_features(x: Tensor) -> Tensor:
             return (body(normalise(x)) - centre).div_(scale)
 
-        return last_layer_query(record_features, head.detach(), means.detach(), recipe, self.tile), loss
+        return last_layer_query(record_features, head.detach(), means.detach(), recipe, self._bodies.tile), loss
 
     def upkeep(self, samples: Tensor) -> float:
         return 0.0

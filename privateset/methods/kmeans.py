@@ -18,10 +18,13 @@ SUM_SHARE = 0.95
 COLOUR_POWER = 0.1
 
 
+def working_shape(shape: Shape) -> Shape:
+    return shape[0], min(shape[1], MOST_SIDE), min(shape[2], MOST_SIDE)
+
+
 def first_centres(classes: int, shape: Shape, device: torch.device) -> Tensor:
     """Centres are (classes, clusters, C, h, w). Each class starts with one, flat and grey."""
-    sides = (min(side, MOST_SIDE) for side in shape[1:])
-    return torch.full((classes, 1, shape[0], *sides), FIRST_GREY, device=device)
+    return torch.full((classes, 1, *working_shape(shape)), FIRST_GREY, device=device)
 
 
 def cluster_query(centres: Tensor, shape: Shape, first: bool) -> Query:

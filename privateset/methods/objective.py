@@ -3,14 +3,24 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from privateset.priors import Prior
 from privateset.privacy.query import Query
 
 Loss = Callable[[Sequence[Tensor]], Tensor]
 
 
 class Objective(Protocol):
+    def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
+        """The prior at its start, and its optimiser. `centres` are those of k-means, if it has just been run."""
+
+    def learning_rate(self, step: int) -> float: ...
+
+    def compile_if_worthwhile(self, steps: int) -> None:
+        """Prepare for so many steps, on invented images."""
+
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         """This step's query, and the function from its noised sums to a loss that is differentiable in `samples`."""
 

@@ -12,12 +12,12 @@ from privateset.devices import seeded
 from privateset.methods.objective import Loss
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import Architecture
+from privateset.models.classifiers import Shape
+from privateset.priors import Generated, Pixels, Prior
 from privateset.privacy.gradients import gradient_query, trainable
 from privateset.privacy.query import Query
-from privateset.training import BATCH_SIZE
+from privateset.training import BATCH_SIZE, FIXED
 
-# Fixed constants in place of the records' own mean and deviation.
-MEAN, STD = 0.3, 0.3
 NETWORK_RATE = 0.01
 
 
@@ -35,14 +35,31 @@ def distance(ours: Sequence[Tensor], theirs: Sequence[Tensor], kind: str) -> Ten
 class WholeGradientMatching:
     """The network is not checkpointed: a resumed run starts a fresh one."""
 
-    def __init__(self, recipe: Recipe, archs: Sequence[Architecture], classes: int, device: torch.device) -> None:
-        self._recipe, self._archs, self._classes = recipe, archs, classes
+    def __init__(
+        self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
+    ) -> None:
+        self._recipe, self._archs, self._shape, self._classes = recipe, archs, shape, classes
         self._labels = torch.arange(classes, device=device).repeat_interleave(recipe.spc)
         self._network: nn.Module | None = None
         self._restart = -1
 
+    def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
+        recipe, device = self._recipe, self._labels.device
+        if recipe.prior == "generator":
+            generated = Generated(self._shape, self._classes, recipe.spc).to(device)
+            return generated, torch.optim.Adam(generated.parameters())
+        [mean], [std] = FIXED.mean, FIXED.std
+        pixels = Pixels(mean + std * torch.randn(len(self._labels), *self._shape).to(device), mean, std, bounded=False)
+        return pixels, torch.optim.SGD(pixels.parameters(), momentum=0.5)
+
+    def learning_rate(self, step: int) -> float:
+        return self._recipe.learning_rate
+
+    def compile_if_worthwhile(self, steps: int) -> None:
+        """Nothing here is compiled."""
+
     def _train(self, network: nn.Module, samples: Tensor, epochs: int) -> None:
-        x = (samples.detach() - MEAN) / STD
+        x = FIXED(samples.detach())
         optimiser = torch.optim.SGD(network.train().parameters(), NETWORK_RATE)
         for _ in range(epochs):
             for rows in torch.randperm(len(x)).to(x.device).split(BATCH_SIZE):
@@ -55,9 +72,8 @@ class WholeGradientMatching:
         recipe = self._recipe
         restart = step // (recipe.outer * recipe.batches)
         arch = self._archs[restart % len(self._archs)]
-        shape = samples.shape[1], samples.shape[2], samples.shape[3]
         if self._network is None or restart != self._restart:
-            self._network, self._restart = arch.build(shape, self._classes).to(samples.device), restart
+            self._network, self._restart = arch.build(self._shape, self._classes).to(samples.device), restart
         elif step % recipe.batches == 0:
             self._train(self._network, samples, recipe.inner)
         network = self._network.eval()
@@ -65,9 +81,9 @@ class WholeGradientMatching:
 
         def prepare(x: Tensor) -> Tensor:
             if not recipe.shared_augment:
-                return (x - MEAN) / STD
+                return FIXED(x)
             with seeded(x.device, view):  # One transformation, fixed before the query, for samples and records alike.
-                return DSA((x - MEAN) / STD, shared=True)
+                return DSA(FIXED(x), shared=True)
 
         def loss(sums: Sequence[Tensor]) -> Tensor:
             weights = list(trainable(network).values())
@@ -78,7 +94,7 @@ class WholeGradientMatching:
                 ours, [part.view(w.shape) for part, w in zip(target, weights, strict=True)], recipe.distance
             )
 
-        return gradient_query(network, shape, recipe.bound, prepare, built_in=arch.factory is None), loss
+        return gradient_query(network, self._shape, recipe.bound, prepare, built_in=arch.factory is None), loss
 
     def upkeep(self, samples: Tensor) -> float:
         assert self._network is not None

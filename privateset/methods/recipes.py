@@ -3,18 +3,16 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from privateset.choices import DISTANCES, PRESETS, PRIORS
 from privateset.errors import InputError, check_choice, check_whole
 from privateset.models.classifiers import Shape
-from privateset.priors import PRIORS
 from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
 
-PRESETS = ("fast", "paper")
-DISTANCES = ("rows", "cosine", "squared")
 MAX_SAMPLES = 10_000
 MAX_STEPS = 10**6
 # Up to this many samples, a step can afford to train its network on them.
@@ -48,8 +46,8 @@ class Request:
             raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
         for name in ("spc", "steps", "batch_size", "records"):
             if name == "spc" or getattr(self, name) is not None:
-                object.__setattr__(self, name, check_whole(f"--{name.replace('_', '-')}", getattr(self, name)))
-        check_whole("--steps", self.steps or 1, most=MAX_STEPS)
+                flag, most = f"--{name.replace('_', '-')}", MAX_STEPS if name == "steps" else 10**9
+                object.__setattr__(self, name, check_whole(flag, getattr(self, name), most=most))
         object.__setattr__(self, "seed", check_whole("--seed", self.seed, 0, 2**64))
 
     def check_size(self, classes: int) -> None:
@@ -58,6 +56,10 @@ class Request:
                 f"--spc {self.spc} makes {self.spc * classes:,} samples, and the limit is {MAX_SAMPLES:,}. "
                 f"Use --spc {MAX_SAMPLES // classes} or less."
             )
+
+
+def _only(preset: str, default: Any) -> Any:
+    return field(default=default, metadata={"preset": preset})
 
 
 @dataclass(frozen=True)
@@ -71,31 +73,33 @@ class Recipe:
     expected_batch_size: float
     learning_rate: float
     bound: float
-    # The fast preset: the k-means start, with its share of μ², and the objective.
-    start_rounds: int = 0
-    start_share: float = 0.0
-    start_sample_rate: float = 1.0
-    augmented: int = 0
-    life: int = 0
-    colour: float = 1.0
-    ridge: float = 0.1
-    temperature: float = 8.0
-    mean_weight: float = 40.0
-    class_weights: Sequence[float] = ()
-    class_shares: Sequence[float] = ()
-    # The paper preset: a network serves `outer` rounds of `batches` steps, and trains for `inner` epochs between them.
-    outer: int = 1
-    batches: int = 1
-    inner: int = 0
-    distance: str = "rows"
-    shared_augment: bool = False
+    prior: str = "pixels"
+    # The k-means start, with its share of μ², and the objective.
+    start_rounds: int = _only("fast", 0)
+    start_share: float = _only("fast", 0.0)
+    start_sample_rate: float = _only("fast", 1.0)
+    augmented: int = _only("fast", 0)
+    life: int = _only("fast", 0)
+    colour: float = _only("fast", 1.0)
+    ridge: float = _only("fast", 0.1)
+    temperature: float = _only("fast", 8.0)
+    mean_weight: float = _only("fast", 40.0)
+    class_weights: Sequence[float] = _only("fast", ())
+    class_shares: Sequence[float] = _only("fast", ())
+    # A network serves `outer` rounds of `batches` steps, and trains for `inner` epochs between them.
+    outer: int = _only("paper", 1)
+    batches: int = _only("paper", 1)
+    inner: int = _only("paper", 0)
+    distance: str = _only("paper", "rows")
+    shared_augment: bool = _only("paper", False)
 
     def in_use(self) -> dict[str, Any]:
         """The settings that this preset reads."""
-        names = list(vars(self))
-        fast, paper = names.index("start_rounds"), names.index("outer")
-        names = names[:paper] if self.preset == "fast" else names[:fast] + names[paper:]
-        return {name: getattr(self, name) for name in names}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("preset") in (None, self.preset)}
+
+    def images_a_step(self, classes: int, records_a_unit: float = 1) -> float:
+        """A fast step's work, in forward passes. A sample also needs a backward pass."""
+        return self.expected_batch_size * records_a_unit + 2 * classes * (self.spc + self.augmented)
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         """The noise of each phase, so that together they spend (eps, delta)."""
@@ -115,6 +119,8 @@ def _clamp(value: float, low: float, high: float) -> float:
 def _paper(request: Request, size: Size) -> Recipe:
     """Chen, Kerkouche and Fritz (2022). Their table has 1, 10, 20 and 50 a class; this rule passes through it."""
     outer, inner = min(request.spc, 50), 1 if request.spc == 1 else int(_clamp(500 // request.spc, 10, 50))
+    if request.prior == "generator":
+        outer, inner = 2, 10
     batch = min(request.batch_size or 256, size.units)
     return Recipe(
         "paper",
@@ -122,8 +128,9 @@ def _paper(request: Request, size: Size) -> Recipe:
         request.steps or 1000 * outer * 10,
         batch / size.units,
         batch,
-        learning_rate=0.1,
+        learning_rate=0.01 if request.prior == "generator" else 0.1,
         bound=0.1,
+        prior=request.prior,
         outer=outer,
         batches=10,
         inner=inner,
@@ -185,6 +192,7 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
         # The samples travel about as far as the signal can guide them, in however many steps.
         learning_rate=min(0.03, _between(strength, 2 if grey else 1.2, 6 if few else 18) / steps),
         bound=0.5,
+        prior=request.prior,
         start_rounds=6 if strength < 300 else 10,
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
@@ -198,9 +206,16 @@ def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, 
     )
 
 
-def choose_recipe(request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float) -> Recipe:
-    """`size` is noised or declared, and (eps, delta) is what is left for the plan."""
-    return _paper(request, size) if request.preset == "paper" else _fast(request, size, shape, classes, eps, delta)
+def choose_recipe(
+    request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float, one_task: bool = False
+) -> Recipe:
+    """`size` is noised or declared, and (eps, delta) is what is left for the plan.
+
+    With `one_task`, the samples must also tell their classes from others, which the run never sees.
+    """
+    if request.preset == "paper":
+        return _paper(request, size)
+    return _fast(request, size, shape, classes, eps, delta)
 
 
 def cautions(size: Size, classes: int, eps: float, delta: float) -> list[str]:

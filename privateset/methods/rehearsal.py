@@ -8,13 +8,34 @@ from itertools import pairwise
 import torch
 
 from privateset.devices import seeded
+from privateset.methods.dpsgd import Descent, DpSgd
 from privateset.methods.matching import Matching
 from privateset.methods.recipes import STEPS, Recipe
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
-from privateset.privacy.door import stand_in
+from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.isolation import check_isolated
 from privateset.privacy.ledger import Event
+
+
+def _stage(
+    arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device, records: int, steps: int
+) -> PrivateData:
+    """Probe a user's network, and plan noiseless steps on invented records."""
+    if arch.factory is not None:
+        arch.check(shape, len(classes))
+        check_isolated(arch.build(shape, len(classes)), shape, arch.name)
+    data = stand_in(shape, classes, records, device)
+    data.plan(math.inf, data.budget.delta, {STEPS: Event("gaussian", 0.0, 1.0, steps)})
+    return data
+
+
+def rehearse_descent(arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device) -> None:
+    """Take one step of DP-SGD with a user's network."""
+    if arch.factory is not None:
+        with arch.blamed(), seeded(device, "rehearsal"):
+            data, network = _stage(arch, shape, classes, device, 2, 1), arch.build(shape, len(classes)).to(device)
+            next(DpSgd(data, Descent(2), network, False, range(len(classes)), {}).run())
 
 
 def rehearse(
@@ -30,11 +51,7 @@ def rehearse(
     seconds = []
     for arch in archs:
         with arch.blamed(), seeded(device, "rehearsal"):
-            if arch.factory is not None:
-                arch.check(shape, len(classes))
-                check_isolated(arch.build(shape, len(classes)), shape, arch.name)
-            data = stand_in(shape, classes, math.ceil(recipe.expected_batch_size * records_a_unit), device)
-            data.plan(math.inf, data.budget.delta, {STEPS: Event("gaussian", 0.0, 1.0, steps)})
+            data = _stage(arch, shape, classes, device, math.ceil(recipe.expected_batch_size * records_a_unit), steps)
             matching, times = Matching(data, recipe, [arch], seed=0), [time.perf_counter()]
             for _ in matching.run():
                 matching.samples().sum().item()  # Waits for a GPU to finish.

@@ -33,6 +33,10 @@ class Architecture:
     factory: Factory | None = None
     fingerprint: str = ""
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.fingerprint[:12]}".strip()
+
     def build(self, shape: Shape, classes: int, narrow: bool = False) -> nn.Module:
         """A freshly initialised network. `narrow` applies to built-in ones only."""
         if self.factory is None and (sized := _SIZED.fullmatch(self.name)):

@@ -99,7 +99,9 @@ class RearrangedConvNet(nn.Module):
         on_cpu = next(layers.parameters()).device.type == "cpu"
         return type(layers) is ConvNet and on_cpu and all(side % 8 == 0 and side <= MOST_SIDE for side in sides)
 
-    def _run(self, x: Tensor, each: Mapping[Tensor, Tensor], frozen: bool = False) -> tuple[Tensor, dict[Tensor, tuple[Tensor, Tensor]]]:
+    def _run(
+        self, x: Tensor, each: Mapping[Tensor, Tensor], frozen: bool = False
+    ) -> tuple[Tensor, dict[Tensor, tuple[Tensor, Tensor]]]:
         """The features, and each later convolution's input and output. `each` has a weight's copy for each image."""
         layers = list(self.layers)
         convolution, norm = layers[:2]

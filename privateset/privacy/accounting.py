@@ -125,6 +125,13 @@ def gaussian_signal(eps: float, delta: float) -> float:
         return 1 / float(dpa.get_sigma_gaussian(min(eps, 1e6), delta))
 
 
+def share_of(eps: float, delta: float, parts: int) -> float:
+    """The ε of each of so many equal Gaussian queries that together spend (eps, delta)."""
+    if math.isinf(eps) or parts == 1:
+        return eps
+    return _unsampled_epsilon([Event("gaussian", math.sqrt(parts) / gaussian_signal(eps, delta), 1.0, 1)], delta)
+
+
 @functools.lru_cache(maxsize=64)
 def calibrate(eps: float, delta: float, sample_rate: float, count: int, beside: tuple[Event, ...] = ()) -> Event:
     """The Gaussian event with about the least noise that fits in (eps, delta) together with those `beside` it."""

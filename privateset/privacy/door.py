@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class Shards:
         return noised
 
 
+def _scope(name: str, labels: Sequence[int]) -> str:
+    return f"{name} {','.join(map(str, labels))}/"
+
+
 class PrivateData:
     """The records, the ledger and the only noise source.
 
@@ -61,50 +65,115 @@ class PrivateData:
         self._source, self._shards = source or Source(), shards or Shards()
         # Draws paid for and not yet made. A crash loses them, and they stay spent.
         self._prepaid: Counter[str] = Counter()
+        # A task's door knows only the phases whose names start with this.
+        self._scope = ""
 
-    @property
-    def unplanned_epsilon(self) -> float:
-        """The ε left for further stages, rounded so that the stages never add up to more than the budget."""
-        if not self.budget.private:
-            return math.inf
+    def left_of(self, epsilon: float) -> float:
+        """What the stages so far leave of `epsilon`, rounded so that they and it never add up to more."""
+        if math.isinf(epsilon):
+            return epsilon
         planned = [stage.epsilon for stage in self.journal.stages]
-        left = self.budget.epsilon - math.fsum(planned)
-        while math.fsum([*planned, left]) > self.budget.epsilon:
+        left = epsilon - math.fsum(planned)
+        while math.fsum([*planned, left]) > epsilon:
             left = math.nextafter(left, -math.inf)
         return left
 
-    def plan(self, epsilon: float, delta: float, phases: Mapping[str, Event]) -> None:
-        """Fix a stage before any of its queries: its budget, and each phase's noise, sampling rate and count."""
-        stage = Stage(epsilon, delta, "pld" if delta else "pure", (tuple(phases.values()),))
+    def _add(self, stage: Stage, phases: list[str]) -> None:
+        if self._scope:
+            raise OverspendError("a task's door cannot plan")
         spent_epsilon, spent_delta = total([*self.journal.stages, stage])
         if spent_epsilon > self.budget.epsilon or spent_delta > self.budget.delta:
-            raise OverspendError(f"a stage of ({epsilon}, {delta}) does not fit in what is left of {self.budget}")
+            raise OverspendError(f"({stage.epsilon}, {stage.delta}) does not fit in what is left of {self.budget}")
         if not accounting.within_budget(stage):
             raise OverspendError(f"the events cost more than their stage's budget: {stage}")
-        self.journal.add(stage, list(phases))
+        self.journal.add(stage, phases)
+
+    def plan(self, epsilon: float, delta: float, phases: Mapping[str, Event]) -> None:
+        """Fix a stage before any of its queries: its budget, and each phase's noise, sampling rate and count."""
+        if any("/" in name for name in phases):
+            raise ValueError("only a task's phases have a / in their names")
+        self._add(Stage(epsilon, delta, "pld" if delta else "pure", (tuple(phases.values()),)), list(phases))
+
+    def plan_tasks(
+        self,
+        name: str,
+        epsilon: float,
+        delta: float,
+        tasks: Sequence[Sequence[int]],
+        phases: Callable[[int, float], Mapping[str, Event]],
+    ) -> None:
+        """Fix one stage for tasks with no class in common. `phases(task, ε)` gives events that spend (ε, delta).
+
+        A record is in one task, so each task is a branch with the whole budget. A person may be in all of them,
+        so with people the tasks are one branch and share it, whatever the data shows.
+        """
+        labels = [label for task in tasks for label in task]
+        if sorted(set(labels) & set(range(len(self.classes)))) != sorted(labels):
+            raise OverspendError(f"the tasks must be disjoint sets of classes: {tasks}")
+        people = self._records.owner is not None
+        each = accounting.share_of(epsilon, delta, len(tasks)) if people else epsilon
+        while True:
+            plans = [phases(index, each) for index in range(len(tasks))]
+            branches = tuple(tuple(plan.values()) for plan in plans)
+            stage = Stage(epsilon, delta, "pld", (sum(branches, ()),) if people else branches)
+            if not people or accounting.within_budget(stage):
+                break
+            each *= 0.95
+        names = [_scope(name, task) + phase for task, plan in zip(tasks, plans, strict=True) for phase in plan]
+        self._add(stage, names)
+
+    def has_tasks(self, name: str) -> bool:
+        """Whether `plan_tasks` has been called with this name, perhaps by a run that was stopped."""
+        return any(phase.startswith(f"{name} ") and "/" in phase for phase in self.journal)
+
+    def task(self, name: str, labels: Sequence[int]) -> "PrivateData":
+        """A door on one task of `plan_tasks`: its records alone, relabelled from 0, and its phases alone."""
+        if self._scope:
+            raise OverspendError("a task has no tasks")
+        records = self._records.of_classes(labels)
+        door = PrivateData(records, self.budget, self.device, self.journal, self._source, self._shards)
+        door._scope = _scope(name, labels)
+        return door
+
+    def _named(self, phase: str) -> str:
+        """The phase's name in the journal. Only a task's own door can name that task's phases."""
+        if "/" in phase:
+            raise OverspendError(f"{phase!r} belongs to a task")
+        return self._scope + phase
+
+    def planned(self, phase: str) -> bool:
+        return self._named(phase) in self.journal
+
+    def event(self, phase: str) -> Event:
+        return self.journal.event(self._named(phase))
 
     def used(self, phase: str) -> int:
         """How many of the phase's draws are made or lost."""
-        return self.journal.charged(phase) - self._prepaid[phase]
+        return self.journal.charged(self._named(phase)) - self._prepaid[phase]
 
     def remaining(self, phase: str) -> int:
-        return self.journal.event(phase).count - self.used(phase)
+        return self.event(phase).count - self.used(phase)
 
     def prepaid(self, phase: str) -> int:
         """How many draws are left before the next charge. At zero, a checkpoint loses nothing."""
         return self._prepaid[phase]
 
+    def spent_by(self, phase: str, count: int) -> float:
+        """A quick upper bound on the ε that this door's units have spent, once `phase` has made `count` draws."""
+        earlier, stage, events = self.journal.so_far(self._named(phase), count)
+        return total(earlier)[0] + accounting.rough_epsilon(events, stage.delta, stage.epsilon)
+
     def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
         """Charge, sample units, clip each one's vectors, sum and add noise. Returns one float64 sum a part."""
-        if phase not in self.journal or self.remaining(phase) < 1:
+        if not self.planned(phase) or self.remaining(phase) < 1:
             raise OverspendError(f"the plan has no further query for {phase!r}")
-        event = self.journal.event(phase)
+        event = self.event(phase)
         if query.mechanism != event.mechanism:
             raise OverspendError(f"{phase!r} is planned for {event.mechanism} queries")
         if not self._prepaid[phase]:
             # Blocks of about 2% of the phase keep both the disk writes and the loss from a crash small.
             block = min(max(1, event.count // 50), 100, self.remaining(phase))
-            self.journal.charge(phase, block)
+            self.journal.charge(self._named(phase), block)
             self._prepaid[phase] = block
         self._prepaid[phase] -= 1
 

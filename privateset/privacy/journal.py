@@ -1,7 +1,7 @@
 """A run's plan and charges, written to disk ahead of the draws that they cover."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class _Phase:
-    """An event of the plan: its stage, its position there, and how much of its count is paid for."""
+    """An event of the plan: its stage, its position among that stage's events, and how much is paid for."""
 
     stage: int
     position: int
@@ -63,8 +63,11 @@ class Journal:
     def __contains__(self, phase: str) -> bool:
         return phase in self._phases
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._phases)
+
     def add(self, stage: Stage, phases: list[str]) -> None:
-        """Append a stage of one branch, with a new name for each of its events."""
+        """Append a stage, with a new name for each of its events, branch after branch."""
         if any(name in self for name in phases):
             raise ValueError(f"already planned: {phases}")
         self._phases |= {name: _Phase(len(self.stages), position) for position, name in enumerate(phases)}
@@ -74,7 +77,7 @@ class Journal:
     def event(self, phase: str) -> Event:
         """The phase as planned."""
         place = self._phases[phase]
-        return self.stages[place.stage].branches[0][place.position]
+        return [event for branch in self.stages[place.stage].branches for event in branch][place.position]
 
     def charged(self, phase: str) -> int:
         return self._phases[phase].charged
@@ -86,8 +89,20 @@ class Journal:
 
     def ledger(self) -> Ledger:
         """The stages, with each event's count as charged."""
-        counts = {(phase.stage, phase.position): phase.charged for phase in self._phases.values()}
-        return tuple(
-            replace(stage, branches=(tuple(replace(e, count=counts[i, j]) for j, e in enumerate(stage.branches[0])),))
-            for i, stage in enumerate(self.stages)
-        )
+        counts = (phase.charged for phase in sorted(self._phases.values(), key=lambda p: (p.stage, p.position)))
+
+        def as_charged(branch: tuple[Event, ...]) -> tuple[Event, ...]:
+            return tuple(replace(event, count=next(counts)) for event in branch)
+
+        return tuple(replace(stage, branches=tuple(map(as_charged, stage.branches))) for stage in self.stages)
+
+    def so_far(self, phase: str, count: int) -> tuple[list[Stage], Stage, list[Event]]:
+        """The stages before the phase's, its own, and its branch's events as charged, with `count` for the phase."""
+        place = self._phases[phase]
+        *earlier, stage = self.ledger()[: place.stage + 1]
+        position = place.position
+        for branch in stage.branches:
+            if position < len(branch):
+                break
+            position -= len(branch)
+        return earlier, stage, [replace(e, count=count) if i == position else e for i, e in enumerate(branch)]

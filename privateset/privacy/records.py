@@ -1,6 +1,6 @@
 """The private records in memory, grouped by unit. Only readers, the door and the holder's own reports touch them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,6 +42,13 @@ class Records:
         assert self.owner is not None
         sizes = self.owner.unique(return_counts=True)[1]
         return self.owner.argsort(stable=True), sizes, sizes.cumsum(0) - sizes
+
+    def of_classes(self, labels: Sequence[int]) -> "Records":
+        """The records that have one of `labels`, relabelled from 0 in that order."""
+        local = torch.full((len(self.classes),), -1).index_put((torch.tensor(labels),), torch.arange(len(labels)))
+        kept = local[self.y] >= 0
+        owner = None if self.owner is None else self.owner[kept].unique(return_inverse=True)[1]
+        return Records(self.x[kept], local[self.y[kept]], tuple(self.classes[label] for label in labels), owner)
 
     def tiles(self, units: Tensor, size: int) -> Iterator[Tensor]:
         """Split `units` into runs that hold at most `size` records. A larger unit is a run of its own."""

@@ -1,6 +1,7 @@
 """The number of units and the classes' proportions, from Laplace queries with fixed shares of the budget."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,11 @@ class Size:
     by_class: tuple[float, ...] = ()
     noise: float = 0.0
 
+    def of_classes(self, labels: Sequence[int]) -> "Size":
+        """The size of some classes together. The histogram gives their share, and `units` the whole."""
+        by_class = tuple(self.by_class[label] for label in labels)
+        return Size(max(1.0, self.units * sum(by_class) / sum(self.by_class)), by_class, self.noise)
+
 
 def histogram_query(bins: int, tile: int) -> Query:
     """Units by class; one bin counts them all. L1 clipping spreads a unit's weight of 1 over its records' classes."""
@@ -38,17 +44,17 @@ def size_share(declared: int | None, by_class: bool) -> float:
     return COUNT_SHARE * (declared is None) + HISTOGRAM_SHARE * by_class
 
 
-def measure_size(data: PrivateData, declared: int | None, by_class: bool) -> Size:
-    """Spend one stage on the size, or reuse what a stopped run learnt. `declared` is never compared with the data."""
+def measure_size(data: PrivateData, epsilon: float, declared: int | None, by_class: bool) -> Size:
+    """Spend shares of `epsilon` on the size, or reuse a stopped run's. `declared` is never compared with the data."""
     if known := data.journal.facts.get("size"):
         return Size(known["units"], tuple(known["by_class"]), known["noise"])
     wanted = [("count", 1, COUNT_SHARE)] * (declared is None)
     wanted += [("histogram", len(data.classes), HISTOGRAM_SHARE)] * by_class
     # Answers lost in a crash stay spent. A new stage pays for new ones, and the plan gets that much less.
     attempt = len(data.journal.stages)
-    if data.unplanned_epsilon < data.budget.epsilon / 2:
+    if data.left_of(epsilon) < epsilon / 2:
         raise InputError("This run has lost half its budget to crashes at its start. Begin another with a new --out.")
-    scale = {name: 1 / (share * data.budget.epsilon) for name, _, share in wanted}
+    scale = {name: 1 / (share * epsilon) for name, _, share in wanted}
     if wanted:
         cost = math.fsum(1 / value for value in scale.values()) if data.budget.private else math.inf
         data.plan(cost, 0.0, {f"{name} {attempt}": Event("laplace", scale[name], 1.0, 1) for name in scale})

@@ -8,6 +8,8 @@ from typing import Any
 from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, total
 
 RECORD = "record"
+# The key in `public` of the declaration that releases have no record in common.
+DISJOINT = "disjoint"
 NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee. Treat it like the real records."
 
 
@@ -73,6 +75,11 @@ class Statement:
         ]
         if self.epsilon >= 10:
             paragraphs.append("At ε of 10 or more this guarantee is weak. An ε near 1 protects far more.")
+        if DISJOINT in self.public:
+            paragraphs.append(
+                "It joins several releases, and rests on the holder's word that no record went into two of those whose "
+                "budgets are not added. A record that did is protected only by the sum of their ε and δ."
+            )
         if self.unit == RECORD:
             paragraphs.append("A person with several records is protected less than that.")
         paragraphs.append(

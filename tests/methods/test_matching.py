@@ -7,8 +7,7 @@ import torch
 
 import privateset
 from privateset.methods import fast, kmeans, paper
-from privateset.methods.bodies import Bodies
-from privateset.methods.matching import Matching
+from privateset.methods.matching import OBJECTIVES, Matching
 from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
 from privateset.models.architecture import Architecture
 from privateset.priors import Pixels
@@ -91,11 +90,7 @@ def test_the_samples_side_never_mixes_devices(preset):
     meta, shape = torch.device("meta"), (1, 16, 16)
     recipe = choose_recipe(Request(preset, spc=2, shared_augment=preset == "paper"), Size(60_000), shape, 3, 1, 1e-5)
     archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
-    objective = (
-        fast.LastLayerMatching(recipe, Bodies(archs, shape, 3, meta, recipe.life), 8)
-        if preset == "fast"
-        else paper.WholeGradientMatching(recipe, archs, 3, meta)
-    )
+    objective = OBJECTIVES[preset](recipe, archs, shape, 3, meta)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fast.Normaliser, "of", lambda _: fast.Normaliser((0.5,), (0.2,)))
         query, loss = objective.pose(samples, 0)
@@ -115,7 +110,7 @@ def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
 
     def gradient():
         torch.manual_seed(1)
-        objective = fast.LastLayerMatching(recipe, Bodies([Architecture("convnet")], (1, 8, 8), 3, CPU), 8)
+        objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], (1, 8, 8), 3, CPU)
         query, loss = objective.pose(samples.requires_grad_(), 0)
         return torch.autograd.grad(loss(noiseless(random_records(12), query)), samples)[0]
 

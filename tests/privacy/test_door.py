@@ -77,19 +77,44 @@ def test_each_charge_is_on_disk_before_its_query_runs(tmp_path):
 @pytest.mark.parametrize("eps", [0.01, 0.3, 1, 7.7])
 def test_the_size_costs_fixed_shares_and_the_plan_gets_the_rest(eps):
     data = PrivateData(random_records(3000), Budget(eps, 1e-5), CPU, source=SeededSource())
-    size = measure_size(data, None, by_class=True)
+    size = measure_size(data, eps, None, by_class=True)
     [stage] = data.journal.ledger()
     assert [1 / event.noise_multiplier for event in stage.branches[0]] == pytest.approx([0.01 * eps, 0.02 * eps])
-    assert data.unplanned_epsilon == pytest.approx(0.97 * eps)
-    assert math.fsum([stage.epsilon, data.unplanned_epsilon]) <= eps
+    assert data.left_of(eps) == pytest.approx(0.97 * eps)
+    assert math.fsum([stage.epsilon, data.left_of(eps)]) <= eps
     assert 0 < abs(size.units - 3000) < 1000 / eps
     assert min(size.units, *size.by_class) >= 1
 
 
 def test_a_declared_size_is_free_and_is_not_compared_with_the_data():
     data = PrivateData(random_records(30), Budget(1, 1e-5), CPU)
-    assert measure_size(data, 5000, by_class=False).units == 5000
-    assert data.unplanned_epsilon == 1
+    assert measure_size(data, 1, 5000, by_class=False).units == 5000
+    assert data.left_of(1) == 1
+
+
+def test_a_tasks_door_reaches_its_own_records_and_its_own_plan_alone():
+    records = random_records(12, classes=4)
+    data = PrivateData(records, Budget(math.inf, 1e-5), CPU)
+
+    def phases(task, eps):
+        return {"query": Event("gaussian", 0.0, 1.0, 1)}
+
+    with pytest.raises(OverspendError, match="disjoint"):
+        data.plan_tasks("overlapping", math.inf, 1e-5, [[0, 1], [1, 2]], phases)
+    data.plan_tasks("course", math.inf, 1e-5, [[3, 0], [1, 2]], phases)
+    first, kept = data.task("course", [3, 0]), (records.y == 3) | (records.y == 0)
+    own = Records(records.x[kept], (records.y[kept] == 0).long(), ("d", "a"))
+    assert first.classes == own.classes
+    torch.testing.assert_close(first.release(PIXELS, "query"), door(own).release(PIXELS, "query"))
+    for refused in (
+        lambda: first.release(PIXELS, "query"),
+        lambda: data.release(PIXELS, "course 1,2/query"),
+        lambda: data.task("course", [1, 2, 3]).release(PIXELS, "query"),
+        lambda: first.plan(1, 1e-5, phases(0, 1)),
+        lambda: first.task("course", [0]),
+    ):
+        with pytest.raises(OverspendError):
+            refused()
 
 
 class Link(Shards):

@@ -14,13 +14,22 @@ from privateset.privacy.door import PrivateData
 from tests.support import ROOT, contents, picture, stripes, write_files
 
 EXAMPLE = ROOT / "models" / "small_cnn.py"
+DISTILL = "distill --spc 2 --steps 5"
+MERF = "generate --method merf --samples 9"
+CONTINUAL = "continual --tasks 2 --spc 1 --steps 2 --eval-arch mlp --baselines dpsgd,merf"
 METHODS = {
-    "fast": "",
-    "fast by person": "--unit patient",
-    "fast, declared": "--records 200 --classes 0,1,2",
-    "fast, user's network": f"--arch {EXAMPLE},mlp",
-    "paper": "--preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
-    "paper by person, user's network": f"--preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
+    "fast": DISTILL,
+    "fast by person": f"{DISTILL} --unit patient",
+    "fast, declared": f"{DISTILL} --records 200 --classes 0,1,2,3",
+    "fast, user's network": f"{DISTILL} --arch {EXAMPLE},mlp",
+    "fast, generator": f"{DISTILL} --prior generator",
+    "paper": f"{DISTILL} --preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
+    "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
+    "paper, generator": f"{DISTILL} --preset paper --prior generator --arch convnet-4 --batch-size 8",
+    "merf": MERF,
+    "merf by person": f"{MERF} --unit patient",
+    "continual": CONTINUAL,
+    "continual by person": f"{CONTINUAL} --unit patient",
 }
 
 
@@ -31,12 +40,19 @@ def without_timings(log):
     return [line for line in lines if not line.startswith("Note: ")]
 
 
-def replay(cli, tmp_path, monkeypatch, flags):
+def command(method, data, out, test):
+    name, *flags = method.split()
+    return [name, data, "--eps", 3, "--out", out, *flags, *["--test", test] * (name == "continual")]
+
+
+def replay(cli, tmp_path, monkeypatch, method):
     """Run on A, then on B with A's answers. Returns all that each run wrote or printed."""
     answers, outputs = [], []
     real_release, real_save = PrivateData.release, RunFolder.save
+    x, y = stripes(20, 2, (8, 8), 4)
+    np.savez(tmp_path / "test.npz", x=x, y=y)
     for seed, count in enumerate((240, 411)):
-        x, y = stripes(count, seed)
+        x, y = stripes(count, seed, (8, 8), 4)
         np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=y, patient=np.arange(count) // (2 + 2 * seed))
         recorded, saved = iter(list(answers)), []
 
@@ -55,7 +71,7 @@ def replay(cli, tmp_path, monkeypatch, flags):
         monkeypatch.setattr(PrivateData, "release", release)
         monkeypatch.setattr(RunFolder, "save", save)
         out = tmp_path / "release"
-        run = cli("distill", tmp_path / "data.npz", "--eps", 3, "--spc", 2, "--steps", 5, "--out", out, *flags.split())
+        run = cli(*command(method, tmp_path / "data.npz", out, tmp_path / "test.npz"), "--overwrite")
         assert run.status == 0, run.err
         assert next(recorded, None) is None
         outputs.append((contents(out), saved, run.out, without_timings(run.err)))
@@ -64,7 +80,7 @@ def replay(cli, tmp_path, monkeypatch, flags):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, tmp_path, monkeypatch, method):
+def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, brief, tmp_path, monkeypatch, method):
     first, second = replay(cli, tmp_path, monkeypatch, METHODS[method])
     assert first == second
     assert any("ε spent" in line for line in first[3])
@@ -75,33 +91,21 @@ def test_the_replay_catches_a_method_that_starts_from_the_records(cli, tmp_path,
     monkeypatch.setattr(
         kmeans, "first_centres", lambda *a: honest(*a) + np.load(tmp_path / "data.npz")["x"].mean() / 999
     )
-    first, second = replay(cli, tmp_path, monkeypatch, "")
+    first, second = replay(cli, tmp_path, monkeypatch, DISTILL)
     assert first[0]["coreset.npz"] != second[0]["coreset.npz"]
 
 
-@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("method", [f"{DISTILL} --arch mlp", f"{DISTILL} --arch mlp --preset paper", MERF, CONTINUAL])
 @pytest.mark.parametrize(("path", "unit"), [("", "folder"), ("index.csv", "patient")])
-def test_a_planted_string_is_in_no_file_of_the_release(cli, tmp_path, preset, path, unit):
+def test_a_planted_string_is_in_no_file_of_the_release(cli, brief, tmp_path, method, path, unit):
     marker = "ZEBRAQUARTZ"
-    x, y = stripes(66)
-    files = {f"{y[i]}/{marker}{i}/{marker}.png": picture(x[i], comment=marker) for i in range(66)}
+    x, y = stripes(88, classes=4)
+    files = {f"{y[i]}/{marker}{i}/{marker}.png": picture(x[i], comment=marker) for i in range(88)}
     rows = [f"{name},{name[0]},{marker}{i},{marker}" for i, name in enumerate(files)]
     files |= {"index.csv": "\n".join(["path,label,patient,notes", *rows]).encode(), f"0/{marker}/{marker}.png": b""}
     root, out = write_files(tmp_path / marker, files), tmp_path / f"{marker}-release"
-    flags = [
-        "--spc",
-        1,
-        "--steps",
-        2,
-        "--arch",
-        "mlp",
-        "--unit",
-        unit,
-        "--skip-bad",
-        "--ledger",
-        root / f"{marker}.json",
-    ]
-    assert cli("distill", root / path, "--eps", 1, "--out", out, "--preset", preset, *flags).status == 0
+    flags = ["--unit", unit, "--skip-bad", "--ledger", root / f"{marker}.json"]
+    assert cli(*command(method, root / path, out, root / path), *flags).status == 0
     found = contents(out)
     with zipfile.ZipFile(io.BytesIO(found["coreset.npz"])) as archive:
         found |= {name: archive.read(name) for name in archive.namelist()}

@@ -96,3 +96,23 @@ def test_one_seed_gives_two_noises(data, preset):
 
     assert not torch.equal(run(1), run(1))
     assert torch.equal(run(math.inf), run(math.inf))
+
+
+@pytest.mark.parametrize("unit", [None, "patient"])
+def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, monkeypatch, unit):
+    source, journal = SeededSource(), door_module.Journal()
+    monkeypatch.setattr(door_module, "Source", lambda: source)
+    monkeypatch.setattr(door_module, "Journal", lambda: journal)
+    options = {"tasks": 2, "spc": 1, "steps": 3, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
+    privateset.continual(four, four, 1, **options)
+    size, replay, descent, merf = (sum(e.count for b in stage.branches for e in b) for stage in journal.ledger())
+    assert (size, replay, merf) == (2, 2 * (6 + 3), 2 * 8)
+    assert [source.draws.count(kind) for kind in ("laplace", "gaussian")] == [size, 2 * replay + descent + merf]
+    assert [stage.epsilon for stage in journal.stages] == pytest.approx([0.03, 0.97, 1, 1])
+
+
+def test_merfs_blocks_together_are_one_gaussian_query_with_fresh_noise(data, brief):
+    first, second = (privateset.generate(data, 4.3772 / 0.98, method="merf", samples=6, records=600) for _ in range(2))
+    assert not torch.equal(first.x, second.x)
+    [[event]] = first._statement.stages[-1].branches
+    assert event.noise_multiplier / math.sqrt(event.count) == pytest.approx(1, rel=2e-3)  # σ = 1 costs ε = 4.3772.

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from privateset.methods import kmeans
-from privateset.methods.bodies import Bodies
+from privateset.methods import kmeans, merf
+from privateset.methods.dpsgd import Descent, DpSgd
 from privateset.methods.fast import BIAS, LastLayerMatching, last_layer_query
 from privateset.methods.paper import WholeGradientMatching
 from privateset.methods.recipes import Recipe
@@ -19,7 +19,7 @@ from privateset.privacy.gradients import gradient_query
 from privateset.privacy.query import Part, Query, Vectors
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
-from tests.support import CPU, noiseless, random_records
+from tests.support import CPU, door, noiseless, random_records
 
 SHAPE = (1, 8, 8)
 FAST = Recipe(
@@ -48,11 +48,15 @@ class Branching(Tied):
 
 
 def fast_query(arch):
-    return LastLayerMatching(FAST, Bodies([arch], SHAPE, 3, CPU), 64).pose(torch.rand(6, *SHAPE), 0)[0]
+    return LastLayerMatching(FAST, [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
 
 
 def paper_query(arch, **changes):
-    return WholeGradientMatching(replace(PAPER, **changes), [arch], 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+    return WholeGradientMatching(replace(PAPER, **changes), [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+
+
+def descent_query(arch):
+    return DpSgd(door(random_records(3)), Descent(1), arch.build(SHAPE, 5), not arch.factory, [4, 0, 2], {}).query()
 
 
 QUERIES = {
@@ -68,6 +72,9 @@ QUERIES = {
     "paper, augmented": lambda: paper_query(Architecture("mlp"), shared_augment=True),
     "paper, user's": lambda: paper_query(Architecture("tied", Tied)),
     "paper, branching": lambda: paper_query(Architecture("branching", Branching)),
+    "merf": lambda: merf.embedding_query(torch.randn(64, 16), SHAPE, 3),
+    "dp-sgd": lambda: descent_query(Architecture("convnet-8")),
+    "dp-sgd, branching": lambda: descent_query(Architecture("branching", Branching)),
 }
 
 
@@ -189,6 +196,17 @@ def test_cluster_sums_equal_a_loop_over_the_records(owner, tile):
         sums[index, y, nearest] = (x - centres[y, nearest]) * counts[index, y, nearest]
     for fast, slow, part in zip(noiseless(records, query), (sums, counts), query.parts, strict=True):
         assert_close(fast, slow_sum(slow, people, part.bound))
+
+
+@by_record_and_person
+def test_the_embedding_equals_a_loop_over_the_records(owner, tile):
+    records, frequencies = random_records(12, owner), torch.randn(64, 5)
+    rows, people = torch.zeros(12, 3, 10), owners(records)
+    for index, (x, y) in enumerate(zip(records.x, records.y, strict=True)):
+        waves = torch.exp(1j * (x.flatten() @ frequencies))
+        rows[index, y] = torch.cat([waves.real, waves.imag]) / math.sqrt(5) / people.count(people[index])
+    [fast] = noiseless(records, replace(merf.embedding_query(frequencies, SHAPE, 3), tile=tile))
+    assert_close(fast, slow_sum(rows, people, 1.0))
 
 
 def test_a_person_counts_once_across_their_classes():

@@ -1,0 +1,213 @@
+"""What every command that spends has in common: its checks, the ledger, the unfinished run and the release."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from decimal import Decimal
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privateset import training
+from privateset.checkpoint import RunFolder
+from privateset.coreset import Coreset, load, write_release
+from privateset.datasets.options import ReadOptions
+from privateset.devices import choose_device
+from privateset.errors import InputError, StoppedError, check_whole, reason
+from privateset.files import StrPath, resolve
+from privateset.methods.recipes import cautions
+from privateset.methods.state import Method, State
+from privateset.privacy.account import Account
+from privateset.privacy.door import PrivateData
+from privateset.privacy.ledger import Budget, Ledger, epsilon_to_json
+from privateset.privacy.records import Records
+from privateset.privacy.size import Size, measure_size
+from privateset.privacy.statement import NOT_PRIVATE, RECORD, Statement
+from privateset.progress import Progress
+from privateset.release import Manifest, check_outside_releases, is_release
+from privateset.version import VERSION
+
+_log = logging.getLogger("privateset")
+
+
+class Job:
+    """A user's arguments, checked. `budget` is the release's, and the run spends it `times` over."""
+
+    def __init__(
+        self,
+        command: str,
+        eps: float,
+        times: int = 1,
+        /,
+        *,
+        delta: float = 1e-5,
+        unit: Any = None,
+        classes: str | Sequence[object] | None = None,
+        records: int | None = None,
+        size: int | Sequence[int] | None = None,
+        channels: int | None = None,
+        range: Sequence[float] | None = None,
+        label_column: str | None = None,
+        skip_bad: bool = False,
+        ledger: StrPath | None = None,
+        total_eps: float | None = None,
+        out: StrPath | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        device: str | torch.device = "auto",
+        seed: int = 0,
+        progress: bool = True,
+    ) -> None:
+        self.command, self.budget, self.progress = command, Budget(eps, delta), progress
+        self.records = None if records is None else check_whole("--records", records)
+        self.seed = check_whole("--seed", seed, 0, 2**64)
+        self.options = ReadOptions.checked(size, channels, range, classes, unit, label_column, skip_bad)
+        self.unit, self.people = self.options.unit or RECORD, unit is not None
+        self.device = choose_device(device)
+        if out is None and (resume or overwrite):
+            raise InputError("resume and overwrite need out, the folder of the release.")
+        self.folder = None if out is None else RunFolder(resolve(out), resume, overwrite)
+        self.replaces = resume or overwrite
+        stopped = self.folder.check() if self.folder else None
+        self._whole = self.budgets(times)
+        self._account = self._open_account(ledger, total_eps)
+        if self._account:
+            self._account.with_run(stopped.run if stopped else "")
+
+    def budgets(self, times: int) -> Budget:
+        """So many budgets together. ε is multiplied as it was typed, so that three of 0.1 fit in 0.3."""
+        return Budget(float(times * Decimal(repr(self.budget.epsilon))), math.fsum([self.budget.delta] * times))
+
+    def check_apart(self, path: StrPath, flag: str) -> None:
+        """Refuse a file that would be sent with a release, or deleted with the unfinished run."""
+        found, folder = resolve(path), self.folder
+        check_outside_releases(found, flag)
+        if folder and (found.is_relative_to(folder.out) or found.is_relative_to(folder.path)):
+            raise InputError(f"{flag} {path} is inside the release or its checkpoints. Keep it with the data.")
+
+    def _open_account(self, ledger: StrPath | None, total_eps: float | None) -> Account | None:
+        if ledger is None:
+            if total_eps is not None:
+                raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
+            return None
+        self.check_apart(ledger, "--ledger")
+        return Account(resolve(ledger), total_eps, self._whole, self.unit)
+
+    def _settings(self, held: Records, own: Mapping[str, Any]) -> dict[str, Any]:
+        """All that a resumed run must leave as it was."""
+        flags = {
+            **own,
+            **self.options.preprocessing(),
+            "eps": epsilon_to_json(self.budget.epsilon),
+            "delta": self.budget.delta,
+            "unit": self.unit,
+            "records": self.records,
+            "seed": self.seed,
+            "label_column": self.options.label_column,
+            "skip_bad": self.options.skip_bad,
+            "ledger": self._account and str(self._account.path),
+        }
+        by_flag = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        return {"command": self.command} | by_flag | {"shape": held.shape, "classes": held.classes}
+
+    def _reserve(self, data: PrivateData) -> None:
+        if self._account is None:
+            return
+        data.journal.note(reserved=True)  # First, so that no reservation is ever left without a run to resume.
+        try:
+            spent = self._account.reserve(data.journal.run)
+        except InputError:
+            data.journal.facts["reserved"] = False
+            raise
+        _log.info("With this release, the ledger stands at ε = %g, δ = %g.", *spent)
+
+    @contextmanager
+    def begin(self, held: Records, flags: Mapping[str, Any], values: int) -> Iterator["Run"]:
+        """Reserve the budget and open the door. The method has its own `flags`, and learns `values` numbers."""
+        folder = self.folder
+        # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
+        with folder.open(self._settings(held, flags), 32 * values + 2**18) if folder else nullcontext() as journal:
+            data = PrivateData(held, self._whole, self.device, journal)
+            try:
+                self._reserve(data)
+                yield Run(self, data)
+            except KeyboardInterrupt as interrupt:
+                if folder and data.journal.stages:
+                    interrupt.add_note(
+                        f"What was spent stays spent. To finish the run, add --resume --out {folder.out}"
+                    )
+                raise
+            except OSError as error:
+                if folder is None:
+                    raise
+                raise StoppedError(
+                    f"The run stopped, because a write failed: {reason(error)}. What it has spent is on record in "
+                    f"{folder.path}. Free some space, then run the same command with --resume."
+                ) from error
+
+
+class Run:
+    """From here on there is only the door: all that is logged, saved or returned is covered by the guarantee."""
+
+    def __init__(self, job: Job, data: PrivateData) -> None:
+        self.job, self.data = job, data
+        self.state = job.folder.load() if job.folder else {}
+
+    def written(self) -> Coreset | None:
+        """The release, if the run was stopped while it cleared up after itself."""
+        folder, journal = self.job.folder, self.data.journal
+        if not (folder and journal.facts.get("writing") and not self.state and is_release(folder.out)):
+            return None
+        stages = Manifest.read(folder.out).statement.stages
+        return load(folder.out) if stages == journal.ledger()[: len(stages)] else None
+
+    def measure(self, by_class: bool) -> Size:
+        """The size, with warnings about it: before anything is spent, if it is declared."""
+        budget, declared, classes = self.job.budget, self.job.records, len(self.data.classes)
+        early = cautions(Size(declared), classes, budget.epsilon, budget.delta) if declared else []
+        for caution in early if budget.private else [NOT_PRIVATE]:
+            _log.warning(caution)
+        size = measure_size(self.data, budget.epsilon, declared, by_class)
+        for caution in () if early else cautions(size, classes, budget.epsilon, budget.delta):
+            _log.warning(caution)
+        return size
+
+    def saved(self, prefix: str) -> State:
+        return {name.removeprefix(prefix): value for name, value in self.state.items() if name.startswith(prefix)}
+
+    def drive(self, method: Method, door: PrivateData, titles: Mapping[str, str], prefix: str = "") -> None:
+        """Take a method to its end, with a bar for each phase. Its checkpoint's names get `prefix`."""
+        with closing(Progress(door, titles, self.job.progress)) as progress:
+            for phase in method.run():
+                if self.job.folder and not door.prepaid(phase):
+                    self.state = {name: value for name, value in self.state.items() if not name.startswith(prefix)}
+                    self.state |= {prefix + name: value.detach().clone() for name, value in method.state().items()}
+                    self.job.folder.save(self.state)
+                progress.update(phase)
+
+    def release(self, x: Tensor, y: Tensor, method: str, settings: Mapping[str, Any], stages: Ledger) -> Coreset:
+        """The samples with their statement, written to the job's folder if it has one."""
+        job, data = self.job, self.data
+        public = {
+            "classes": list(data.classes),
+            "shape": list(data.shape),
+            "settings": "those in recipe.json, and the networks that it names",
+            "layout": "the input's container, layout and encoding, and that it passes the input checks",
+            **({} if job.records is None else {"records": job.records}),
+        }
+        recipe = {
+            "version": VERSION,
+            "method": method,
+            "settings": {**settings, "seed": job.seed},
+            "preprocessing": job.options.preprocessing(),
+            "training": training.advice(data.shape[0]),
+        }
+        statement = Statement(job.budget.epsilon, job.budget.delta, job.unit, stages, public)
+        coreset = Coreset(x.cpu(), y, data.classes, statement, recipe)
+        if job.folder:
+            job.folder.check_again(data.journal)
+            data.journal.note(writing=True)
+            write_release(coreset, job.folder.out, scratch=job.folder.path)
+        return coreset

@@ -1,0 +1,84 @@
+"""Whole steps without noise, against the algorithms written out slowly with plain autograd."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from privateset.methods.dpsgd import Descent, DpSgd
+from privateset.methods.matching import Matching
+from privateset.methods.recipes import STEPS, Request, choose_recipe
+from privateset.models.architecture import Architecture
+from privateset.privacy.door import PrivateData
+from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.size import Size
+from tests.support import CPU, random_records
+
+RECORDS = random_records(12, shape=(1, 16, 16))
+CONVNET = Architecture("convnet-8")
+
+
+def without_noise(steps):
+    data = PrivateData(RECORDS, Budget(math.inf, 1e-5), CPU)
+    data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", 0, 1, steps)})
+    return data
+
+
+def gradient(network, x, y, **options):
+    return torch.autograd.grad(F.cross_entropy(network(x), y), list(network.parameters()), **options)
+
+
+def clipped_mean(network, labels, bound):
+    total = [torch.zeros_like(weight) for weight in network.parameters()]
+    for x, y in zip(RECORDS.x, labels, strict=True):
+        own = gradient(network, (x[None] - 0.3) / 0.3, y[None])
+        norm = math.sqrt(sum(part.square().sum() for part in own))
+        for running, part in zip(total, own, strict=True):
+            running += part * min(1, bound / norm) / len(labels)
+    return total
+
+
+@pytest.mark.parametrize("steps", [1, 12])
+def test_paper_steps_equal_the_published_algorithm(monkeypatch, steps):
+    """The eleventh step follows the network's first training on the samples."""
+    torch.manual_seed(0)
+    network = CONVNET.build(RECORDS.shape, 3)
+    same = copy.deepcopy(network)
+    monkeypatch.setattr(Architecture, "build", lambda *_: same)
+    recipe = choose_recipe(Request("paper", spc=2), Size(12), RECORDS.shape, 3, math.inf, 1e-5)
+    untouched = Matching(without_noise(0), recipe, [CONVNET], seed=0)
+    matching = Matching(without_noise(steps), recipe, [CONVNET], seed=0)
+    assert (list(untouched.run()), len(list(matching.run()))) == ([], steps)
+
+    start = (untouched.samples() - 0.3) / 0.3
+    samples, labels, velocity = start.clone(), torch.tensor([0, 0, 1, 1, 2, 2]), 0
+    for step in range(steps):
+        for _ in range(50 if step == 10 else 0):
+            for weight, slope in zip(network.parameters(), gradient(network, samples, labels), strict=True):
+                weight.data -= 0.01 * slope
+        leaf, distance = samples.clone().requires_grad_(), 0
+        ours, theirs = gradient(network, leaf, labels, create_graph=True), clipped_mean(network, RECORDS.y, 0.1)
+        for a, b in zip(ours, theirs, strict=True):
+            for row, other in zip(a, b, strict=True) if a.ndim > 1 else ():
+                distance += 1 - (row * other).sum() / (row.norm() * other.norm())
+        velocity = 0.5 * velocity + torch.autograd.grad(distance, leaf)[0]
+        samples = samples - 0.1 * velocity
+    error = ((matching.samples() - 0.3) / 0.3 - samples).norm() / (samples - start).norm()
+    assert error < (1e-3 if steps == 1 else 0.03)  # Round-off flips a few ReLUs over many steps.
+
+
+def test_dp_sgd_equals_momentum_on_the_clipped_mean():
+    torch.manual_seed(0)
+    network, descent = CONVNET.build(RECORDS.shape, 5), Descent(12)
+    slow, start = copy.deepcopy(network), torch.nn.utils.parameters_to_vector(network.parameters())
+    assert len(list(DpSgd(without_noise(3), descent, network, True, [4, 2, 3], {}).run())) == 3
+    velocities = [0] * len(list(slow.parameters()))
+    for _ in range(3):
+        mean = clipped_mean(slow, torch.tensor([4, 2, 3])[RECORDS.y], descent.bound)
+        velocities = [descent.momentum * velocity + slope for velocity, slope in zip(velocities, mean, strict=True)]
+        for weight, velocity in zip(slow.parameters(), velocities, strict=True):
+            weight.data -= descent.learning_rate * velocity
+    found, expected = (torch.nn.utils.parameters_to_vector(n.parameters()) for n in (network, slow))
+    assert (found - expected).norm() < 2e-3 * (expected - start).norm()
