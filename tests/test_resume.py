@@ -85,13 +85,13 @@ def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
     cli(*command, "--resume").refused("no unfinished run")
 
 
-# A course draws twice for the size, 2 × 18 times for replay, about 2 × 4 for DP-SGD and 2 × 8 for DP-MERF.
+# A course draws twice for the size, 2 × 15 times for replay, about 2 × 4 for DP-SGD and 2 × 8 for DP-MERF.
 @pytest.mark.parametrize(
     ("command", "kills"),
     [
         ("generate --method merf --samples 8", [5]),
         ("distill --prior generator --spc 1 --steps 4", [18]),
-        ("continual --tasks 2 --spc 1 --steps 3 --eval-arch mlp --baselines dpsgd,merf", [25, 16, 12]),
+        ("continual --tasks 2 --spc 1 --steps 3 --eval-arch mlp --baselines dpsgd,merf", [22, 14, 12]),
     ],
 )
 def test_kill_9_then_resume_the_other_methods(cli, brief, four, tmp_path, source, monkeypatch, command, kills):
@@ -108,7 +108,7 @@ def test_kill_9_then_resume_the_other_methods(cli, brief, four, tmp_path, source
     assert cli(*command, "--resume").status == 0
     assert cli("verify", out, "--json").json["epsilon"] == pytest.approx(2)
     [journal], draws = journals, (tmp_path / "draws").read_text().split() + source.draws
-    two_sums = [phase for phase in journal if phase.split("/")[-1] in ("start", "steps") and "dpsgd" not in phase]
+    two_sums = [phase for phase in journal if phase.endswith("start") or phase == "steps"]
     paid = sum(journal.charged(phase) * (2 if phase in two_sums else 1) for phase in journal)
     assert paid - len(kills) <= len(draws) <= paid
 
@@ -174,7 +174,15 @@ def stop_at_checkpoint(monkeypatch, number):
 
 @pytest.mark.parametrize(("checkpoint", "prior"), [(4, "pixels"), (10, "pixels"), (13, "pixels"), (13, "generator")])
 def test_without_noise_a_resumed_run_equals_an_unbroken_one(data, brief, tmp_path, monkeypatch, checkpoint, prior):
-    options = {"eps": float("inf"), "prior": prior, "spc": 20, "steps": 6, "batch_size": 600, "records": 600}
+    options = {
+        "eps": float("inf"),
+        "prior": prior,
+        "spc": 20,
+        "channels": 3,
+        "steps": 6,
+        "batch_size": 600,
+        "records": 600,
+    }
     unbroken = privateset.distill(data, **options)
     stop_at_checkpoint(monkeypatch, checkpoint)
     with pytest.raises(KeyboardInterrupt):

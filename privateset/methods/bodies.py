@@ -3,20 +3,17 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privateset.augment import paper_augmentation
 from privateset.errors import InputError
+from privateset.methods.pupils import ConvNetPupil
+from privateset.methods.recipes import Recipe
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.features import RandomConvNets, random_weights
 from privateset.privacy.isolation import each_record
 
 Features = Callable[[Tensor], Tensor]
-
-PUPIL_RATE = 0.02
-FIRST_UPDATES = 30
 
 
 def penultimate(network: nn.Module, x: Tensor, name: str) -> Tensor:
@@ -39,35 +36,19 @@ def penultimate(network: nn.Module, x: Tensor, name: str) -> Tensor:
     return calls[-1][0]
 
 
-class _Pupil:
-    """A random ConvNet that learns the samples as they change, as a user's network will."""
-
-    def __init__(self, convnets: RandomConvNets, x: Tensor, classes: int) -> None:
-        self._convnets = convnets
-        self.weights = [kernel.requires_grad_() for kernel in random_weights(x.shape[1], x.device)]
-        self._head = nn.Linear(convnets.plain(x[:1], self.weights).shape[1], classes).to(x.device)
-        self._optimiser = torch.optim.SGD([*self.weights, *self._head.parameters()], PUPIL_RATE, momentum=0.9)
-
-    def learn(self, x: Tensor, y: Tensor, updates: int) -> None:
-        for _ in range(updates):
-            self._optimiser.zero_grad()
-            features = self._convnets.plain(paper_augmentation(x.shape[1])(x), self.weights)
-            F.cross_entropy(self._head(features), y).backward()
-            self._optimiser.step()
-
-
 class Bodies:
     """Draws a fresh narrow network for each step, taking the architectures in turn.
 
-    With a `life`, a ConvNet serves that many steps and is trained on the samples meanwhile. It is not checkpointed.
+    If the recipe has a `life`, a ConvNet serves that many steps and is trained on the samples meanwhile.
     """
 
     def __init__(
-        self, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device, life: int = 0
+        self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
     ) -> None:
-        self._archs, self._shape, self._classes, self._device, self._life = archs, shape, classes, device, life
+        self._archs, self._shape, self._classes, self._device = archs, shape, classes, device
+        self._life, self._blur = recipe.life, recipe.blur
         self._convnets = RandomConvNets(shape, device)
-        self._pupil: _Pupil | None = None
+        self._pupil: ConvNetPupil | None = None
         self._generation = -1
         # How many records a query takes at once. ConvNets tile them further themselves.
         self.tile = self._convnets.tile * (32 if list(archs) == [CONVNET] else 2)
@@ -76,18 +57,21 @@ class Bodies:
         if CONVNET in self._archs:
             self._convnets.compile()
 
-    def _trained_weights(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
+    def _weights(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
+        if not self._life:
+            return random_weights(self._shape[0], self._device)
         if self._pupil is None or step // self._life != self._generation:
-            self._pupil, self._generation = _Pupil(self._convnets, x, self._classes), step // self._life
-            self._pupil.learn(x, y, FIRST_UPDATES)
-        self._pupil.learn(x, y, 1)
-        return [kernel.detach() for kernel in self._pupil.weights]
+            self._pupil, self._generation = ConvNetPupil(self._convnets, x, y, self._classes), step // self._life
+        self._pupil.learn(x, y)
+        return self._pupil.weights
 
     def __call__(self, step: int, x: Tensor, y: Tensor) -> Features:
         """This step's network. `x` and `y` are the normalised samples and their labels."""
         arch = self._archs[step % len(self._archs)]
         if arch == CONVNET:
-            weights = self._trained_weights(step, x, y) if self._life else random_weights(self._shape[0], self._device)
+            weights = self._weights(step, x, y)
+            if self._blur:
+                return lambda images: self._convnets.blurred(self._convnets.run(images, weights), self._blur)
             return lambda images: self._convnets.run(images, weights)
         network = arch.build(self._shape, self._classes, narrow=True).to(self._device).eval().requires_grad_(False)
         if arch.factory is None:

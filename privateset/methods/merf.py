@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.devices import seeded
+from privateset.devices import keep_freed_memory, seeded
 from privateset.errors import InputError
 from privateset.methods.kmeans import working_shape
 from privateset.methods.state import State
@@ -23,10 +23,12 @@ EMBEDDING = "embedding"
 BLOCKS = 8
 FREQUENCIES = 256
 # The kernel is exp(-d² / (2 × this)), where d² is the mean squared difference of two images' pixels.
-KERNEL_VARIANCE = 0.08
+KERNEL_VARIANCE = 0.04
 UPDATES = 1000
 BATCH_SIZE = 200
 LEARNING_RATE = 0.01
+# Codes are drawn this much narrower for the release than for fitting, as the outlying ones give malformed images.
+TRUNCATION = 0.7
 MAX_SAMPLES = 10**6
 MAX_PIXELS = 2**29
 
@@ -36,6 +38,7 @@ def settings() -> dict[str, float]:
     return {
         "frequencies": BLOCKS * FREQUENCIES,
         "kernel_variance": KERNEL_VARIANCE,
+        "truncation": TRUNCATION,
         "updates": UPDATES,
         "learning_rate": LEARNING_RATE,
     }
@@ -106,6 +109,7 @@ class Merf:
 
     def _fit(self, counts: Sequence[float], on_update: Callable[[], object]) -> Generator:
         data, classes = self._data, len(counts)
+        keep_freed_memory()
         blocks = [block for block in range(BLOCKS) if f"block {block}" in self._sums]
         if not blocks:
             raise InputError(
@@ -116,7 +120,7 @@ class Merf:
         target = sums / math.sqrt(len(blocks)) / sums.new_tensor(counts)[:, None]
         target /= target.norm(dim=1, keepdim=True).clamp(min=1)  # A mean of unit vectors is no longer than 1.
 
-        generator = Generator(working_shape(data.shape), classes).to(data.device)
+        generator = Generator(working_shape(data.shape), classes).to(data.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimiser = torch.optim.Adam(generator.parameters(), LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, UPDATES)
         each = max(4, min(BATCH_SIZE // classes, 32))
@@ -139,6 +143,10 @@ class Merf:
         with seeded(device, self._seed, "generator"):
             with torch.enable_grad():
                 generator = self._fit(counts, on_update)
+            codes = TRUNCATION * torch.randn(len(labels), CODE)
             with torch.no_grad():
-                drawn = [generator(torch.randn(len(y), CODE).to(device), y.to(device)).cpu() for y in labels.split(256)]
+                drawn = [
+                    generator(z.to(device), y.to(device)).cpu()
+                    for z, y in zip(codes.split(256), labels.split(256), strict=True)
+                ]
         return F.interpolate(torch.cat(drawn), shape[1:], mode="bilinear").clamp_(0, 1).contiguous()

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from privateset.choices import DISTANCES, PRESETS, PRIORS
@@ -19,6 +19,7 @@ MAX_STEPS = 10**6
 FEW_SAMPLES = 50
 # Under this `signal`, accuracy falls steeply.
 WEAK_SIGNAL = 100
+FAIR_SIGNAL, STRONG_SIGNAL = 1100, 3000
 
 START, STEPS = "start", "steps"
 
@@ -80,10 +81,13 @@ class Recipe:
     start_sample_rate: float = _only("fast", 1.0)
     augmented: int = _only("fast", 0)
     life: int = _only("fast", 0)
+    blur: float = _only("fast", 0.0)
     colour: float = _only("fast", 1.0)
     ridge: float = _only("fast", 0.1)
     temperature: float = _only("fast", 8.0)
     mean_weight: float = _only("fast", 40.0)
+    head_weight: float = _only("fast", 8.0)
+    mlp_weight: float = _only("fast", 0.0)
     class_weights: Sequence[float] = _only("fast", ())
     class_shares: Sequence[float] = _only("fast", ())
     # A network serves `outer` rounds of `batches` steps, and trains for `inner` epochs between them.
@@ -169,41 +173,59 @@ def _between(strength: float, weak: float, strong: float) -> float:
     return weak * (strong / weak) ** _clamp(math.log10(strength / 100) / 2, 0, 1)
 
 
-def _fast(request: Request, size: Size, shape: Shape, classes: int, eps: float, delta: float) -> Recipe:
-    strength, samples = signal(size, eps, delta, classes), classes * request.spc
-    few, grey = samples <= FEW_SAMPLES, shape[0] == 1
+def _first_draft(request: Request, size: Size, shape: Shape, classes: int, strength: float, one_task: bool) -> Recipe:
+    """All but the number of steps and their learning rate."""
+    grey, few = shape[0] == 1, classes * request.spc <= FEW_SAMPLES and not one_task
     weights, weighted = _balance(size, classes, firmly=few)
-    # With a strong signal, the time for augmented copies is better spent on more steps.
-    augmented = 0 if not grey or (strength > 3000 and not few) else min(2 * request.spc, 50 // classes)
-    batch = min(request.batch_size or max(256 if request.people else 512, 4 * classes), size.units)
-    # A step's work, in forward passes over 28 × 28 pixels. A sample also needs a backward pass.
-    # How many records a person has is private, so it is guessed.
-    images = batch * (4 if request.people else 1) + 2 * (samples + classes * augmented)
-    work = images * shape[1] * shape[2] / 784
-    steps = request.steps or round(_clamp(_between(strength, 300, 800 if few else 1300), 200, max(200, 1.5e6 / work)))
+    # Augmented copies pay for few samples or a weak signal. Otherwise their time is better spent on a larger batch,
+    # which needs less noise a record, or with a strong signal on the MLP.
+    copies = grey and not one_task and (few or strength <= FAIR_SIGNAL)
+    larger = FAIR_SIGNAL < strength <= STRONG_SIGNAL and not few
+    small = max(shape[1:]) <= 32 and classes <= 20
+    rich = grey and small and strength > STRONG_SIGNAL and not (few or one_task)
+    usual = 256 if request.people or one_task else (704 if grey else 1024) if larger else 512
+    batch = min(request.batch_size or max(usual, 4 * classes), size.units)
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
-    start_rate = 3000 / min(strength, _typical_class(size, classes))
+    start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
     return Recipe(
         "fast",
         request.spc,
-        steps,
-        batch / size.units,
-        batch,
-        # The samples travel about as far as the signal can guide them, in however many steps.
-        learning_rate=min(0.03, _between(strength, 2 if grey else 1.2, 6 if few else 18) / steps),
+        steps=0,
+        sample_rate=batch / size.units,
+        expected_batch_size=batch,
+        learning_rate=0.0,
         bound=0.5,
         prior=request.prior,
         start_rounds=6 if strength < 300 else 10,
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
-        augmented=augmented,
+        augmented=min(2 * request.spc, 50 // classes) if copies else 0,
         # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
         life=150 if few and grey and strength > 1000 else 0,
         colour=1.0 if grey else _between(strength, 0.3, 1),
-        ridge=0.3 if few else 0.1,
+        # A network that is trained with augmentation cares less about where a feature is than a random one.
+        blur=2.0 if rich else 0.0,
+        ridge=0.3 if few else 0.2 if rich else 0.1,
+        temperature=9.0 if rich else 8.0,
+        mean_weight=70.0 if rich else 40.0,
+        # A head would learn only what tells this task's classes apart.
+        head_weight=0.0 if one_task else 9.0 if rich else 8.0,
+        mlp_weight=2.8 if rich else 0.0,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],
     )
+
+
+def _fast(request: Request, size: Size, shape: Shape, classes: int, strength: float, one_task: bool) -> Recipe:
+    recipe = _first_draft(request, size, shape, classes, strength, one_task)
+    few, generator = classes * request.spc <= FEW_SAMPLES, request.prior == "generator"
+    # In forward passes over 28 × 28 pixels. How many records a person has is private, so it is guessed.
+    work = recipe.images_a_step(classes, 4 if request.people else 1) * shape[1] * shape[2] / 784
+    most = 300 if one_task else 500 if generator else 800 if few else 1200 if recipe.mlp_weight else 1300
+    steps = request.steps or round(_clamp(_between(strength, 300, most), 200, max(200, 1.5e6 / work)))
+    # The samples travel about as far as the signal can guide them, in however many steps.
+    travel = _between(strength, 2 if shape[0] == 1 else 1.2, 4 if one_task else 6 if few else 18)
+    return replace(recipe, steps=steps, learning_rate=min(0.03, travel / steps) / (15 if generator else 1))
 
 
 def choose_recipe(
@@ -215,7 +237,7 @@ def choose_recipe(
     """
     if request.preset == "paper":
         return _paper(request, size)
-    return _fast(request, size, shape, classes, eps, delta)
+    return _fast(request, size, shape, classes, signal(size, eps, delta, classes), one_task)
 
 
 def cautions(size: Size, classes: int, eps: float, delta: float) -> list[str]:

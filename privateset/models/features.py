@@ -110,3 +110,12 @@ class RandomConvNets:
         # The copy keeps the compiled graph from depending on the whole batch.
         tiles = (part.flatten().clone().view(part.shape).permute(0, 3, 1, 2) for part in bordered.split(self.tile))
         return torch.cat([self._features(tile, weights) for tile in tiles])[: len(x)]
+
+    def blurred(self, features: Tensor, weight: float) -> Tensor:
+        """Add to each cell of the features `weight` times the mean of the 3 × 3 around it."""
+        sides = (
+            (side + 2 * extra) // 8 for side, extra in zip(self._shape[1:], first_padding(self._shape), strict=True)
+        )
+        cells = features.view(len(features), *sides, WIDTHS[-1]).permute(0, 3, 1, 2)
+        around = F.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
+        return cells.add(around, alpha=weight).permute(0, 2, 3, 1).flatten(1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import privateset
-from privateset.methods import fast, kmeans, paper
+from privateset.methods import fast, kmeans, last_layer, paper
 from privateset.methods.matching import OBJECTIVES, Matching
 from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
 from privateset.models.architecture import Architecture
@@ -102,7 +102,7 @@ def test_the_samples_side_never_mixes_devices(preset):
 def test_the_ridge_head_is_least_squares(rows):
     z, targets = torch.randn(rows, 12).double(), torch.randn(rows, 3).double()
     expected = np.linalg.lstsq(np.vstack([z, 0.5 * np.eye(12)]), np.vstack([targets, np.zeros((12, 3))]))[0]
-    np.testing.assert_allclose(fast.ridge_head(z, targets, 0.25), expected, atol=1e-6)
+    np.testing.assert_allclose(last_layer.ridge_head(z, targets, 0.25), expected, atol=1e-6)
 
 
 def test_recomputing_activations_gives_the_same_gradient(monkeypatch):

@@ -52,3 +52,11 @@ def test_without_a_compiler_it_says_so_and_computes_the_same(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "Falling back to plain torch" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_blurring_adds_the_mean_of_each_cells_neighbours():
+    cells = torch.zeros(1, 2, 4, 64)
+    cells[0, 0, 1, 5] = 12
+    found = RandomConvNets((1, 13, 28), CPU).blurred(cells.flatten(1), 2).view_as(cells)
+    assert found[0, :, :, 5].tolist() == [[6, 16, 4, 0], [6, 4, 4, 0]]
+    assert found.count_nonzero() == 6

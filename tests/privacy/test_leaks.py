@@ -22,6 +22,7 @@ METHODS = {
     "fast by person": f"{DISTILL} --unit patient",
     "fast, declared": f"{DISTILL} --records 200 --classes 0,1,2,3",
     "fast, user's network": f"{DISTILL} --arch {EXAMPLE},mlp",
+    "fast, with the MLP": f"{DISTILL} --spc 13 --records 100000",
     "fast, generator": f"{DISTILL} --prior generator",
     "paper": f"{DISTILL} --preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
     "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",

@@ -107,7 +107,7 @@ def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, 
     privateset.continual(four, four, 1, **options)
     size, replay, descent, merf = (sum(e.count for b in stage.branches for e in b) for stage in journal.ledger())
     assert (size, replay, merf) == (2, 2 * (6 + 3), 2 * 8)
-    assert [source.draws.count(kind) for kind in ("laplace", "gaussian")] == [size, 2 * replay + descent + merf]
+    assert [source.draws.count(kind) for kind in ("laplace", "gaussian")] == [size, 2 * (2 * 6 + 3) + descent + merf]
     assert [stage.epsilon for stage in journal.stages] == pytest.approx([0.03, 0.97, 1, 1])
 
 

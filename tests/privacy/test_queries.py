@@ -10,7 +10,8 @@ from torch import nn
 
 from privateset.methods import kmeans, merf
 from privateset.methods.dpsgd import Descent, DpSgd
-from privateset.methods.fast import BIAS, LastLayerMatching, last_layer_query
+from privateset.methods.fast import LastLayerMatching
+from privateset.methods.last_layer import BIAS, Readout, last_layer_query
 from privateset.methods.paper import WholeGradientMatching
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import Architecture
@@ -47,8 +48,8 @@ class Branching(Tied):
         return super().forward(x + x.mean(0) if x.max() > 500 else x)
 
 
-def fast_query(arch):
-    return LastLayerMatching(FAST, [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+def fast_query(arch, **changes):
+    return LastLayerMatching(replace(FAST, **changes), [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
 
 
 def paper_query(arch, **changes):
@@ -64,6 +65,8 @@ QUERIES = {
     "histogram": lambda: histogram_query(3, 64),
     "k-means": lambda: kmeans.cluster_query(torch.rand(3, 2, *SHAPE), SHAPE, first=False),
     "fast": lambda: fast_query(Architecture("convnet")),
+    "fast, pupils": lambda: fast_query(Architecture("convnet"), life=5, mlp_weight=1, blur=2),
+    "fast, one task": lambda: fast_query(Architecture("convnet"), head_weight=0),
     "fast, lenet": lambda: fast_query(Architecture("lenet")),
     "fast, user's": lambda: fast_query(Architecture("tied", Tied)),
     "fast, branching": lambda: fast_query(Architecture("branching", Branching)),
@@ -168,21 +171,27 @@ def test_opacus_gives_the_true_gradients_of_every_classifier(name, monkeypatch):
 
 @by_record_and_person
 def test_last_layer_sums_equal_autograd_on_one_record_at_a_time(owner, tile):
-    records, body = random_records(12, owner), nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).requires_grad_(False)
-    head, means, people = 0.3 * torch.randn(11, 3), 0.1 * torch.randn(3, 10), owners(records)
-    gradients, residuals = [], []
-    for x, y, person in zip(records.x, records.y, people, strict=True):
-        weight = FAST.class_weights[y] / math.sqrt(people.count(person))
-        layer = (FAST.temperature * head).requires_grad_()
-        logits = torch.cat([body(x[None])[0], torch.tensor([BIAS])]) @ layer + torch.tensor(FAST.class_shares).log()
-        [gradient] = torch.autograd.grad(F.cross_entropy(logits, y), layer)
-        gradients.append(weight * gradient.T * min(1, FAST.bound / gradient.norm()))
+    records, means = random_records(12, owner), 0.1 * torch.randn(3, 10)
+    people = owners(records)
+    weights = [FAST.class_weights[y] / math.sqrt(people.count(p)) for y, p in zip(records.y, people, strict=True)]
+    bodies = [nn.Sequential(nn.Flatten(), nn.Linear(64, width)).requires_grad_(False) for width in (10, 7)]
+    readouts = [Readout(body, None, 0.3 * torch.randn(body[1].out_features + 1, 3)) for body in bodies]
+    gaps, *heads = noiseless(records, last_layer_query(readouts, means, FAST, tile))
+
+    residuals = []
+    for x, y, weight in zip(records.x, records.y, weights, strict=True):
         centres = means.clone().requires_grad_()
-        [pull] = torch.autograd.grad(-(body(x[None])[0] - centres[y]).square().sum() / 2, centres)
+        [pull] = torch.autograd.grad(-(bodies[0](x[None])[0] - centres[y]).square().sum() / 2, centres)
         residuals.append(weight * pull * min(1, 1 / pull.norm()))
-    fast = noiseless(records, last_layer_query(body, head, means, FAST, tile))
-    assert_close(fast[0], slow_sum(gradients, people, FAST.bound))
-    assert_close(fast[1], slow_sum(residuals, people, 1.0))
+    assert_close(gaps, slow_sum(residuals, people, 1.0))
+    for readout, fast in zip(readouts, heads, strict=True):
+        gradients = []
+        for x, y, weight in zip(records.x, records.y, weights, strict=True):
+            layer, z = (FAST.temperature * readout.head).requires_grad_(), readout.features(x[None])[0]
+            logits = torch.cat([z, torch.tensor([BIAS])]) @ layer + torch.tensor(FAST.class_shares).log()
+            [gradient] = torch.autograd.grad(F.cross_entropy(logits, y), layer)
+            gradients.append(weight * gradient.T * min(1, FAST.bound / gradient.norm()))
+        assert_close(fast, slow_sum(gradients, people, FAST.bound))
 
 
 @by_record_and_person

@@ -1,0 +1,51 @@
+"""Networks that learn the samples as those change, as a user's network will. They are not checkpointed."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from privateset.augment import paper_augmentation
+from privateset.models.classifiers import Shape, mlp
+from privateset.models.features import RandomConvNets, random_weights
+
+FIRST_UPDATES = 30
+MOMENTUM = 0.9
+CONVNET_RATE, MLP_RATE = 0.02, 0.05
+
+
+def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -> None:
+    optimiser.zero_grad()
+    F.cross_entropy(logits, labels).backward()
+    optimiser.step()
+
+
+class ConvNetPupil:
+    """A random narrow ConvNet, first trained a little on the normalised samples `x`."""
+
+    def __init__(self, convnets: RandomConvNets, x: Tensor, y: Tensor, classes: int) -> None:
+        self._convnets = convnets
+        self._weights = [kernel.requires_grad_() for kernel in random_weights(x.shape[1], x.device)]
+        self._head = nn.Linear(convnets.plain(x[:1], self._weights).shape[1], classes).to(x.device)
+        self._optimiser = torch.optim.SGD([*self._weights, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
+        for _ in range(FIRST_UPDATES):
+            self.learn(x, y)
+
+    def learn(self, x: Tensor, y: Tensor) -> None:
+        features = self._convnets.plain(paper_augmentation(x.shape[1])(x), self._weights)
+        _descend(self._optimiser, self._head(features), y)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [kernel.detach() for kernel in self._weights]
+
+
+class MlpPupil:
+    def __init__(self, shape: Shape, classes: int, device: torch.device) -> None:
+        self._layers = nn.Sequential(*mlp(shape, classes).children()).to(device)
+        self._optimiser = torch.optim.SGD(self._layers.parameters(), MLP_RATE, MOMENTUM)
+
+    def learn(self, x: Tensor, y: Tensor) -> None:
+        _descend(self._optimiser, self._layers(x), y)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self._layers[:-1](x)
