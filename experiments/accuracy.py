@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/results.md. Each run is a new release, and is appended to results/accuracy.jsonl."""
+"""Accuracy on a benchmark, or on a small part of it as PNG files. Each run is appended to results/accuracy.jsonl."""
 
 import argparse
 import json

@@ -1,0 +1,31 @@
+"""Five tasks of two classes at ε = 10, with both baselines: `python experiments/continual.py`."""
+
+from privateset.choices import LEARNERS
+
+from harness.command import main
+from harness.plots import panels
+from harness.tables import GREY, NAMES, Cell, Release, Table
+
+TASKS = (1, 2, 3, 4, 5)
+LINES = {
+    NAMES[data]: {
+        name: [
+            (task, Cell(Release("continual", data, 10, (("baselines", "dpsgd,merf"),)), learner=key, task=task - 1))
+            for task in TASKS
+        ]
+        for key, name in LEARNERS.items()
+    }
+    for data in GREY
+}
+
+TABLES = [
+    Table(
+        "continual",
+        ["", "After task", *map(str, TASKS)],
+        [[data, name, *(cell for _, cell in line)] for data, lines in LINES.items() for name, line in lines.items()],
+        plot=panels(LINES, "After task", "Mean accuracy over the tasks so far (%)"),
+    )
+]
+
+if __name__ == "__main__":
+    main(TABLES)

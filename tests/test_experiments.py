@@ -1,0 +1,75 @@
+import json
+
+import numpy as np
+import pytest
+import reproduce
+from PIL import Image
+
+import privateset
+from tests.test_resume import stop_at_checkpoint
+
+from harness import command
+from harness.measure import read_results
+from harness.plots import panels
+from harness.tables import Cell, Release, Table, distilled
+
+CELL = Cell(distilled("mnist", 3, spc=1, steps=2), arch="mlp", releases=2)
+COURSE = Release("continual", "mnist", 3, (("spc", 1), ("steps", 2), ("tasks", 2)))
+TABLE = Table(
+    "small",
+    ["", "Ours", "Theirs"],
+    [
+        ["one", CELL, 81.4],
+        ["large", Cell(distilled("mnist"), heavy=True), None],
+        ["course", Cell(COURSE, learner="replay")],
+    ],
+    plot=panels({"Title": {"Ours": [(1, CELL)], "Theirs": [(1, 81.4)]}}, "x", "y"),
+)
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stopped:
+        command.main([TABLE], list(map(str, arguments)))
+    return stopped.value.code
+
+
+def test_the_docs_show_what_the_results_hold():
+    page = command.PAGE.read_text(encoding="utf-8")
+    assert command.rendered(page, reproduce.TABLES, read_results(command.RESULTS)) == page
+    assert command.rendered(page, reproduce.TABLES, {}) != page
+
+
+def test_a_figure_names_its_protocol_and_a_missing_one_says_so():
+    results = {CELL.key: [{"accuracy": 90.0}, {"accuracy": 91.0}]}
+    assert TABLE.markdown(results).splitlines()[2:4] == [
+        "| one | **90.5** (90.0, 91.0) `quick` | 81.4 |",
+        "| large | not run | |",
+    ]
+    assert "| **95.0** (95.0) `paper` |" in TABLE.markdown(results | {CELL.in_full().key: [{"accuracy": 95.0}]})
+
+
+def test_a_stopped_table_goes_on_and_measures_nothing_twice(brief, four, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "results.json"
+    flags = ["--results", path, "--data", f"mnist={four}"]
+    assert run(*flags, "--only", "mlp quick 0") == 0
+    [first] = json.loads(path.read_text())[CELL.key]
+    [release] = tmp_path.glob("results.runs/distill*")
+    [score] = privateset.evaluate(release, four, arch="mlp")
+    assert first["accuracy"] == np.round(score.accuracy, 2)
+
+    with monkeypatch.context() as patch:
+        stop_at_checkpoint(patch, 3)
+        assert run(*flags) == 130
+    assert list(tmp_path.glob("results.runs/*.unfinished"))
+    assert run(*flags) == 0
+    results = json.loads(path.read_text())
+    assert (results[CELL.key][0], [len(rows) for rows in results.values()]) == (first, [1, 2])
+    assert not list(tmp_path.glob("results.runs/*.unfinished"))
+    assert "| large | not run |" in capsys.readouterr().out
+    assert Image.open(tmp_path / "small.png").width > 300
+
+
+@pytest.mark.parametrize("flags", ["large", "--data svhn=here", "--data mnist", "--only ("])
+def test_bad_flags_are_refused(tmp_path, flags):
+    assert run("--results", tmp_path / "results.json", *flags.split()) == 2
+    assert list(tmp_path.iterdir()) == []
