@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import privateset
 from privateset.incremental.tasks import mean_over_tasks, split
 from privateset.privacy import accounting, door
 from privateset.privacy.ledger import Event
-from tests.support import ROOT, SeededSource, stripes
+from tests.support import FIXTURES, ROOT, SeededSource, stripes
 from tests.test_resume import stop_at_checkpoint
 
 QUICK = ["--tasks", 2, "--spc", 2, "--steps", 3, "--batch-size", 32, "--eval-arch", "mlp"]
@@ -139,3 +140,28 @@ def test_the_paper_preset_a_generator_and_a_users_learner_work_together(four):
     options = {"preset": "paper", "prior": "generator", "arch": "mlp", "eval_arch": ROOT / "models" / "small_cnn.py"}
     course = privateset.continual(four, four, 5, tasks=2, spc=1, steps=2, batch_size=8, baselines="dpsgd", **options)
     assert (len(course.baselines["dpsgd"]), course.coreset.x.shape, course.plot) == (2, (4, 1, 8, 8), None)
+
+
+def test_a_stopped_course_of_format_1_resumes_with_its_samples(four, tmp_path, monkeypatch):
+    """It was stopped after two blocks of DP-MERF's first task, with replay and DP-SGD done."""
+    folder, source = shutil.copytree(FIXTURES / "course-1.unfinished", tmp_path / "out.unfinished"), SeededSource()
+    monkeypatch.setattr(door, "Source", lambda: source)
+    planned, saved = (
+        json.loads((folder / "journal.json").read_text())["stages"],
+        dict(np.load(folder / "checkpoint.npz")),
+    )
+    options = {"tasks": 2, "spc": 2, "steps": 3, "eval_arch": "convnet-2", "baselines": "dpsgd,merf"}
+    course = privateset.continual(four, four, 2, out=tmp_path / "out", resume=True, **options)
+    assert (stages(tmp_path / "out"), source.draws) == (planned[:2], ["gaussian"] * (6 + 8))
+    assert np.array_equal(course.coreset.x, np.concatenate([saved[f"replay/{task}/prior/values"] for task in (0, 1)]))
+
+
+@pytest.mark.parametrize("unit", [None, "patient"])
+def test_a_declared_task_with_no_record_is_noised_like_any_other(four, tmp_path, unit):
+    x, y = stripes(60, shape=(8, 8), classes=2)
+    np.savez(tmp_path / "half.npz", x=x, y=y, patient=np.arange(60) // 2)
+    options = {"tasks": 2, "spc": 1, "steps": 2, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
+    coreset = privateset.continual(tmp_path / "half.npz", four, 2, classes=[0, 1, 2, 3], **options).coreset
+    assert coreset.x.isfinite().all()
+    assert coreset.x[2:].std() > 0
+    assert coreset._statement.faults() == []

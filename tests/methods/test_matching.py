@@ -38,9 +38,10 @@ def test_matching_improves_on_its_start_for_real_digits(digits):
     assert 65 < before < after - 2
 
 
-def test_the_paper_preset_learns_from_noise():
+@pytest.mark.parametrize(("preset", "prior"), [("paper", "pixels"), ("paper", "generator"), ("fast", "generator")])
+def test_each_sample_comes_to_look_like_its_class(preset, prior):
     x, y = stripes(3000, shape=(8, 8))
-    coreset = privateset.distill((x, y), 10, spc=1, steps=150, batch_size=32, preset="paper", arch="mlp")
+    coreset = privateset.distill((x, y), 10, spc=1, steps=150, batch_size=32, preset=preset, prior=prior, arch="mlp")
     for label, sample in enumerate(coreset.x):
         assert np.corrcoef(sample.flatten(), x[y == label].mean(0).flatten())[0, 1] > 0.6
 
@@ -139,6 +140,21 @@ def test_the_paper_preset_has_the_published_settings(spc, outer, inner):
     recipe = choose_recipe(Request("paper", spc), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
     assert (recipe.outer, recipe.inner, recipe.steps) == (outer, inner, 1000 * outer * 10)
     assert (recipe.sample_rate, recipe.bound, recipe.learning_rate) == (256 / 60_000, 0.1, 0.1)
+
+
+def test_the_paper_presets_generator_has_the_published_settings():
+    recipe = choose_recipe(Request("paper", prior="generator"), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
+    assert (recipe.outer, recipe.inner, recipe.steps, recipe.learning_rate) == (2, 10, 20_000, 0.01)
+
+
+def test_a_strong_signal_adds_the_mlps_sum_to_every_second_event_at_no_further_cost():
+    recipe = choose_recipe(Request(), Size(60_000), (1, 8, 8), 10, 10, 1e-5)
+    objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], (1, 8, 8), 10, CPU)
+    samples = torch.rand(100, 1, 8, 8, requires_grad=True)
+    (odd, _), (even, loss) = (objective.pose(samples, step) for step in (1, 2))
+    assert [(len(query.parts), sum(part.share for part in query.parts)) for query in (odd, even)] == [(2, 1), (3, 1)]
+    sums = [torch.randn(part.shape) * (index == 2) for index, part in enumerate(even.parts)]
+    assert torch.autograd.grad(loss(sums), samples)[0].flatten(1).norm(dim=1).min() > 0
 
 
 def test_the_paper_preset_restarts_and_trains_on_schedule(monkeypatch):
