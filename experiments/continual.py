@@ -23,7 +23,7 @@ TABLES = [
         "continual",
         ["", "After task", *map(str, TASKS)],
         [[data, name, *(cell for _, cell in line)] for data, lines in LINES.items() for name, line in lines.items()],
-        plot=panels(LINES, "After task", "Mean accuracy over the tasks so far (%)"),
+        plot=panels(LINES, "After task", "Mean accuracy (%)"),
     )
 ]
 

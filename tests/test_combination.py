@@ -64,7 +64,9 @@ def test_one_release_without_privacy_takes_the_guarantee_away(disjoint, tmp_path
 
 def test_a_task_added_later_is_learnt_with_the_earlier_ones():
     (x, y), test = stripes(2000, classes=4), stripes(200, 1, classes=4)
-    tasks = [privateset.distill((x[rows], y[rows]), 8, spc=2, steps=3) for rows in (y < 2, y >= 2)]
+    early, late = ((x[rows], y[rows]) for rows in (y < 2, y >= 2))
+    added = privateset.continual(late, late, 8, tasks=1, spc=2, steps=3, eval_arch="mlp").coreset
+    tasks = [privateset.distill(early, 8, spc=2, steps=3), added]
     [score] = privateset.evaluate(privateset.combine(tasks, disjoint=True), test, arch="mlp", augment="none")
     assert min(score.per_class.values()) > 90
 
