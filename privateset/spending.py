@@ -18,7 +18,7 @@ from privateset.devices import choose_device
 from privateset.errors import InputError, StoppedError, check_whole, reason
 from privateset.files import StrPath, resolve
 from privateset.methods.recipes import cautions
-from privateset.methods.state import Method, State
+from privateset.methods.state import Method, State, prefixed, under
 from privateset.privacy.account import Account
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Ledger, epsilon_to_json
@@ -175,7 +175,7 @@ class Run:
         return size
 
     def saved(self, prefix: str) -> State:
-        return {name.removeprefix(prefix): value for name, value in self.state.items() if name.startswith(prefix)}
+        return under(prefix, self.state)
 
     def drive(self, method: Method, door: PrivateData, titles: Mapping[str, str], prefix: str = "") -> None:
         """Take a method to its end, with a bar for each phase. Its checkpoint's names get `prefix`."""
@@ -183,7 +183,7 @@ class Run:
             for phase in method.run():
                 if self.job.folder and not door.prepaid(phase):
                     self.state = {name: value for name, value in self.state.items() if not name.startswith(prefix)}
-                    self.state |= {prefix + name: value.detach().clone() for name, value in method.state().items()}
+                    self.state |= prefixed(prefix, {name: v.detach().clone() for name, v in method.state().items()})
                     self.job.folder.save(self.state)
                 progress.update(phase)
 

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 import privateset
 from privateset.files import write_json
+from privateset.release import UNFINISHED
 
 from harness.tables import Cell, Release
 
@@ -34,7 +35,7 @@ class Bench:
         return FileLock(self.runs / "locks" / f"{name}.lock")
 
     def _call(self, release: Release, out: Path, seed: int, **more: Any) -> Any:
-        resume = (out.with_name(f"{out.name}.unfinished") / "journal.json").exists()
+        resume = (out.with_name(f"{out.name}{UNFINISHED}") / "journal.json").exists()
         options = dict(release.options) | more | {"out": out, "resume": resume, "seed": seed, "device": self.device}
         return getattr(privateset, release.call)(self._data(release), eps=release.eps, **options)
 

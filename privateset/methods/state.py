@@ -20,23 +20,23 @@ class Method(Protocol):
 
 
 def under(prefix: str, state: State) -> dict[str, Tensor]:
-    return {name.removeprefix(f"{prefix}/"): value for name, value in state.items() if name.startswith(f"{prefix}/")}
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
 
 def prefixed(prefix: str, state: State) -> dict[str, Tensor]:
-    return {f"{prefix}/{name}": value for name, value in state.items()}
+    return {prefix + name: value for name, value in state.items()}
 
 
 def snapshot(name: str, module: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = prefixed(name, module.state_dict())
+    state = prefixed(f"{name}/", module.state_dict())
     for index, moments in optimiser.state_dict()["state"].items():
-        state |= prefixed(f"optimiser/{index}", moments)
+        state |= prefixed(f"optimiser/{index}/", moments)
     return state
 
 
 def restore(name: str, module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
     """Undo `snapshot`, if `state` holds one."""
-    if saved := under(name, state):
+    if saved := under(f"{name}/", state):
         module.load_state_dict(saved)
-        moments = {index: under(f"optimiser/{index}", state) for index, _ in enumerate(module.parameters())}
+        moments = {index: under(f"optimiser/{index}/", state) for index, _ in enumerate(module.parameters())}
         optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
