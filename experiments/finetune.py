@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from harness.command import main
-from harness.tables import Entry, Release, Table, figure
+from harness.tables import Entry, Release, Table, figure, published
 
 BUDGETS, RECORDS = (2, 8, 10, math.inf), (100, 500, 1000)
 
@@ -13,15 +13,11 @@ def tuned(eps: float, records: int, **options: Any) -> Release:
     return Release("generate", "imdb", eps, (("method", "finetune"), ("first", records), *options.items()))
 
 
-def descent(eps: float, records: int) -> Release:
-    return Release("descent", "imdb", eps, (("first", records),))
-
-
 GRID: list[list[Entry]] = []
 for records in RECORDS:
     texts = (figure(tuned(eps, records), "accuracy", heavy=(eps, records) != (8, 1000)) for eps in BUDGETS)
-    direct = (figure(descent(eps, records), "accuracy", heavy=(eps, records) != (8, 1000)) for eps in BUDGETS)
-    GRID += [[f"{records:,}", "Probe on 200 synthetic texts", *texts], [None, "DP-SGD probe on the records", *direct]]
+    direct = (published(Release("publish", "imdb", eps, (("first", records),))) for eps in BUDGETS)
+    GRID += [[f"{records:,}", "Probe on 200 synthetic texts", *texts], [None, "`publish`, on the records", *direct]]
 
 VARIANTS = {
     "Default: λ = 0.2": tuned(8, 1000),

@@ -1,5 +1,9 @@
 """Every table of docs/results.md. `scripts/reproduce` runs this."""
 
+import audits
+import publishing
+import schedules
+
 import architectures
 import continual
 import evolution
@@ -11,6 +15,7 @@ from harness.command import main
 
 TABLES = [*utility.TABLES, *architectures.TABLES, *prior.TABLES, *continual.TABLES]
 TABLES += [*text_coresets.TABLES, *finetune.TABLES, *evolution.TABLES]
+TABLES += [*publishing.TABLES, *schedules.TABLES, *audits.TABLES]
 
 if __name__ == "__main__":
     main(TABLES)

@@ -3,7 +3,7 @@
 import math
 
 from harness.command import main
-from harness.tables import NAMES, Entry, Release, Table, distilled, figure
+from harness.tables import NAMES, Entry, Release, Table, distilled, figure, published
 
 PAPER_STEPS = 7000
 
@@ -14,7 +14,7 @@ def row(data: str, eps: float, spc: int, releases: int) -> list[Entry]:
         f"{NAMES[data]}, {spc} a class, ε = {eps:g}",
         *(figure(ours, name, releases=releases) for name in ("embeddings accuracy", "accuracy", "names accuracy")),
         figure(Release("real", data, math.inf, (("spc", spc),)), "accuracy"),
-        figure(Release("descent", data, eps), "accuracy"),
+        published(Release("publish", data, eps)),
         figure(Release("real", data, math.inf), "accuracy"),
     ]
 
@@ -23,7 +23,7 @@ PAPER = distilled("sst2", 8, preset="paper", steps=PAPER_STEPS)
 TABLES = [
     Table(
         "text_coresets: fast",
-        ["", "Embeddings", "Decoded text", "Class names", "As many real records", "DP-SGD probe", "All real data"],
+        ["", "Embeddings", "Decoded text", "Class names", "As many real records", "`publish`", "All real data"],
         [row("sst2", 8, 10, 3), row("sst2", 1, 10, 3), row("banking77", 8, 1, 2), row("banking77", 8, 5, 1)],
     ),
     Table(

@@ -4,7 +4,7 @@ from harness.command import main
 from harness.plots import Lines, panels
 from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 
-EPSILONS = (1, 2, 4, 10)
+EPSILONS, IMAGES = (1, 2, 4, 10), (*GREY, "cifar10")
 # Chen, Kerkouche and Fritz (2022), for ε = 1 and 10.
 PUBLISHED = {
     "mnist": {"Paper, 20 a class": (80.9, 95.6), "Paper's DP-MERF": (72.7, 85.7)},
@@ -17,11 +17,11 @@ def headline() -> Table:
     rows: list[list[Entry]] = [
         ["Ours, ε = 10", *(Cell(distilled(data), "paper", releases=3) for data in GREY), None],
         ["Paper, ε = 10", 94.9, 75.6, None],
-        ["Ours, ε = 1", *(Cell(distilled(data, 1), "dsa", releases=3) for data in NAMES)],
+        ["Ours, ε = 1", *(Cell(distilled(data, 1), "dsa", releases=3) for data in IMAGES)],
         ["NDPDC, ε = 1", 93.1, 77.7, 39.4],
         ["Dosser, ε = 1, with auxiliary images", 95.3, 81.6, 44.2],
     ]
-    return Table("utility: headline", ["", *NAMES.values()], rows)
+    return Table("utility: headline", ["", *map(NAMES.__getitem__, IMAGES)], rows)
 
 
 def by_epsilon() -> Table:

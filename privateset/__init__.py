@@ -12,25 +12,33 @@ from privateset.version import VERSION as __version__
 if TYPE_CHECKING:
     from privateset.combination import combine
     from privateset.coreset import Coreset, load
+    from privateset.counting import count, histogram
     from privateset.distillation import distill
     from privateset.evaluation import evaluate
     from privateset.generation import generate
     from privateset.incremental.course import Course, continual
+    from privateset.publishing.job import publish
+    from privateset.publishing.model import Model, load_model
     from privateset.scoring import Score
 
 __all__ = [
     "Coreset",
     "Course",
     "InputError",
+    "Model",
     "Score",
     "StoppedError",
     "__version__",
     "combine",
     "continual",
+    "count",
     "distill",
     "evaluate",
     "generate",
+    "histogram",
     "load",
+    "load_model",
+    "publish",
 ]
 
 # Imported on first use, so that `--help` and `budget` do not wait for torch.
@@ -42,6 +50,11 @@ _HOMES = {
     "Course": "incremental.course",
     "continual": "incremental.course",
     "combine": "combination",
+    "publish": "publishing.job",
+    "Model": "publishing.model",
+    "load_model": "publishing.model",
+    "count": "counting",
+    "histogram": "counting",
     "Score": "scoring",
     "evaluate": "evaluation",
 }

@@ -60,7 +60,7 @@ class RunFolder:
         try:
             check_destination(self.out, self._overwrite or bool(journal.facts.get("writing")))
         except InputError as error:
-            raise StoppedError(f"{error} The samples are kept: clear that path, then add --resume.") from None
+            raise StoppedError(f"{error} The work is kept: clear that path, then add --resume.") from None
 
     @contextmanager
     def open(self, settings: Mapping[str, Any], room: int) -> Iterator[Journal]:
@@ -120,8 +120,8 @@ class RunFolder:
                 state = {name: torch.from_numpy(arrays[name]) for name in arrays.files if name != "format"}
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise InputError(
-                f"{self._checkpoint} is damaged: {reason(error)}. Delete that one file, and --resume will start the "
-                "samples afresh with the steps that are left."
+                f"{self._checkpoint} is damaged: {reason(error)}. Delete that one file, and --resume will start "
+                "afresh with the steps that are left."
             ) from None
         if newer:
             raise InputError(f"{self._checkpoint} has a newer format than this privateset reads. Upgrade privateset.")

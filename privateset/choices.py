@@ -17,3 +17,7 @@ LEARNERS = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF repl
 PROTOCOLS = ("quick", "paper", "dsa")
 TEXT_ARCHS = ("probe", "textcnn", "transformer")
 EXPORTS = ("images", "csv", "idx", "pt")
+SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
+BATCHINGS = ("poisson", "shuffle")
+MOST_EPOCHS = 1000
+AUDITED = ("distill", "publish", "finetune", "evolve", "merf")

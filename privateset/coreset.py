@@ -1,6 +1,5 @@
 """A coreset with its privacy statement, and its form as a release folder."""
 
-import json
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -14,15 +13,15 @@ from torch.utils.data import Dataset
 
 from privateset import readme, release
 from privateset.errors import InputError, reason
-from privateset.files import StrPath, resolve, staged, to_json, writing
+from privateset.files import StrPath
 from privateset.labelling import Labelling, folded
-from privateset.privacy.statement import NOT_PRIVATE, Statement
+from privateset.privacy.statement import Statement
 from privateset.spreadsheets import as_cell, write_rows
 
-SAMPLES, TABLE, RECIPE = "coreset.npz", "coreset.csv", "recipe.json"
+SAMPLES, TABLE = "coreset.npz", "coreset.csv"
 
 
-class Coreset(Dataset[tuple[Any, int]]):
+class Coreset(release.Released, Dataset[tuple[Any, int]]):
     """Synthetic samples, as a torch Dataset of (sample, label). The package's functions make one.
 
     Attributes:
@@ -43,23 +42,9 @@ class Coreset(Dataset[tuple[Any, int]]):
         recipe: Mapping[str, Any],
         texts: Sequence[str] | None = None,
     ) -> None:
-        self.x, self.y, self.classes, self.recipe = x, y, list(classes), dict(recipe)
+        super().__init__(statement, recipe)
+        self.x, self.y, self.classes = x, y, list(classes)
         self.texts = None if texts is None else list(texts)
-        self._statement = statement
-
-    @property
-    def epsilon(self) -> float:
-        """The guarantee's ε; infinite for the non-private control."""
-        return self._statement.epsilon
-
-    @property
-    def delta(self) -> float:
-        return self._statement.delta
-
-    @property
-    def guarantee(self) -> str:
-        """The guarantee in plain words."""
-        return "\n\n".join(self._statement.in_words())
 
     def __len__(self) -> int:
         return len(self.y)
@@ -70,13 +55,20 @@ class Coreset(Dataset[tuple[Any, int]]):
     def __repr__(self) -> str:
         return f"<Coreset of {len(self)} samples in {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
-    def save(self, out: StrPath, *, overwrite: bool = False) -> None:
-        """Write the release folder `out`. It appears complete or not at all."""
-        folder = resolve(out)
-        release.check_destination(folder, overwrite)
-        release.check_outside_releases(folder, "--out")
-        with writing(folder):
-            write_release(self, folder)
+    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
+        text = self.texts is not None
+        samples: dict[str, Any] = {"embeddings" if text else "x": self.x.numpy()} if self.x.numel() else {}
+        if text:
+            samples["texts"] = self.texts
+            write_table(self, folder / TABLE)
+        else:
+            from privateset.pictures import draw_preview  # Slow to import, and loading a release does not need it.
+
+            title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+            draw_preview(self.x, self.y, self.classes, title, folder / "preview.png")
+        np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
+        instructions = readme.instructions(text, self.recipe.get("settings", {}).get("preset"))
+        (folder / "README.md").write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
 
 
 def describe(coreset: Coreset) -> str:
@@ -90,9 +82,9 @@ def describe(coreset: Coreset) -> str:
     return readme.opening(f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee)
 
 
-def labelling_of(coreset: Coreset) -> Labelling:
+def labelling_of(released: release.Released) -> Labelling:
     """Of a release of text."""
-    return Labelling(coreset.recipe["labels"])
+    return Labelling(released.recipe["labels"])
 
 
 def write_table(coreset: Coreset, path: Path) -> None:
@@ -106,40 +98,15 @@ def write_table(coreset: Coreset, path: Path) -> None:
     write_rows(path, (list(map(as_cell, row)) for row in (header, *rows)))
 
 
-def write_release(coreset: Coreset, out: Path, scratch: Path | None = None) -> None:
-    """Write the folder, replacing whatever is at `out`."""
-    statement, text = coreset._statement, coreset.texts is not None
-    warning: dict[str, Any] = {} if statement.private else {"warning": NOT_PRIVATE}
-    samples: dict[str, Any] = {"embeddings" if text else "x": coreset.x.numpy()} if coreset.x.numel() else {}
-    with staged(out, scratch) as folder:
-        folder.mkdir()
-        if text:
-            samples["texts"] = coreset.texts
-            write_table(coreset, folder / TABLE)
-        else:
-            from privateset.pictures import draw_preview  # Slow to import, and loading a release does not need it.
-
-            title = (
-                f"ε = {statement.epsilon:g}, δ = {statement.delta:g}"
-                if statement.private
-                else "NOT PRIVATE (--eps inf)"
-            )
-            draw_preview(coreset.x, coreset.y, coreset.classes, title, folder / "preview.png")
-        np.savez(folder / SAMPLES, **samples, y=coreset.y.numpy(), classes=coreset.classes, **warning)
-        (folder / RECIPE).write_text(to_json(warning | coreset.recipe), encoding="utf-8")
-        instructions = readme.instructions(text, coreset.recipe.get("settings", {}).get("preset"))
-        (folder / "README.md").write_text(f"{describe(coreset)}\n{instructions}", encoding="utf-8")
-        release.seal(folder, statement)
-
-
 def load(path: StrPath) -> Coreset:
     """Read a release folder, checking the hashes of the files that are read."""
     manifest = release.Manifest.read(path)
-    for name in (SAMPLES, RECIPE):
-        if fault := manifest.fault(name):
-            raise InputError(f"In the release {path}, {fault} {release.GET_ANOTHER}")
+    if release.WEIGHTS in manifest.files:
+        raise InputError(
+            f"{path} holds a model and no samples. Its README.md shows how to load it, as privateset.load_model does."
+        )
     try:
-        recipe = dict(json.loads((manifest.folder / RECIPE).read_text(encoding="utf-8")))
+        recipe = manifest.checked_recipe(SAMPLES)
         with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
             y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
             texts = [str(text) for text in arrays["texts"]] if "texts" in arrays else None
@@ -152,6 +119,8 @@ def load(path: StrPath) -> Coreset:
             sound = x.ndim == 3 and len(texts) == len(x) and list(Labelling(recipe["labels"]).classes) == classes
         if not sound or y.shape != x.shape[:1] or not len(y) or y.min() < 0 or y.max() >= len(classes):
             raise ValueError("its samples, labels and classes do not fit together")
+    except InputError:
+        raise
     except (
         OSError,
         EOFError,

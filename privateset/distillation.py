@@ -141,6 +141,18 @@ def distill(
         progress=progress,
     )
     request = Request(preset, spc, steps, batch_size, prior, distance, shared_augment, records, seed, job.people)
+    return distill_job(job, data, request, arch, model, tokens, max_tokens)
+
+
+def distill_job(
+    job: Job,
+    data: Data,
+    request: Request,
+    arch: Arch,
+    model: StrPath | None = None,
+    tokens: int | None = None,
+    max_tokens: int | None = None,
+) -> Coreset:
     archs, held = architectures(arch), read_any(data, job.options)
     if isinstance(held, Texts):
         return distill_text(

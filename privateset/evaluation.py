@@ -12,15 +12,17 @@ from privateset.augment import parse_operations
 from privateset.coreset import Coreset, labelling_of, load
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import Columns, ReadOptions, refuse_text_flags
-from privateset.datasets.reading import Data, read
+from privateset.datasets.reading import Data, read_like
 from privateset.devices import choose_device, seeded
 from privateset.errors import InputError, check_whole
-from privateset.files import StrPath, check_writable, resolve, staged, writing
+from privateset.files import StrPath, staged, writing
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.privacy.ledger import is_number
 from privateset.privacy.records import Records
 from privateset.progress import bar
-from privateset.release import check_outside_releases
+from privateset.publishing.examining import examine
+from privateset.publishing.model import Model, load_model
+from privateset.release import WEIGHTS, Manifest, new_picture
 from privateset.scoring import Score, score
 from privateset.text.evaluation import TextTrial
 from privateset.training import Normaliser, Protocol, predict, protocol_for, train
@@ -67,31 +69,39 @@ def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | N
     return Normaliser(tuple(values[:half]), tuple(values[half:]))
 
 
-def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str) -> Records:
-    """Real records, which must have the release's shape."""
-    records = read(data, options)
-    if records.shape != tuple(shape):
-        channels, height, width = shape
-        raise InputError(
-            f"The images of {flag} are {' × '.join(map(str, records.shape))}, and the release's are {channels} × "
-            f"{height} × {width}. Convert them with --size {height}x{width} --channels {channels}."
-        )
-    return records
+def open_release(path: StrPath) -> Coreset | Model:
+    return load_model(path) if WEIGHTS in Manifest.read(path).files else load(path)
 
 
-def _new_picture(path: StrPath | None, flag: str) -> Path | None:
-    if path is None:
-        return None
-    picture = resolve(path)
-    check_outside_releases(picture, flag)
-    if picture.suffix.lower() != ".png" or picture.exists():
-        raise InputError(f"{flag} {path} must be a new file ending in .png. Choose another name.")
-    check_writable(picture)
-    return picture
+def options_for(
+    released: Coreset | Model,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    range: Sequence[float] | None = None,
+    label_column: Columns | None = None,
+    text_column: str | None = None,
+    skip_bad: bool = False,
+) -> ReadOptions:
+    """How to read real records as the release's were read, unless the user says otherwise."""
+    made = released.recipe.get("preprocessing", {})
+    if "labels" in released.recipe:
+        column = text_column or made["text_column"]
+        return ReadOptions.checked(size, channels, range, None, None, label_column, skip_bad, column)
+    refuse_text_flags(text_column=text_column)
+    if range is None and made.get("range"):
+        holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
+    options = ReadOptions.checked(
+        made.get("size") if size is None else size,
+        made.get("channels") if channels is None else channels,
+        made.get("range") if range is None else range,
+        label_column=label_column,
+        skip_bad=skip_bad,
+    )
+    return replace(options, classes=tuple(released.classes), scoring=True)
 
 
 def evaluate(
-    coreset: Coreset | StrPath,
+    coreset: Coreset | Model | StrPath,
     test: Data,
     *,
     arch: Arch | None = None,
@@ -116,6 +126,8 @@ def evaluate(
 ) -> list[Score]:
     """Train each architecture from scratch on `coreset`, `runs` times, and score it on `test`.
 
+    A published model is scored as it is.
+
     The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "convnet"
     for images and "probe" for text. Returns one `Score` for each architecture, and for text for each label column and
     each of the embeddings and the texts. They are computed from real records without noise, and are not private.
@@ -123,23 +135,30 @@ def evaluate(
     Raises:
         InputError: Bad input.
     """
-    if not isinstance(coreset, Coreset):
-        coreset = load(coreset)
+    coreset = coreset if isinstance(coreset, Coreset | Model) else open_release(coreset)
     runs, seed, device = check_whole("--runs", runs), check_whole("--seed", seed, 0, 2**64), choose_device(device)
-    picture = _new_picture(confusion, "--confusion")
+    picture = new_picture(confusion, "--confusion")
+    reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad)
+    if isinstance(coreset, Model):
+        given: dict[str, object] = {"runs": runs > 1, "protocol": protocol != "quick", "real": real is not None}
+        given |= {"augment": augment, "normalise": normalise, "encoder": encoder, "lengths": lengths}
+        if flag := next((name for name, value in given.items() if value), None):
+            raise InputError(f"The release is a trained model, and --{flag} is for samples. Leave it out.")
+        scores = examine(coreset, coreset._ready(arch, model, device), test, reading)
+        if picture:
+            _draw(scores, coreset, picture)
+        return scores
     if coreset.texts is not None:
         if protocol != "quick" or augment is not None or normalise is not None:
             raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
         if picture and not labelling_of(coreset).columns:
             raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
-        column = text_column or coreset.recipe["preprocessing"]["text_column"]
-        reading = ReadOptions.checked(size, channels, range, None, None, label_column, skip_bad, column)
-        plot = _new_picture(lengths, "--lengths")
+        plot = new_picture(lengths, "--lengths")
         scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(test, real, arch, reading, plot)
         if picture:
             _draw(scores, coreset, picture)
         return scores
-    refuse_text_flags(text_column=text_column, model=model, encoder=encoder, lengths=lengths)
+    refuse_text_flags(model=model, encoder=encoder, lengths=lengths)
 
     shape, archs = coreset.x.shape[1:], architectures("convnet" if arch is None else arch)
     recipe, normaliser = protocol_for(protocol, shape[0]), _normaliser(normalise, shape[0])
@@ -149,21 +168,10 @@ def evaluate(
         for candidate in archs:
             candidate.check((shape[0], shape[1], shape[2]), len(coreset.classes))
 
-    made = coreset.recipe.get("preprocessing", {})
-    if range is None and made.get("range"):
-        holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
-    options = ReadOptions.checked(
-        made.get("size") if size is None else size,
-        made.get("channels") if channels is None else channels,
-        made.get("range") if range is None else range,
-        label_column=label_column,
-        skip_bad=skip_bad,
-    )
-    options = replace(options, classes=tuple(coreset.classes), scoring=True)
     trial = Trial(
-        read_like(shape, test, replace(options, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
+        read_like(shape, test, replace(reading, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
     )
-    held = None if real is None else read_like(shape, real, options, "--real")
+    held = None if real is None else read_like(shape, real, reading, "--real")
 
     scores = []
     for candidate in archs:
@@ -178,12 +186,13 @@ def evaluate(
     return scores
 
 
-def _draw(scores: Sequence[Score], coreset: Coreset, path: Path) -> None:
+def _draw(scores: Sequence[Score], coreset: Coreset | Model, path: Path) -> None:
     from privateset.pictures import draw_confusion
 
+    trained = isinstance(coreset, Coreset)
     panels = [
         (
-            f"{result.arch} trained on {result.trained_on or source}: {result.accuracy:.1f}%",
+            f"{result.arch}{f' trained on {result.trained_on or source}' * trained}: {result.accuracy:.1f}%",
             result.confusion,
             labelling_of(coreset).columns[result.column] if result.column else coreset.classes,
         )

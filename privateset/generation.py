@@ -31,7 +31,11 @@ def generate(data: Data, eps: float, *, method: str, samples: int | None = None,
     given = {name: value for name, value in own.items() if value is not None}
     if foreign := [name for name in given if name not in GENERATORS[method]]:
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to --method {method}. Leave it out.")
-    job = Job("generate", eps, **options)
+    return generate_job(Job("generate", eps, **options), data, method, samples, given)
+
+
+def generate_job(job: Job, data: Data, method: str, samples: int | None, given: dict[str, Any]) -> Coreset:
+    """`given` are the method's own keywords that the user set."""
     if method == "merf":
         return _merf(job, data, samples)
     return (finetune if method == "finetune" else evolve)(job, data, samples, given)

@@ -1,16 +1,21 @@
-"""The release folder's manifest, `privacy.json`: writing it, reading it, and checking the files against it."""
+"""The release folder and its manifest, `privacy.json`: writing them, reading them, and checking the files."""
 
 import hashlib
+import json
 import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from privateset.errors import InputError, reason
-from privateset.files import StrPath, is_clutter, resolve, to_json, versioned_json
-from privateset.privacy.statement import Statement
+from privateset.files import StrPath, check_writable, is_clutter, resolve, staged, to_json, versioned_json, writing
+from privateset.privacy.statement import NOT_PRIVATE, Statement
 
 FORMAT = 1
-MANIFEST = "privacy.json"
+MANIFEST, RECIPE, WEIGHTS = "privacy.json", "recipe.json", "model.safetensors"
 UNFINISHED = ".unfinished"
 GET_ANOTHER = "Get a fresh copy of the release."
 
@@ -21,13 +26,56 @@ def _sha256(path: Path) -> str:
 
 
 def is_release(folder: Path) -> bool:
-    return all(os.path.isfile(folder / name) for name in (MANIFEST, "recipe.json"))  # noqa: PTH113 (never raises)
+    return all(os.path.isfile(folder / name) for name in (MANIFEST, RECIPE))  # noqa: PTH113 (never raises)
 
 
 def seal(folder: Path, statement: Statement) -> None:
     """Write the manifest for the files that are in `folder`."""
     files = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
     (folder / MANIFEST).write_text(to_json({"format": FORMAT, **statement.to_json(), "files": files}), encoding="utf-8")
+
+
+class Released(ABC):
+    """Samples or a model, with the privacy statement that covers them."""
+
+    def __init__(self, statement: Statement, recipe: Mapping[str, Any]) -> None:
+        self._statement, self.recipe = statement, dict(recipe)
+
+    @property
+    def epsilon(self) -> float:
+        """The guarantee's ε; infinite for the non-private control."""
+        return self._statement.epsilon
+
+    @property
+    def delta(self) -> float:
+        return self._statement.delta
+
+    @property
+    def guarantee(self) -> str:
+        """The guarantee in plain words."""
+        return "\n\n".join(self._statement.in_words())
+
+    def save(self, out: StrPath, *, overwrite: bool = False) -> None:
+        """Write the release folder `out`. It appears complete or not at all."""
+        folder = resolve(out)
+        check_destination(folder, overwrite)
+        check_outside_releases(folder, "--out")
+        with writing(folder):
+            write_release(self, folder)
+
+    @abstractmethod
+    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
+        """Write the files of this kind of release. Each that can hold `warning` must."""
+
+
+def write_release(released: Released, out: Path, scratch: Path | None = None) -> None:
+    """Write the folder, replacing whatever is at `out`."""
+    warning = {} if released._statement.private else {"warning": NOT_PRIVATE}
+    with staged(out, scratch) as folder:
+        folder.mkdir()
+        released._fill(folder, warning)
+        (folder / RECIPE).write_text(to_json(warning | released.recipe), encoding="utf-8")
+        seal(folder, released._statement)
 
 
 @dataclass(frozen=True)
@@ -58,6 +106,13 @@ class Manifest:
         except OSError as error:
             return f"{name} is missing or unreadable: {reason(error)}."
         return None
+
+    def checked_recipe(self, *others: str) -> dict[str, Any]:
+        """The recipe, once it and the `others` that will be read have the right hashes."""
+        for name in (*others, RECIPE):
+            if fault := self.fault(name):
+                raise InputError(f"In the release {self.folder}, {fault} {GET_ANOTHER}")
+        return dict(json.loads((self.folder / RECIPE).read_text(encoding="utf-8")))
 
     def strangers(self) -> list[str]:
         """What is in the folder without being part of the release."""
@@ -92,3 +147,21 @@ def check_outside_releases(path: Path, flag: str) -> None:
     for folder in path.parents:
         if is_release(folder):
             raise InputError(f"{flag} {path} is inside the release {folder}, which is sent whole. Choose another path.")
+
+
+def new_picture(path: StrPath | None, flag: str) -> Path | None:
+    """Where a picture can be written without replacing a file or joining a release."""
+    if path is None:
+        return None
+    picture = resolve(path)
+    check_outside_releases(picture, flag)
+    if picture.suffix.lower() != ".png" or picture.exists():
+        raise InputError(f"{flag} {path} must be a new file ending in .png. Choose another name.")
+    check_writable(picture)
+    return picture
+
+
+def free_picture(release: Path, kind: str) -> Path | None:
+    """A new picture's path beside the release, if that folder can be written."""
+    names = (release.with_name(f"{release.name}.{kind}{f'-{n}' * (n > 1)}.png") for n in count(1))
+    return next(name for name in names if not name.exists()) if os.access(release.parent, os.W_OK) else None

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from privateset import training
 from privateset.checkpoint import RunFolder
-from privateset.coreset import Coreset, load, write_release
+from privateset.coreset import Coreset, load
 from privateset.datasets.options import Classes, Columns, ReadOptions
 from privateset.devices import choose_device
 from privateset.errors import InputError, StoppedError, check_whole, reason
@@ -23,15 +24,16 @@ from privateset.methods.recipes import STEPS, Recipe, cautions
 from privateset.methods.state import Method, State, prefixed, under
 from privateset.privacy.account import Account
 from privateset.privacy.door import PrivateData
+from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event, Ledger, epsilon_to_json
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size, measure_size
 from privateset.privacy.statement import NOT_PRIVATE, RECORD, Statement
 from privateset.progress import Progress
-from privateset.release import Manifest, check_outside_releases, is_release
+from privateset.release import Manifest, Released, check_outside_releases, is_release, write_release
 from privateset.version import VERSION
 
-_log = logging.getLogger("privateset")
+log = logging.getLogger("privateset")
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,14 @@ class Contents:
 
 
 class Job:
-    """A user's arguments, checked. `budget` is the release's, and the run spends it `times` over."""
+    """A user's arguments, checked. `budget` is the release's, and is spent `times` over; without δ if `pure`."""
 
     def __init__(
         self,
         command: str,
         eps: float,
         times: int = 1,
+        pure: bool = False,
         /,
         *,
         delta: float = 1e-5,
@@ -85,7 +88,7 @@ class Job:
         self.folder = None if out is None else RunFolder(resolve(out), resume, overwrite)
         self.replaces = resume or overwrite
         stopped = self.folder.check() if self.folder else None
-        self._whole = self.budgets(times)
+        self._whole = Budget(eps, delta, pure=True) if pure else self.budgets(times)
         self._account = self._open_account(ledger, total_eps)
         if self._account:
             self._account.with_run(stopped.run if stopped else "")
@@ -136,7 +139,10 @@ class Job:
         except InputError:
             data.journal.facts["reserved"] = False
             raise
-        _log.info("With this release, the ledger stands at ε = %g, δ = %g.", *spent)
+        log.info("With this release, the ledger stands at ε = %g, δ = %g.", *spent)
+
+    def _door(self, held: Records, journal: Journal | None) -> PrivateData:
+        return PrivateData(held, self._whole, self.device, journal)
 
     @contextmanager
     def begin(self, held: Records, flags: Mapping[str, Any], values: int) -> Iterator["Run"]:
@@ -144,7 +150,7 @@ class Job:
         folder = self.folder
         # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
         with folder.open(self._settings(held, flags), 32 * values + 2**18) if folder else nullcontext() as journal:
-            data = PrivateData(held, self._whole, self.device, journal)
+            data = self._door(held, journal)
             try:
                 self._reserve(data)
                 yield Run(self, data)
@@ -171,12 +177,16 @@ class Run:
         self.state = job.folder.load() if job.folder else {}
 
     def written(self) -> Coreset | None:
+        folder = self.finished()
+        return load(folder) if folder else None
+
+    def finished(self) -> Path | None:
         """The release, if the run was stopped while it cleared up after itself."""
         folder, journal = self.job.folder, self.data.journal
         if not (folder and journal.facts.get("writing") and not self.state and is_release(folder.out)):
             return None
         stages = Manifest.read(folder.out).statement.stages
-        return load(folder.out) if stages == journal.ledger()[: len(stages)] else None
+        return folder.out if stages == journal.ledger()[: len(stages)] else None
 
     def measure(self, by_class: bool) -> Size:
         """The size, with warnings about it: before anything is spent, if it is declared."""
@@ -184,10 +194,10 @@ class Run:
         warnings = partial(cautions, classes=classes, eps=budget.epsilon, delta=budget.delta, text=self.data.is_text)
         early = warnings(Size(declared)) if declared else []
         for caution in early if budget.private else [NOT_PRIVATE]:
-            _log.warning(caution)
+            log.warning(caution)
         size = measure_size(self.data, budget.epsilon, declared, by_class)
         for caution in () if early else warnings(size):
-            _log.warning(caution)
+            log.warning(caution)
         return size
 
     def plan(self, phase: str, events: Callable[[float, float], Mapping[str, Event]], size: Size) -> None:
@@ -199,7 +209,7 @@ class Run:
         if data.planned(phase):
             event, classes = data.event(phase), f" in {len(data.classes)} classes" * (len(data.classes) > 1)
             steps = f"{event.count:,} steps on batches" if event.count > 1 else "1 step on a batch"
-            _log.info(
+            log.info(
                 f"Plan for about {size.units:,.0f} units{classes}: {steps} of "
                 f"{event.sample_rate * size.units:,.0f}, with a noise multiplier of {event.noise_multiplier:.3g}."
             )
@@ -231,6 +241,29 @@ class Run:
                     self.save(method, prefix)
                 progress.update(phase)
 
+    def papers(
+        self, method: str, settings: Mapping[str, Any], about: Contents, stages: Ledger | None = None
+    ) -> tuple[Statement, dict[str, Any]]:
+        """A release's statement, which by default lists all the run's stages, and its recipe."""
+        job, data = self.job, self.data
+        public = {
+            "classes": list(data.classes),
+            **about.public,
+            "settings": "those in recipe.json, and the networks that it names",
+            "layout": "the input's container, layout and encoding, and that it passes the input checks",
+            **({} if job.records is None else {"records": job.records}),
+        }
+        recipe = {"version": VERSION, "method": method, "settings": {**settings, "seed": job.seed}, **about.recipe}
+        stages = data.journal.ledger() if stages is None else stages
+        return Statement(job.budget.epsilon, job.budget.delta, job.unit, stages, public), recipe
+
+    def deliver(self, released: Released) -> None:
+        """Write the release, if the job has a folder."""
+        if folder := self.job.folder:
+            folder.check_again(self.data.journal)
+            self.data.journal.note(writing=True)
+            write_release(released, folder.out, scratch=folder.path)
+
     def release(
         self,
         x: Tensor,
@@ -241,28 +274,12 @@ class Run:
         about: Contents | None = None,
         texts: Sequence[str] | None = None,
     ) -> Coreset:
-        """The samples with their statement, written to the job's folder if it has one.
-
-        By default it lists all the run's stages, and is about images.
-        """
+        """Deliver samples with their papers. By default they are about images."""
         job, data = self.job, self.data
         about = about or Contents(
             {"shape": list(data.shape)},
             {"preprocessing": job.options.preprocessing(), "training": training.advice(data.shape[0])},
         )
-        public = {
-            "classes": list(data.classes),
-            **about.public,
-            "settings": "those in recipe.json, and the networks that it names",
-            "layout": "the input's container, layout and encoding, and that it passes the input checks",
-            **({} if job.records is None else {"records": job.records}),
-        }
-        recipe = {"version": VERSION, "method": method, "settings": {**settings, "seed": job.seed}, **about.recipe}
-        stages = data.journal.ledger() if stages is None else stages
-        statement = Statement(job.budget.epsilon, job.budget.delta, job.unit, stages, public)
-        coreset = Coreset(x.cpu(), y, data.classes, statement, recipe, texts)
-        if job.folder:
-            job.folder.check_again(data.journal)
-            data.journal.note(writing=True)
-            write_release(coreset, job.folder.out, scratch=job.folder.path)
+        coreset = Coreset(x.cpu(), y, data.classes, *self.papers(method, settings, about, stages), texts)
+        self.deliver(coreset)
         return coreset

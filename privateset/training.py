@@ -67,7 +67,7 @@ class Normaliser:
     @classmethod
     def of(cls, x: Tensor) -> "Normaliser":
         moments = torch.zeros(2, x.shape[1], dtype=torch.float64, device=x.device)
-        for part in x.detach().split(_tile(x)):
+        for part in x.detach().split(images_at_once(x)):
             values = as_pixels(part).double()
             moments += torch.stack([values.mean((2, 3)).sum(0), values.square().mean((2, 3)).sum(0)]) / len(x)
         std = (moments[1] - moments[0].square()).clamp(min=1e-6).sqrt()
@@ -82,7 +82,7 @@ class Normaliser:
 FIXED = Normaliser((0.3,), (0.3,))
 
 
-def _tile(x: Tensor) -> int:
+def images_at_once(x: Tensor) -> int:
     """How many images to run at once: 50 small ones, which bounds memory and suits a processor's cache."""
     return max(2, 51_200 // max(1024, x.shape[2] * x.shape[3]))
 
@@ -112,7 +112,7 @@ def train(
         rows = batches.pop()
         images, labels = protocol.augmentation(normalise(x[rows].to(device))), y[rows].to(device)
         optimiser.zero_grad()
-        size = _tile(x) if in_tiles else BATCH_SIZE
+        size = images_at_once(x) if in_tiles else BATCH_SIZE
         for part, truth in zip(images.split(size), labels.split(size), strict=True):
             (F.cross_entropy(network(part), truth, reduction="sum") / len(rows)).backward()
         optimiser.step()
@@ -123,5 +123,5 @@ def train(
 def predict(network: nn.Module, x: Tensor, normalise: Normaliser, among: int | None = None) -> Tensor:
     """Each image's likeliest class, `among` the first so many."""
     device = next(network.eval().parameters()).device
-    size = _tile(x) if device.type == "cpu" else BATCH_SIZE
+    size = images_at_once(x) if device.type == "cpu" else BATCH_SIZE
     return torch.cat([network(normalise(part.to(device)))[:, :among].argmax(1).cpu() for part in x.split(size)])

@@ -1,18 +1,45 @@
-"""`python -m tests.crash DRAWS SIGNAL POINT COUNT ARGUMENTS...`: the command line, signalled part way.
+"""The command line in a process of its own, signalled part way.
 
-It appends each noise draw to the file DRAWS, and sends itself SIGNAL when it reaches POINT for the COUNT-th time.
+It appends each noise draw to the file `draws`, and signals itself on reaching `point` for the `count`-th time.
 """
 
+import multiprocessing
 import os
 import signal
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
+
+import torch
 
 from privateset import checkpoint, release, spending
 from privateset.cli.main import main
 from privateset.privacy import account, door, journal
 from tests.support import shorten
+
+# Importing takes far longer than a short run, so the processes are forked from one that has done it.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    ["tests.crash", "privateset.incremental.course", "privateset.pictures", "torch._dynamo", "peft"]
+)
+
+
+def crash(folder, number, point, count, arguments):
+    (folder / "draws").touch()
+    log = folder.with_name(f"{folder.name}.log")
+    process = _FORKS.Process(target=_child, args=(log, folder / "draws", number, point, count, *map(str, arguments)))
+    process.start()
+    process.join(200)
+    process.kill()
+    return SimpleNamespace(returncode=process.exitcode, stderr=log.read_text())
+
+
+def _child(log, *arguments):
+    torch.set_num_threads(1)
+    with log.open("w", buffering=1) as sys.stderr:
+        status = run(*arguments)
+    os._exit(status)
 
 
 def run(draws, number, point, count, *arguments):
@@ -44,7 +71,3 @@ def run(draws, number, point, count, *arguments):
     after(release, "seal", "sealed")
     after(spending, "write_release", "written")
     return main(arguments)
-
-
-if __name__ == "__main__":
-    sys.exit(run(*sys.argv[1:]))

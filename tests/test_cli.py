@@ -124,15 +124,20 @@ def test_the_public_names():
         "Coreset",
         "Course",
         "InputError",
+        "Model",
         "Score",
         "StoppedError",
         "__version__",
         "combine",
         "continual",
+        "count",
         "distill",
         "evaluate",
         "generate",
+        "histogram",
         "load",
+        "load_model",
+        "publish",
     ]
     assert all(getattr(privateset, name) for name in privateset.__all__)
 

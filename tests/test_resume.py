@@ -6,8 +6,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -17,19 +15,11 @@ from filelock import FileLock
 import privateset
 from privateset.checkpoint import RunFolder
 from privateset.privacy.journal import Journal
-from tests.support import FIXTURES, ROOT, SMALL, contents
+from tests.crash import crash
+from tests.support import FIXTURES, SMALL, contents
 
 FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
 PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "patient"]
-
-
-def crash(folder, number, point, count, arguments):
-    command = [sys.executable, "-m", "tests.crash", folder / "draws", int(number), point, count, *arguments]
-    (folder / "draws").touch()
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(
-        list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True, timeout=200
-    )
 
 
 def assert_covered(cli, out, draws, sums_a_query):

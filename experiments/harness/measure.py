@@ -11,9 +11,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import privateset
+from privateset.audit.one_run import audit
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.reading import read
 from privateset.files import write_json
 from privateset.release import UNFINISHED
 
+from harness.faults import planted
 from harness.tables import TEXTS, Cell, Release
 from harness.text import TextBench
 
@@ -40,6 +44,11 @@ class Bench:
         given = {"data": self._data(release), **dict(release.options)}
         if release.data in TEXTS:
             given = TextBench(release, self._data(release), seed, self.device).arguments()
+        if public := given.pop("public", None):  # So many of the last training images are set aside.
+            held = read(given["data"], ReadOptions())
+            given |= {"data": (held.x[:-public], held.y[:-public]), "records": len(held.y) - public}
+            if given["schedule"] == "validation":
+                given["public_validation"] = held.x[-public:], held.y[-public:]
         options = given | more | {"out": out, "resume": resume, "seed": seed, "device": self.device}
         return getattr(privateset, release.call)(eps=release.eps, **options)
 
@@ -49,6 +58,11 @@ class Bench:
     def _score(self, cell: Cell, seed: int) -> dict[str, Any]:
         release, row = cell.release, dict[str, Any]()
         out, test = self.runs / f"{release.name}_seed={seed}", self._data(release)
+        if release.call == "audit":
+            options = dict(release.options)
+            with planted(options.pop("fault", None)):
+                found = audit(release.data, release.eps, **options, device=self.device, seed=seed)
+            return {"figures": {"bound": round(found.epsilon_lower_bound, 3), "correct": found.correct}}
         if release.call == "continual":
             with _timed(row, "seconds"):
                 out = out.with_name(f"{out.name}_{cell.protocol}")
@@ -56,8 +70,8 @@ class Bench:
             curves = {"replay": course.accuracy, **course.baselines}
             return row | {"curves": {name: [round(value, 2) for value in curve] for name, curve in curves.items()}}
         text = TextBench(release, test, seed, self.device)
-        if release.call in ("real", "descent"):
-            return {"figures": text.real(cell.arch) if release.call == "real" else text.descent()}
+        if release.call == "real":
+            return {"figures": text.real(cell.arch)}
         if release.call == "varied":
             with _timed(row, "release_seconds"):
                 varied = text.varied()
@@ -66,6 +80,8 @@ class Bench:
             if not out.exists():
                 with _timed(row, "release_seconds"):
                     self._call(release, out, seed)
+        if release.call == "publish":
+            return row | self._of_model(out, test)
         if release.data in TEXTS:
             return row | {"figures": text.evaluate(out, cell.arch)}
         with _timed(row, "seconds"):
@@ -73,6 +89,12 @@ class Bench:
                 out, test, arch=cell.arch, protocol=cell.protocol, seed=seed, device=self.device
             )
         return row | {"accuracy": round(score.accuracy, 2)}
+
+    def _of_model(self, out: Path, test: str) -> dict[str, Any]:
+        model = privateset.load_model(out)
+        [score], [events] = privateset.evaluate(model, test, device=self.device), model._statement.stages[-1].branches
+        figures = {"accuracy": round(score.accuracy, 2), "epochs": model.recipe["settings"]["epochs_run"]}
+        return {"figures": figures, "noise": [(round(e.noise_multiplier, 3), e.count) for e in events if e.count]}
 
     def measure(self, cell: Cell, seed: int) -> None:
         """Unless the result is there already, or another process is at it."""

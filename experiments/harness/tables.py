@@ -13,13 +13,14 @@ TEXTS = {"sst2": "SST-2", "banking77": "Banking77", "imdb": "IMDb", "yelp": "Yel
 NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | TEXTS
 GREY = ("mnist", "fashion-mnist")
 NOT_RUN = "not run"
+_DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "real distance": 3}
 
 
 @dataclass(frozen=True)
 class Release:
-    """A call of `privateset.distill`, `generate` or `continual`, with the keywords that are not the defaults.
+    """A call of `privateset.distill`, `generate`, `publish` or `continual`, with the keywords that are not defaults.
 
-    For text, `real`, `descent` and `varied` are the baselines in `text.py`.
+    For text, `real` and `varied` are the baselines in `text.py`. For `audit`, `data` is the method.
     """
 
     call: str
@@ -71,6 +72,10 @@ def figure(release: Release, name: str, arch: str = "probe", releases: int = 1, 
     return Cell(release, "text", arch, releases, heavy, figure=name)
 
 
+def published(release: Release, name: str = "accuracy", releases: int = 1, heavy: bool = False) -> Cell:
+    return Cell(release, "published", "model", releases, heavy, figure=name)
+
+
 Entry = Cell | float | str | None
 
 
@@ -95,10 +100,11 @@ class Table:
         values = entry.values(results)
         if not values:
             return NOT_RUN
-        each = f" ({', '.join(f'{value:.1f}' for value in values)})" if max(len(values), entry.releases) > 1 else ""
+        digits = _DIGITS.get(entry.figure or "", 1)
+        several = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
+        each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * several
         if entry.figure:
-            digits = 0 if entry.figure == "seconds" else 3 if "distance" in entry.figure else 1
-            return f"{statistics.fmean(values):,.{digits}f}{each * (entry.figure != 'names accuracy')}"
+            return f"{statistics.fmean(values):,.{digits}f}{each}"
         return f"**{statistics.fmean(values):.1f}**{each} `{entry.protocol}`"
 
     def markdown(self, results: Results) -> str:

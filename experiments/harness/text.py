@@ -13,17 +13,11 @@ import privateset
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_text
 from privateset.devices import choose_device, seeded
-from privateset.methods.recipes import STEPS, Request, text_recipe
 from privateset.methods.text.evolution import Author, Breeding
-from privateset.methods.text.objectives import probe_query
 from privateset.methods.text.prompts import class_prompts
 from privateset.models.encoder import READ_TOKENS, Encoder
 from privateset.models.language import LanguageModel
-from privateset.models.probe import Probe
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Budget
 from privateset.privacy.records import Texts
-from privateset.privacy.size import measure_size
 from privateset.scoring import Score, score
 from privateset.text.learners import Classifiers
 
@@ -35,7 +29,6 @@ TEMPLATES = {
     "imdb": "Generate a {label} movie review:",
     "yelp": "Write a {stars}-star customer review of a business in the category {category}.",
 }
-DELTA = 1e-5
 # Trainings of a network, or draws of random records, behind one figure.
 RUNS = 5
 
@@ -66,7 +59,7 @@ class TextBench:
         return texts if test or self._first is None else _some(texts, order[: self._first])
 
     def arguments(self) -> dict[str, Any]:
-        """For `distill` or `generate`."""
+        """For `distill`, `generate` or `publish`."""
         data: Any = self._path
         if self._first:
             texts = self._read(test=False)
@@ -114,21 +107,3 @@ class TextBench:
                     predictions.append(learn(tokens[rows], codes[train.y[rows]], len(values), lambda: None))
             scores.append(replace(score(arch, "text", predictions, codes[test.y], values), column=column))
         return _figures(scores)
-
-    def descent(self) -> dict[str, float]:
-        """A probe trained on the records with DP-SGD, through the door, with the fast preset's queries and plan."""
-        encoder, eps, test = Encoder(None, choose_device(self._device)), self._release.eps, self._read(test=True)
-        door = PrivateData(self._read(test=False).converted(encoder.features), Budget(eps, DELTA), encoder.device)
-        recipe = text_recipe(Request(), measure_size(door, eps, None, by_class=True), 1)
-        door.plan(left := door.left_of(eps), DELTA, recipe.events(left, DELTA))
-        head = torch.zeros(encoder.width + 1, len(door.classes), device=encoder.device)
-        probe, optimiser = Probe(torch.zeros_like(head[:-1, 0]), head), torch.optim.Adam([head], 0.03)
-        for step in range(recipe.steps):
-            gradient, gap = (
-                v.float() / recipe.expected_batch_size for v in door.release(probe_query(probe, recipe), STEPS)
-            )
-            head.grad = gradient.T.contiguous()
-            probe.centre.add_(gap[0] / (step + 1))
-            optimiser.step()
-        predicted = probe(encoder.features(test.texts).to(encoder.device)).argmax(1).cpu()
-        return _figures([score("probe", "text", [predicted], test.y, test.classes)])

@@ -1,22 +1,20 @@
 """One function a command, from parsed flags to a report. Each imports what it needs, so light ones start at once."""
 
 import math
-import os
 from argparse import Namespace
 from dataclasses import fields
-from itertools import count
-from pathlib import Path
 from textwrap import shorten
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import privateset
 from privateset.choices import LEARNERS
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
-from privateset.errors import InputError, check_whole
+from privateset.errors import InputError
 from privateset.files import resolve
-from privateset.privacy.ledger import Budget, Event, check_delta, epsilon_to_json, total
+from privateset.privacy.ledger import Budget, epsilon_to_json, total
+from privateset.release import Manifest, free_picture
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -42,6 +40,13 @@ def distill(args: Namespace) -> Report:
 
 def generate(args: Namespace) -> Report:
     return released(privateset.generate(**keywords(args)), args.out)
+
+
+def publish(args: Namespace) -> Report:
+    model = privateset.publish(**keywords(args))
+    data = {"out": args.out, "epsilon": epsilon_to_json(model.epsilon), "delta": model.delta, "classes": model.classes}
+    text = f"{paragraphs(model.guarantee)}\n\nWrote the model to {args.out}. Its README.md shows how to load it."
+    return Report(data | {"epochs": model.recipe["settings"]["epochs_run"], "guarantee": model.guarantee}, text)
 
 
 def continual(args: Namespace) -> Report:
@@ -72,19 +77,15 @@ def combine(args: Namespace) -> Report:
 
 
 def evaluate(args: Namespace) -> Report:
-    coreset, options = privateset.load(args.release), keywords(args, "release")
-    if coreset.texts is not None and not coreset.x.numel() and args.lengths is None:
-        options["lengths"] = _free_name(resolve(args.release), "lengths")
+    from privateset.evaluation import open_release
+
+    coreset, options = open_release(args.release), keywords(args, "release")
+    if coreset.recipe.get("method") in ("finetune", "evolve") and args.lengths is None:
+        options["lengths"] = free_picture(resolve(args.release), "lengths")
     report = scored(privateset.evaluate(coreset, **options))
     if plot := options["lengths"]:
         return Report(report.data | {"lengths": str(plot)}, f"{report.text} Nor is the plot of lengths, {plot}.")
     return report
-
-
-def _free_name(release: Path, kind: str) -> Path | None:
-    """A new picture's path beside the release, if that folder can be written."""
-    names = (release.with_name(f"{release.name}.{kind}{f'-{n}' * (n > 1)}.png") for n in count(1))
-    return next(name for name in names if not name.exists()) if os.access(release.parent, os.W_OK) else None
 
 
 def inspect(args: Namespace) -> Report:
@@ -142,8 +143,6 @@ def export(args: Namespace) -> Report:
 
 
 def verify(args: Namespace) -> Report:
-    from privateset.release import Manifest
-
     manifest = Manifest.read(args.release)
     statement, faults = manifest.statement, manifest.faults()
     epsilon, delta = total(statement.stages) if statement.private else (math.inf, statement.delta)
@@ -155,34 +154,25 @@ def verify(args: Namespace) -> Report:
     return Report(data | {"faults": []}, paragraphs("\n\n".join([checked, *statement.in_words()])))
 
 
+def count(args: Namespace) -> Report:
+    options = keywords(args, "by_class")
+    counts = privateset.histogram(**options) if args.by_class else {"Units": privateset.count(**options)}
+    error = math.log(20) / args.eps
+    data: dict[str, Any] = {"counts": counts} if args.by_class else {"count": counts["Units"]}
+    text = table([[name, f"{value:,.1f}"] for name, value in counts.items()])
+    if math.isfinite(args.eps):
+        text += f"\n\nThis is private with ε = {args.eps:g} and δ = 0. "
+        text += f"A count is within {error:,.1f} of the truth, 19 times in 20."
+    return Report(data | {"epsilon": epsilon_to_json(args.eps), "delta": 0.0, "error": error}, text)
+
+
 def budget(args: Namespace) -> Report:
-    check_delta(args.delta)
-    shuffled = args.batching == "shuffle"
-    given = (args.epochs is not None, args.sample_rate is not None, args.steps is not None)
-    if given != (shuffled, not shuffled, not shuffled):
-        raise InputError("Give --sample-rate and --steps for Poisson batches, or --batching shuffle and --epochs.")
-    # A shuffled epoch earns no amplification: it is one query over everyone.
-    rate = 1.0 if shuffled else args.sample_rate
-    count = check_whole("--epochs", args.epochs) if shuffled else check_whole("--steps", args.steps, most=10**7)
-    if not 0 < rate <= 1:
-        raise InputError(
-            f"--sample-rate must be above 0 and at most 1, not {rate}. It is the batch size over the units."
-        )
-    if args.sigma is not None and not 1e-6 <= args.sigma <= 1e9:
-        raise InputError(f"--sigma must be from 1e-6 to 1e9, not {args.sigma}.")
-    if args.eps is not None and not Budget(args.eps, args.delta).private:
-        raise InputError("--eps inf needs no noise. Give a finite --eps.")
+    from privateset.cli.budget import report
 
-    from privateset.privacy import accounting
+    return report(args)
 
-    if args.sigma is None:
-        event = accounting.calibrate(args.eps, args.delta, rate, count)
-    else:
-        event = Event("gaussian", args.sigma, rate, count)
-    epsilon = accounting.epsilon([event], args.delta, args.eps)
-    data = {"epsilon": epsilon, "delta": args.delta, "sigma": event.noise_multiplier}
-    text = f"A noise multiplier of {event.noise_multiplier:.5g} gives ε = {epsilon:.4f} at δ = {args.delta:g}."
-    if shuffled:
-        data["rho"] = accounting.rho([event])
-        text += f" In zCDP, ρ = {data['rho']:.4f}."
-    return Report(data, text)
+
+def audit(args: Namespace) -> Report:
+    from privateset.cli.audit import report
+
+    return report(args)

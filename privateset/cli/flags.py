@@ -6,13 +6,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from privateset.choices import DISTANCES, PRESETS, PRIORS, PROTOCOLS, SELECTIONS, VARIATIONS
+from privateset.choices import BATCHINGS, DISTANCES, PRESETS, PRIORS, PROTOCOLS, SCHEDULES, SELECTIONS, VARIATIONS
 from privateset.errors import InputError
 
 DATA = (
     "a table of text and label (CSV, TSV, JSON Lines, Parquet, xlsx); or images: class folders, a CSV of path and "
     "label, an .npz, a folder of IDX files, mnist, fashion-mnist or cifar10"
 )
+
+_Flags = argparse._ActionsContainer  # A parser, or a group of its flags.
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,12 +77,24 @@ def add_machine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes public randomness only, never noise or sampling")
 
 
-def add_guarantee(parser: argparse.ArgumentParser, eps_required: bool) -> None:
-    add = parser.add_argument_group("the guarantee").add_argument
-    add("--eps", type=float, required=eps_required, help="the budget ε: 1 is strong, 10 is weak, inf is not private")
-    add("--delta", type=float, default=1e-5, help="δ, well under 1 / the number of units (default: 1e-5)")
+def add_units(parser: _Flags) -> None:
+    add = parser.add_argument
     add("--unit", metavar="folder|COLUMN", help="protect a person with all their records (default: one record)")
     add("--classes", action=_Classes, metavar="a,b,c", help="declare the class names as public, or COLUMN=a,b for each")
+
+
+def add_ledger(parser: _Flags) -> None:
+    add = parser.add_argument
+    add("--ledger", metavar="FILE", help="add up the releases from one dataset in this file")
+    add("--total-eps", type=float, metavar="E", help="refuse a release that would take the ledger past this")
+
+
+def add_guarantee(parser: argparse.ArgumentParser, eps_required: bool) -> None:
+    group = parser.add_argument_group("the guarantee")
+    add = group.add_argument
+    add("--eps", type=float, required=eps_required, help="the budget ε: 1 is strong, 10 is weak, inf is not private")
+    add("--delta", type=float, default=1e-5, help="δ, well under 1 / the number of units (default: 1e-5)")
+    add_units(group)
     add("--records", type=int, metavar="N", help="declare the number of units as public, which saves 1%% of ε")
     add_conversion(parser)
     add_machine(parser)
@@ -132,18 +146,40 @@ def add_writing(parser: argparse.ArgumentParser) -> None:
     add("--selection", choices=SELECTIONS, help="keep the most voted for (the default), or resample as the older PE")
 
 
+def add_batching(parser: _Flags, schedule: str | None = "uniform") -> None:
+    parser.add_argument("--batching", choices=BATCHINGS, default="poisson", help="default: poisson")
+    parser.add_argument(
+        "--schedule", choices=SCHEDULES, default=schedule, help="how the noise falls (default: uniform)"
+    )
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the method")
+    add = group.add_argument
+    add("--arch", help="scattering (the default), a network's name or FILE.py; for text, probe (the default) or lora")
+    add_batching(group)
+    add("--public-validation", metavar="DATA", help="public data whose accuracy steers --schedule validation")
+    add("--epochs", type=int, metavar="N", help="default: 40 for scattering and probe, 8 for lora, 15 for a network")
+    add("--batch-size", type=int, help="the expected number of units in a step")
+    add("--sigma", type=float, help="the first epoch's noise multiplier; the run then ends when --eps is spent")
+    add("--learning-rate", type=float, help="Adam's (default: chosen from the number of steps)")
+    add = parser.add_argument_group("text").add_argument
+    add("--model", metavar="NAME_OR_FOLDER", help="the public encoder (default: all-MiniLM-L6-v2)")
+    add("--max-tokens", type=int, metavar="N", help="tokens read of each record (default: 128)")
+
+
 def add_protocol(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--protocol", choices=PROTOCOLS, default="quick", help="how to train (default: quick)")
 
 
 def add_spending(parser: argparse.ArgumentParser, out_required: bool = True) -> None:
     add_guarantee(parser, eps_required=True)
-    add = parser.add_argument_group("the release").add_argument
+    group = parser.add_argument_group("the release")
+    add = group.add_argument
     add("--out", required=out_required, metavar="DIR", help="the release folder to write")
     add("--overwrite", action="store_true", help="replace an existing release; this refunds nothing")
     add("--resume", action="store_true", help="finish a run that was stopped")
-    add("--ledger", metavar="FILE", help="add up the releases from one dataset in this file")
-    add("--total-eps", type=float, metavar="E", help="refuse a release that would take the ledger past this")
+    add_ledger(group)
 
 
 def keywords(args: argparse.Namespace, *others: str) -> dict[str, Any]:

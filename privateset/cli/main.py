@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from privateset.choices import BASELINES, EXPORTS, GENERATORS
+from privateset.choices import AUDITED, BASELINES, EXPORTS, GENERATORS, PRESETS
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
 from privateset.version import VERSION
@@ -41,6 +41,11 @@ def _parser() -> flags.Parser:
     flags.add_no_labels(generate)
     flags.add_writing(generate)
 
+    publish = command("publish", "Spend --eps on training a classifier with DP-SGD, and release the model.")
+    publish.add_argument("data", metavar="DATA", help=flags.DATA)
+    flags.add_spending(publish)
+    flags.add_training(publish)
+
     continual = command("continual", "Spend --eps on learning the classes task by task, with private replay.")
     add = continual.add_argument
     add("data", metavar="DATA", help=flags.DATA)
@@ -62,7 +67,7 @@ def _parser() -> flags.Parser:
     add("--out", required=True, metavar="DIR", help="the release folder to write")
     add("--overwrite", action="store_true", help="replace an existing release")
 
-    evaluate = command("evaluate", "Train on a release and score it on real data. The scores are not private.")
+    evaluate = command("evaluate", "Train on a release, or load its model, and score it. The scores are not private.")
     add = evaluate.add_argument
     add("release", metavar="RELEASE")
     add("--test", required=True, metavar="DATA", help=flags.DATA)
@@ -90,16 +95,44 @@ def _parser() -> flags.Parser:
 
     command("verify", "Recompute a release's ε and check its files' hashes.").add_argument("release", metavar="RELEASE")
 
-    budget = command("budget", "Work out the ε of a plan, or the noise that an ε needs.")
-    given = budget.add_mutually_exclusive_group(required=True)
-    given.add_argument("--sigma", type=float, help="the noise multiplier")
+    count = command("count", "Spend --eps on the number of units, or with --by-class on a histogram.")
+    add = count.add_argument
+    add("data", metavar="DATA", help=f"{flags.DATA}; or a table with only its label column")
+    add("--eps", type=float, required=True, help="the budget ε; the noise has a scale of 1 / ε")
+    add("--by-class", action="store_true", help="count each class, for one --eps in all")
+    flags.add_units(count)
+    flags.add_ledger(count)
+    flags.add_conversion(count)
+
+    budget = command("budget", "From two of the noise, the budget and the length of a run, work out the third.")
+    add, given = budget.add_argument, budget.add_mutually_exclusive_group()
+    add("--sigma", type=float, help="the noise multiplier, or the first epoch's (with --schedule: as published)")
     given.add_argument("--eps", type=float, help="the ε to reach")
-    add = budget.add_argument
+    given.add_argument("--rho", type=float, help="shuffle: the zCDP ρ to reach")
     add("--delta", type=float, default=1e-5, help="default: 1e-5")
-    add("--batching", choices=("poisson", "shuffle"), default="poisson", help="default: poisson")
-    add("--sample-rate", type=float, metavar="Q", help="poisson: a unit's chance of being in a batch")
+    flags.add_batching(budget, schedule=None)
+    add("--sample-rate", type=float, metavar="Q", help="a unit's chance of being in a batch; for shuffle, to compare")
     add("--steps", type=int, metavar="T", help="poisson: the number of batches")
-    add("--epochs", type=int, metavar="N", help="shuffle: the number of passes over the data")
+    add("--epochs", type=int, metavar="N", help="the number of passes over the data")
+    add("--plot", metavar="FILE.png", help="draw ε against epochs, for shuffled and for Poisson batches")
+
+    audit = command("audit", "Attack a method on planted records for a lower bound on ε, or attack a release.")
+    add = audit.add_argument_group("a method").add_argument
+    add("--method", choices=AUDITED)
+    add("--eps", type=float, help="the claim to test; inf is the control")
+    add("--delta", type=float, help="default: 1e-5")
+    add("--preset", choices=PRESETS, help="of distill (default: fast)")
+    add("--canaries", type=int, metavar="N", help="how many records are planted (default and limit: 1000)")
+    add = audit.add_argument_group("a release").add_argument
+    add("release", nargs="?", metavar="RELEASE")
+    add("--members", metavar="DATA", help="records that the release was made from")
+    add("--non-members", metavar="DATA", help="others from the same source")
+    add("--control", metavar="RELEASE", help="the same release made with --eps inf, to attack beside it")
+    add("--plot", metavar="FILE.png", help="the ROC curves, which are not private (default: RELEASE.membership.png)")
+    add("--arch", metavar="FILE.py", help="the network of a published model, if it is your own")
+    add("--model", metavar="NAME_OR_FOLDER", help="text: the encoder")
+    flags.add_conversion(audit)
+    flags.add_machine(audit)
     return parser
 
 

@@ -35,7 +35,8 @@ def _tables(scores: Sequence["Score"]) -> list[str]:
 def scored(scores: Sequence["Score"]) -> Report:
     first, runs = scores[0], len(scores[0].accuracies)
     protocol = f"{first.protocol} protocol, " * (first.trained_on is None)
-    parts = [f"Test accuracy in percent, {protocol}{runs} run{'s' * (runs > 1)}:"]
+    how = "of the published model" if first.protocol == "published" else f"{protocol}{runs} run{'s' * (runs > 1)}"
+    parts = [f"Test accuracy in percent, {how}:"]
     for column in dict.fromkeys(s.column for s in scores):
         parts += _tables([s for s in scores if s.column == column])
     data = {"results": [asdict(s) for s in scores], "protocol": first.protocol, "majority": first.majority}

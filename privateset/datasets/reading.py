@@ -1,10 +1,12 @@
 """From `DATA`, in whatever container, to records."""
 
 import os
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from privateset.datasets import benchmarks, folders, idx, manifest, npz, objects, texts
@@ -14,6 +16,7 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.tables import is_table, read_table
 from privateset.errors import InputError, reason
 from privateset.files import StrPath, is_clutter
+from privateset.labelling import folded
 from privateset.privacy.records import Records, Texts
 
 Data = StrPath | tuple[Any, Any] | Dataset[Any]
@@ -156,6 +159,48 @@ def read(data: Data, options: ReadOptions) -> Records:
     if isinstance(found, Texts):
         raise InputError("The data is text, and images are needed here. For text, see docs/text.md.")
     return found
+
+
+def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str) -> Records:
+    """Real records, which must have the shape of a release or of other records."""
+    records = read(data, options)
+    if records.shape != tuple(shape):
+        channels, height, width = shape
+        raise InputError(
+            f"The images of {flag} are {' × '.join(map(str, records.shape))}, where {channels} × "
+            f"{height} × {width} are needed. Convert them with --size {height}x{width} --channels {channels}."
+        )
+    return records
+
+
+def _table_of_labels(path: Path, options: ReadOptions, needed: bool) -> Texts | None:
+    """A table's label columns alone. If they are not `needed`, they only find its header."""
+    _, *wanted = texts.columns_of(options)
+    findings = Findings(os.fspath(path), options.skip_bad, 25)
+    layouts = [wanted] if needed else [wanted, texts.columns_of(options, labelled=False)]
+    table = read_table(path, layouts, findings, ", ".join(wanted))
+    if table.layout:
+        return None
+    used = [folded(name) for name in wanted]
+    labels = used[: len(used) - bool(options.unit)] * needed
+    collector = texts.TextCollector(options, findings, labels)
+    for number, cells in table.rows(used):
+        collector.add("-", [cells[name] for name in labels], options.unit and cells[used[-1]], f"row {number}")
+    return collector.finish()
+
+
+def read_labels(data: Data, options: ReadOptions, needed: bool) -> tuple[Tensor, tuple[str, ...], Tensor | None]:
+    """For counting: the labels, the classes and the units. A table or a list may have labels and nothing else."""
+    found: Records | Texts | None = None
+    if isinstance(data, str | os.PathLike) and options.unit_ids is None:
+        table = _table_at(os.fspath(data), test=False)
+        found = _table_of_labels(table, options, needed) if table else None
+    elif isinstance(data, Sized) and not isinstance(data, Dataset) and len(data) and all(map(np.isscalar, data)):
+        data = ["-"] * len(data), data if needed else None
+    found = found or read_any(data, options)
+    if needed and len(found.classes) == 1:
+        raise InputError("A histogram needs labels. Give them, or ask for a count.")
+    return found.y, found.classes, found.owner
 
 
 def read_text(data: Data, options: ReadOptions) -> Texts:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from privateset.choices import LEARNERS
-from privateset.datasets.reading import Data
+from privateset.datasets.reading import Data, read_like
 from privateset.errors import InputError
-from privateset.evaluation import Trial, read_like
+from privateset.evaluation import Trial
 from privateset.incremental.tasks import Tasks, mean_over_tasks
 from privateset.models.architecture import Architecture
 from privateset.privacy.records import Records

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from privateset.devices import keep_freed_memory
 from privateset.methods.recipes import STEPS
@@ -16,6 +16,14 @@ from privateset.privacy.gradients import gradient_query, like_weights, trainable
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Query
 from privateset.training import FIXED
+
+
+def follow(gradient: Tensor, weights: Sequence[Tensor], optimiser: torch.optim.Optimizer) -> None:
+    """Take a step, from one noised row over `weights`."""
+    for weight, part in zip(weights, like_weights(gradient, weights), strict=True):
+        weight.grad = part
+    optimiser.step()
+    optimiser.zero_grad()
 
 
 @dataclass(frozen=True)
@@ -68,12 +76,7 @@ class DpSgd:
         weights = list(trainable(self._network).values())
         while self._data.remaining(STEPS):
             [total] = self._data.release(self.query(), STEPS)
-            for weight, part in zip(
-                weights, like_weights(total / self._descent.expected_batch_size, weights), strict=True
-            ):
-                weight.grad = part
-            self._optimiser.step()
-            self._optimiser.zero_grad()
+            follow(total / self._descent.expected_batch_size, weights, self._optimiser)
             yield STEPS
 
     def state(self) -> State:

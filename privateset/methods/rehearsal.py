@@ -17,13 +17,18 @@ from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.isolation import check_isolated
 
 
+def probe_network(arch: Architecture, shape: Shape, classes: int) -> None:
+    """Refuse a user's network that cannot be shown records."""
+    if arch.factory is not None:
+        arch.check(shape, classes)
+        check_isolated(arch.build(shape, classes), shape, arch.name)
+
+
 def _stage(
     arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device, records: int, steps: int
 ) -> PrivateData:
     """Probe a user's network, and plan noiseless steps on invented records."""
-    if arch.factory is not None:
-        arch.check(shape, len(classes))
-        check_isolated(arch.build(shape, len(classes)), shape, arch.name)
+    probe_network(arch, shape, len(classes))
     pattern = torch.arange(math.prod(shape)).mul(37).remainder(256).view(shape) / 255
     return stand_in(pattern, classes, records, device, {STEPS: steps})
 

@@ -1,4 +1,4 @@
-"""What is trained in a frozen language model: LoRA on its attention, and a vector for each label."""
+"""What is trained in a frozen model: LoRA on its attention, and a vector for each label."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from privateset.errors import InputError, reason
 from privateset.labelling import Labelling
 from privateset.models.language import LANGUAGE_MODEL, LanguageModel
-from privateset.models.pretrained import library
+from privateset.models.pretrained import Pretrained, library
 
 RANK = 4
 _SENTENCE = "This plain sentence shows how large the activations of a model are."
 
 
-def add_lora(model: LanguageModel) -> nn.ParameterList:
+def add_lora(model: Pretrained, suggestion: str = LANGUAGE_MODEL) -> nn.ParameterList:
     """Adapt `model` in place, and return the weights to train.
 
     They are the second matrix of each pair. The first stays random, so that noise is never multiplied by noise.
@@ -30,7 +30,7 @@ def add_lora(model: LanguageModel) -> nn.ParameterList:
         with warnings.catch_warnings(action="ignore"):  # About GPT-2's transposed layers, which peft handles.
             peft.get_peft_model(model.network, peft.LoraConfig(r=RANK, lora_alpha=RANK, layers_to_transform=upper))
     except ValueError as error:
-        raise InputError(f"peft cannot adapt --model {model.name}: {reason(error)}. Try {LANGUAGE_MODEL}.") from None
+        raise InputError(f"peft cannot adapt --model {model.name}: {reason(error)}. Try {suggestion}.") from None
     named = model.network.eval().requires_grad_(False).named_parameters()
     return nn.ParameterList(weight.requires_grad_() for name, weight in named if "lora_B" in name)
 

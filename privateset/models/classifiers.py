@@ -1,6 +1,6 @@
 """The six classifiers, for any channel count, size and number of classes. `models/` has a card for each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 Shape = tuple[int, int, int]
 
 
-def first_padding(shape: Shape) -> tuple[int, int]:
+def first_padding(shape: Sequence[int]) -> tuple[int, int]:
     """What a first convolution pads beyond the usual, so that three halvings lose no pixel: 28 becomes 32."""
     return (-shape[1] % 8 + 1) // 2, (-shape[2] % 8 + 1) // 2
 

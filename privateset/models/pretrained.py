@@ -30,7 +30,7 @@ def library(name: str) -> Any:
 
 
 @contextmanager
-def _quietly(transformers: Any) -> Iterator[None]:
+def quietly(transformers: Any) -> Iterator[None]:
     """Without the library's report on unused weights, and its bar for reading them."""
     log = transformers.logging
     level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
@@ -62,7 +62,7 @@ class Pretrained:
         self.name = folder.resolve().name if self.local else os.fspath(source)
         where = folder if self.local else self.name
         try:
-            with _quietly(transformers), torch.random.fork_rng([]):
+            with quietly(transformers), torch.random.fork_rng([]):
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(where, trust_remote_code=False)
                 network, report = getattr(transformers, kind).from_pretrained(
                     where, dtype=dtype, trust_remote_code=False, output_loading_info=True

@@ -1,6 +1,6 @@
 """The `convnet` classifier with its arithmetic rearranged, which halves the time to train it on a CPU."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models import winograd
-from privateset.models.classifiers import ConvNet, Shape, first_padding
+from privateset.models.classifiers import ConvNet, first_padding
 
 # Winograd's transforms are dense here, so their cost a pixel grows with the side.
 MOST_SIDE = 64
@@ -94,10 +94,11 @@ class RearrangedConvNet(nn.Module):
         self.layers: Any = layers
 
     @staticmethod
-    def suits(layers: nn.Module, shape: Shape) -> bool:
+    def suits(layers: nn.Module, shape: Sequence[int]) -> bool:
+        if type(layers) is not ConvNet or not next(layers.parameters()).is_cpu:
+            return False
         sides = [side + 2 * extra for side, extra in zip(shape[1:], first_padding(shape), strict=True)]
-        on_cpu = next(layers.parameters()).device.type == "cpu"
-        return type(layers) is ConvNet and on_cpu and all(side % 8 == 0 and side <= MOST_SIDE for side in sides)
+        return all(side % 8 == 0 and side <= MOST_SIDE for side in sides)
 
     def _run(
         self, x: Tensor, each: Mapping[Tensor, Tensor], frozen: bool = False

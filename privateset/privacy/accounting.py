@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import dp_accounting as dpa
@@ -49,11 +49,16 @@ def rho(events: Sequence[Event]) -> float:
     return math.fsum(event.count / event.noise_multiplier / event.noise_multiplier / 2 for event in events)
 
 
+def from_rho(spent: float, delta: float) -> float:
+    """zCDP's usual conversion to ε, which is looser than the exact value."""
+    return spent + 2 * math.sqrt(spent * math.log(1 / delta))
+
+
 def _unsampled_epsilon(events: Sequence[Event], delta: float) -> float:
     """Gaussian events compose into one, whose ε is known exactly."""
     spent = rho(events)
     if not 1e-18 < spent < 1e8:  # The root finder fails out here, where the zCDP bound is as good.
-        return spent + 2 * math.sqrt(spent * math.log(1 / delta))
+        return from_rho(spent, delta)
     with np.errstate(all="ignore"):
         return float(dpa.get_epsilon_gaussian(1 / math.sqrt(2 * spent), delta))
 
@@ -110,6 +115,24 @@ def stage_epsilon(stage: Stage) -> float:
         return epsilon(events, stage.delta, stage.epsilon if math.isfinite(stage.epsilon) else None)
 
     return max(map(of, stage.branches), default=0.0)
+
+
+def as_filter(stage: Stage) -> Stage:
+    """The stage under an accountant that stays valid when the noise depends on earlier answers.
+
+    Unsampled Gaussian events keep their exact ε (Smith and Thakurta, 2022). Sampled ones need a Rényi filter (Feldman
+    and Zrnic, 2021), whose order follows from the budget alone.
+    """
+    if all(event.sample_rate == 1 for branch in stage.branches for event in branch):
+        return replace(stage, accountant="gaussian_filter")
+    return replace(stage, accountant="renyi_filter", order=_order(stage.epsilon, stage.delta))
+
+
+def _order(eps: float, delta: float) -> float:
+    """The whole Rényi order at which (eps, delta) allows a Gaussian query the least noise."""
+    orders = np.arange(2, 257)
+    room = min(eps, 1e6) - np.log1p(-1 / orders) + np.log(delta * orders) / (orders - 1)
+    return float(orders[np.argmax(room / orders)])
 
 
 def within_budget(stage: Stage) -> bool:
@@ -170,3 +193,36 @@ def calibrate(eps: float, delta: float, sample_rate: float, count: int, beside: 
     while epsilon([*beside, event(high)], delta, eps) > eps:  # The grid that `verify` uses has the last word.
         high *= 1.001
     return event(float(high))
+
+
+def least_scale(stage_at: Callable[[float], Stage]) -> float:
+    """About the least scale at which a stage of one branch fits its budget, if the scale multiplies all its noise."""
+    from scipy.optimize import brentq
+
+    unit = stage_at(1.0)
+    [events], eps = unit.branches, min(unit.epsilon, 1e6)
+    grid = _coarse_grid(eps, unit.delta, sum(event.count for event in events))
+    floor = math.log(MIN_MULTIPLIER / min(event.noise_multiplier for event in events))
+
+    @functools.cache
+    def excess(power: float) -> float:
+        stage = stage_at(math.exp(power))
+        quick = stage.is_filter or events[0].sample_rate == 1
+        return math.log(max(1e-9, stage_epsilon(stage) if quick else _on_grid(*stage.branches, unit.delta, grid)) / eps)
+
+    def over_limit(power: float) -> float:
+        """By the central limit theorem, which is quick and may be too low."""
+        spread = (math.expm1(min(200, (math.exp(power) * e.noise_multiplier) ** -2)) * e.count for e in events)
+        return events[0].sample_rate * math.sqrt(math.fsum(spread)) - gaussian_signal(eps, unit.delta)
+
+    low = high = brentq(over_limit, floor, 30) if over_limit(floor) > 0 else floor
+    while excess(high) > 0:
+        low, high = high, high + min(1, max(0.01, excess(high)))
+        if high > 30:
+            raise InputError(f"No amount of noise fits this schedule in ε = {eps:g}. Raise --eps or --delta.")
+    while low > floor and excess(low) < 0:
+        low, high = max(floor, low + max(-1, min(-0.01, excess(low)))), low
+    scale = math.exp(brentq(excess, low, high, xtol=1e-3) + 1e-3 if excess(low) > 0 else low)
+    while stage_epsilon(stage_at(scale)) > eps:  # The grid that `verify` uses has the last word.
+        scale *= 1.002
+    return scale

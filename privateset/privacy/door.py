@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,6 +39,11 @@ class Shards:
         return noised
 
 
+def block_of(steps: int) -> int:
+    """How many of a run's steps to pay for at once. About 2% keeps both the disk writes and a crash's loss small."""
+    return min(max(1, steps // 50), 100)
+
+
 def _scope(name: str, labels: Sequence[int]) -> str:
     return f"{name} {','.join(map(str, labels))}/"
 
@@ -65,6 +71,8 @@ class PrivateData:
         self._source, self._shards = source or Source(), shards or Shards()
         # Draws paid for and not yet made. A crash loses them, and they stay spent.
         self._prepaid: Counter[str] = Counter()
+        # For each phase, the batches that its shuffled epoch has yet to serve. They never leave this object.
+        self._batches: dict[str, list[Tensor]] = {}
         # A task's door knows only the phases whose names start with this.
         self._scope = ""
 
@@ -93,15 +101,20 @@ class PrivateData:
         spent_epsilon, spent_delta = total([*self.journal.stages, stage])
         if spent_epsilon > self.budget.epsilon or spent_delta > self.budget.delta:
             raise OverspendError(f"({stage.epsilon}, {stage.delta}) does not fit in what is left of {self.budget}")
-        if not accounting.within_budget(stage):
+        if not stage.is_filter and not accounting.within_budget(stage):
             raise OverspendError(f"the events cost more than their stage's budget: {stage}")
         self.journal.add(stage, phases)
 
-    def plan(self, epsilon: float, delta: float, phases: Mapping[str, Event]) -> None:
-        """Fix a stage before any of its queries: its budget, and each phase's noise, sampling rate and count."""
+    def plan(self, epsilon: float, delta: float, phases: Mapping[str, Event], adaptive: bool = False) -> None:
+        """Fix a stage before any of its queries: its budget, and each phase's noise, sampling rate and count.
+
+        An `adaptive` stage is a filter. Its phases are a menu whose counts are only limits, and the door refuses
+        the first charge that the budget cannot pay.
+        """
         if any("/" in name for name in phases):
             raise ValueError("only a task's phases have a / in their names")
-        self._add(Stage(epsilon, delta, "pld" if delta else "pure", (tuple(phases.values()),)), list(phases))
+        stage = Stage(epsilon, delta, "pld" if delta else "pure", (tuple(phases.values()),))
+        self._add(accounting.as_filter(stage) if adaptive else stage, list(phases))
 
     def plan_tasks(
         self,
@@ -165,29 +178,61 @@ class PrivateData:
 
     def prepaid(self, phase: str) -> int:
         """How many draws are left before the next charge. At zero, a checkpoint loses nothing."""
-        return self._prepaid[phase]
+        return self._prepaid[phase] + len(self._batches.get(phase, ()))
+
+    def affords(self, phase: str, count: int) -> bool:
+        """Whether so many more of the phase's events can be charged."""
+        if not self.planned(phase):
+            return False
+        charged = self.journal.charged(self._named(phase)) + count
+        _, stage, events = self.journal.so_far(self._named(phase), charged)
+        filtered = stage.is_filter and not accounting.within_budget(replace(stage, branches=(tuple(events),)))
+        return count > 0 and charged <= self.event(phase).count and not filtered
+
+    def _charge(self, phase: str, count: int) -> None:
+        if not self.affords(phase, count):
+            raise OverspendError(f"the plan has no further query for {phase!r}")
+        self.journal.charge(self._named(phase), count)
+
+    def prepay(self, phase: str, count: int) -> None:
+        """Pay for so many queries now. Otherwise `release` pays, a block at a time."""
+        self._charge(phase, count)
+        self._prepaid[phase] += count
+
+    def shuffle(self, phase: str, batches: int) -> None:
+        """Pay for an epoch, and put each unit in one of its batches. The phase's next queries get one batch each.
+
+        A unit is in one query alone, so the epoch costs one event over everyone, with no credit for sampling.
+        """
+        if self.planned(phase) and self.event(phase).sample_rate < 1:
+            raise OverspendError(f"{phase!r} is planned for Poisson batches, and shuffled ones would cost more")
+        self._charge(phase, 1)
+        self._batches[phase] = self._source.partition(self._records.units, batches)
 
     def spent_by(self, phase: str, count: int) -> float:
         """A quick upper bound on the ε that this door's units have spent, once `phase` has made `count` draws."""
         earlier, stage, events = self.journal.so_far(self._named(phase), count)
+        if stage.is_filter:
+            return total(earlier)[0] + accounting.stage_epsilon(replace(stage, branches=(tuple(events),)))
         return total(earlier)[0] + accounting.rough_epsilon(events, stage.delta, stage.epsilon)
 
     def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
         """Charge, sample units, clip each one's vectors, sum and add noise. Returns one float64 sum a part."""
-        if not self.planned(phase) or self.remaining(phase) < 1:
-            raise OverspendError(f"the plan has no further query for {phase!r}")
+        if not self.planned(phase):
+            raise OverspendError(f"the plan has no query for {phase!r}")
         event = self.event(phase)
         if query.mechanism != event.mechanism:
             raise OverspendError(f"{phase!r} is planned for {event.mechanism} queries")
-        if not self._prepaid[phase]:
-            # Blocks of about 2% of the phase keep both the disk writes and the loss from a crash small.
-            block = min(max(1, event.count // 50), 100, self.remaining(phase))
-            self.journal.charge(self._named(phase), block)
-            self._prepaid[phase] = block
-        self._prepaid[phase] -= 1
+        if not self.prepaid(phase):
+            self.prepay(phase, min(block_of(event.count), self.remaining(phase)))
+        if self._batches.get(phase):
+            chosen = self._batches[phase].pop()
+        else:
+            self._prepaid[phase] -= 1
+            chosen = self._source.poisson(self._records.units, event.sample_rate)
 
         answers = []
-        for part, exact in zip(query.parts, self._clipped_sums(query, event.sample_rate), strict=True):
+        for part, exact in zip(query.parts, self._clipped_sums(query, chosen), strict=True):
             exact = self._shards.add(exact)
             if self._shards.leads:
                 share = math.sqrt(part.share) if event.mechanism == "gaussian" else part.share
@@ -197,14 +242,13 @@ class PrivateData:
             answers.append(self._shards.share(noised))
         return tuple(answers)
 
-    def _clipped_sums(self, query: Query, sample_rate: float) -> list[Tensor]:
+    def _clipped_sums(self, query: Query, chosen: Tensor) -> list[Tensor]:
         sums = [ClippedSum(part, query.mechanism, self.device) for part in query.parts]
-        chosen = self._source.poisson(self._records.units, sample_rate)
         # The generators are put back afterwards, so that not even a faulty query can leave the batch's size in them.
         with torch.no_grad(), seeded(self.device, "query"):
             for units in self._records.tiles(chosen, query.tile):
+                in_pieces = self._records.exceeds(units, query.tile)
                 for batch, owner in self._records.batches(units, query.tile, self.device):
-                    in_pieces = len(units) == 1 and int(batch.unit_size[0]) > query.tile
                     for running, vectors in zip(sums, query.vectors(batch), strict=True):
                         if in_pieces:
                             running.add_piece(vectors)

@@ -24,7 +24,7 @@ def check_isolated(network: nn.Module, shape: tuple[int, int, int], name: str) -
     from opacus.validators import ModuleValidator
 
     def refuse(cause: str, fix: str) -> InputError:
-        return InputError(f"--arch {name} cannot be used for matching: {cause}. {fix} It can still be evaluated.")
+        return InputError(f"--arch {name} cannot be shown private records: {cause}. {fix} It can still be evaluated.")
 
     use_group_norm = "Normalise each record on its own: use torch.nn.GroupNorm(channels, channels) for BatchNorm."
     for layer in network.modules():

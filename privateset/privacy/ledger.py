@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from privateset.errors import InputError
@@ -29,10 +29,11 @@ def check_delta(delta: float) -> None:
 
 @dataclass(frozen=True)
 class Budget:
-    """The ε and δ that a user allows. An infinite ε is the non-private control."""
+    """The ε and δ that a user allows. An infinite ε is the non-private control. A `pure` budget has no δ."""
 
     epsilon: float
     delta: float
+    pure: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not is_number(self.epsilon) or not self.epsilon >= MIN_EPSILON:
@@ -42,7 +43,7 @@ class Budget:
             )
         check_delta(self.delta)
         object.__setattr__(self, "epsilon", float(self.epsilon))
-        object.__setattr__(self, "delta", float(self.delta))
+        object.__setattr__(self, "delta", 0.0 if self.pure else float(self.delta))
 
     @property
     def private(self) -> bool:
@@ -89,6 +90,11 @@ class Stage:
             raise ValueError(f"unknown accountant {self.accountant!r}")
         if self.accountant == "renyi_filter" and not 1 < (self.order or 0) < math.inf:
             raise ValueError("a Rényi filter needs an order above 1")
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether its events may be chosen as the run goes, until their cost would pass the budget."""
+        return self.accountant.endswith("_filter")
 
     def to_json(self) -> dict[str, Any]:
         return {

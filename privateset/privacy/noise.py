@@ -1,32 +1,53 @@
-"""Noise and sampling, from the operating system's secure source. No seed reaches this module."""
+"""Noise and sampling, from a cipher that the operating system keys. No seed reaches this module."""
 
 import math
-import os
+import ssl
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Past this, an exponential draw would have few significant bits left.
+_TAIL = 20.0
 
 
 class Source:
     """Secure randomness. It has no state to save. Tests replace it with a subclass; no flag does."""
 
     def _bytes(self, count: int) -> bytes:
-        return os.urandom(count)
+        return ssl.RAND_bytes(count)
 
     def _uniform(self, count: int) -> Tensor:
         """Float64 on (0, 1): the odd multiples of 2⁻⁵³, which are exact and symmetric about a half."""
-        words = np.frombuffer(self._bytes(8 * count), np.uint64)
-        return torch.from_numpy(((words >> np.uint64(11)) | np.uint64(1)) * 2.0**-53)
+        words = np.frombuffer(self._bytes(8 * count), np.uint64) >> np.uint64(12)
+        words |= np.float64(1).view(np.uint64)  # As floats, these lie on [1, 2).
+        return torch.from_numpy(words.view(np.float64)).sub_(1 - 2.0**-53)
+
+    def _exponential(self, count: int) -> Tensor:
+        """The law has no memory, so its far tail is drawn afresh. That fills its gaps, and carries it past 96."""
+        draws = self._uniform(count).log_().neg_()
+        for start in (_TAIL, 2 * _TAIL, 3 * _TAIL):
+            if draws.max() <= start:
+                break
+            far = draws > start
+            draws[far] = start - self._uniform(int(far.sum())).log_()
+        return draws
 
     def gaussian(self, count: int) -> Tensor:
-        """Standard normal draws. Adding two fills the gaps in one's far tail, and carries it past 8.2 deviations."""
-        return torch.special.ndtri(self._uniform(2 * count)).view(2, count).sum(0) / math.sqrt(2)
+        """Standard normal draws, by Box and Muller's method. They reach 13.9 deviations."""
+        pairs = (count + 1) // 2
+        radius, angle = self._exponential(pairs).mul_(2).sqrt_(), self._uniform(pairs).mul_(2 * math.pi)
+        return torch.stack([angle.cos(), angle.sin_()]).mul_(radius).view(-1)[:count]
 
     def laplace(self, count: int) -> Tensor:
         """Laplace draws of scale 1, as the difference of two exponential ones."""
-        first, second = self._uniform(2 * count).log().view(2, count)
+        first, second = self._exponential(2 * count).view(2, count)
         return first - second
+
+    def partition(self, units: int, batches: int) -> list[Tensor]:
+        """Sorted indices for each batch. Each of range(units) joins one, whatever the others do."""
+        chosen = self._uniform(units).mul_(batches).long().clamp_(max=batches - 1)
+        return list(chosen.argsort(stable=True).split(chosen.bincount(minlength=batches).tolist()))
 
     def poisson(self, units: int, rate: float) -> Tensor:
         """Sorted indices: each of range(units) independently, with probability `rate`.
@@ -52,6 +73,6 @@ def add_noise(exact: Tensor, mechanism: str, scale: float, source: Source) -> Te
     if scale == 0:
         return exact
     draw = source.gaussian if mechanism == "gaussian" else source.laplace
-    noised = exact + scale * draw(exact.numel()).to(exact.device).view(exact.shape)
+    noised = exact.add(draw(exact.numel()).to(exact.device).view(exact.shape), alpha=scale)
     grid = 2.0 ** (math.floor(math.log2(scale)) - 10)
-    return (noised / grid).round() * grid + 0.0  # Adding zero erases the sign of -0.0.
+    return noised.mul_(1 / grid).round_().mul_(grid).add_(0.0)  # Adding zero erases the sign of -0.0.

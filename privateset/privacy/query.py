@@ -33,23 +33,27 @@ class Part:
 class Vectors:
     """Each record's vector, as the outer product of a row of `left` and a row of `right`, which is never formed.
 
-    `left` is (N, rows), or (N) integers that stand for one-hot rows. `right` is (N, columns).
+    `left` is (N, rows), or (N) integers that stand for one-hot rows, or None for one row. `right` is (N, columns).
     """
 
-    left: Tensor
+    left: Tensor | None
     right: Tensor
+
+
+# A network's layers, laid end to end in a part of one row and clipped together. None may be one-hot.
+Layers = Sequence[Vectors]
 
 
 @dataclass(frozen=True)
 class Query:
-    """`vectors` gives one `Vectors` a part, for at most `tile` records at a time.
+    """`vectors` gives one `Vectors` or `Layers` a part, for at most `tile` records at a time.
 
     A record's vectors must depend on that record, its unit's size and public values alone. `vectors` must keep nothing,
     change no state and draw no randomness. It need not clip: the door does.
     """
 
     parts: tuple[Part, ...]
-    vectors: Callable[[Batch], Sequence[Vectors]]
+    vectors: Callable[[Batch], Sequence[Vectors | Layers]]
     mechanism: str = "gaussian"
     tile: int = 256
 

@@ -53,6 +53,10 @@ class Records:
         owner = None if self.owner is None else self.owner[kept].unique(return_inverse=True)[1]
         return Records(self.x[kept], local[self.y[kept]], tuple(self.classes[label] for label in labels), owner)
 
+    def exceeds(self, units: Tensor, size: int) -> bool:
+        """Whether `units` is one unit, with more than `size` records."""
+        return self.owner is not None and len(units) == 1 and int(self._groups[1][units]) > size
+
     def tiles(self, units: Tensor, size: int) -> Iterator[Tensor]:
         """Split `units` into runs that hold at most `size` records. A larger unit is a run of its own."""
         if self.owner is None:
@@ -78,7 +82,7 @@ class Records:
             rows, siblings = order[starts[units][position] + within], sizes[position]
         for index, owner, count in zip(rows.split(size), position.split(size), siblings.split(size), strict=True):
             x = as_pixels(self.x.index_select(0, index).to(device))
-            yield Batch(x, self.y[index].to(device), count.to(device)), owner.to(device)
+            yield Batch(x, self.y[index].to(device), count.to(device)), owner
 
 
 @dataclass(frozen=True, repr=False, eq=False)

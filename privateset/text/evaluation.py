@@ -64,7 +64,7 @@ def _archs(arch: object, coreset: Coreset) -> list[str]:
     return list(known) if "all" in names else names
 
 
-def _scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], ReadOptions]:
+def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], ReadOptions]:
     """The release's columns to score, and how to read them. Those named stand for the release's, in its order."""
     named, by_name = options.label_columns or tuple(ours.columns), {folded(name): name for name in ours.columns}
     columns = [by_name[folded(name)] for name in named if folded(name) in by_name]
@@ -77,7 +77,7 @@ def _scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], R
     return columns, replace(options, label_columns=named, values=values, no_labels=not named, scoring=True)
 
 
-def _codes(texts: Texts, place: int) -> Tensor:
+def codes_of(texts: Texts, place: int) -> Tensor:
     return torch.tensor(texts.labelling.codes(list(texts.labelling.columns)[place]))[texts.y]
 
 
@@ -93,7 +93,7 @@ class TextTrial:
     seed: int
     progress: bool
 
-    def _load_encoder(self, model: StrPath | None, flag: str = "--model") -> Encoder:
+    def load_encoder(self, model: StrPath | None, flag: str = "--model") -> Encoder:
         settings, learnt = self.coreset.recipe["settings"], bool(self.coreset.x.numel())
         if learnt and model is None and settings["model_is_folder"]:
             raise InputError(
@@ -126,7 +126,7 @@ class TextTrial:
                 for index in range(runs):
                     with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
                         predictions.append(getattr(learners, arch)(x, y, len(values), progress.update))
-            found = score(arch, "text", predictions * (self.runs // runs), _codes(test, place), values)
+            found = score(arch, "text", predictions * (self.runs // runs), codes_of(test, place), values)
             return replace(found, column=columns[place], trained_on=source)
 
         scores = []
@@ -134,7 +134,7 @@ class TextTrial:
             y, names = torch.tensor(ours.codes(column))[self.coreset.y], list(map(as_words, ours.columns[column]))
             alone = run("probe", place, "class names", encoder.tokens(names, READ_TOKENS), torch.arange(len(names)))
             for arch in archs:
-                best = run(arch, place, "real data", real_tokens, _codes(real, place)) if real else None
+                best = run(arch, place, "real data", real_tokens, codes_of(real, place)) if real else None
                 found = (run(arch, place, source, x, y) for source, x in samples.items())
                 scores += [replace(result, real=best, without_data=alone) for result in found]
         return scores
@@ -160,11 +160,11 @@ class TextTrial:
         self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None
     ) -> list[Score]:
         coreset, archs = self.coreset, _archs(arch, self.coreset)
-        columns, options = _scored_columns(labelling_of(coreset), options)
+        columns, options = scored_columns(labelling_of(coreset), options)
         held_out = read_text(test, replace(options, test=True))
         held = None if real is None else read_text(real, options)
-        encoder = self._load_encoder(self.model) if columns else None
-        gauge = self._load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
+        encoder = self.load_encoder(self.model) if columns else None
+        gauge = self.load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
         scores = (
             self._classify(encoder, archs, columns, held_out, held) if encoder else [self._next_word(held_out, held)]
         )

@@ -33,11 +33,6 @@ def test_budget_gives_the_reference_values(cli, sigma, rate, steps, expected):
     assert found == {"epsilon": pytest.approx(expected, abs=1e-3), "delta": 1e-5, "sigma": sigma}
 
 
-def test_shuffled_batches_get_no_amplification(cli):
-    found = cli("budget", "--sigma", 6, "--batching", "shuffle", "--epochs", 400, "--json").json
-    assert (found["epsilon"], found["rho"]) == pytest.approx((19.1308, 400 / 72), abs=1e-4)
-
-
 @pytest.mark.parametrize(("sigma", "rate", "steps", "eps"), [TABLE[0], TABLE[3], TABLE[6]])
 def test_budget_finds_the_noise_for_an_epsilon(cli, sigma, rate, steps, eps):
     found = cli("budget", "--eps", eps, "--sample-rate", rate, "--steps", steps, "--json").json

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from opacus.accountants.analysis import rdp
 
 from privateset.privacy.door import OverspendError, PrivateData, Shards
 from privateset.privacy.journal import Journal
@@ -115,6 +116,55 @@ def test_a_tasks_door_reaches_its_own_records_and_its_own_plan_alone():
     ):
         with pytest.raises(OverspendError):
             refused()
+
+
+WHO = Query((Part((40, 1), 10.0),), lambda batch: [Vectors(batch.y, torch.ones(len(batch.y), 1))], tile=5)
+
+
+def test_a_shuffled_epoch_is_charged_once_and_first_and_serves_each_person_once(tmp_path):
+    records = Records(torch.ones(40, 1, 8, 8), torch.arange(40), tuple(map(str, range(40))), torch.arange(40) // 2)
+    data, epochs = door(records, count=200, journal=Journal(tmp_path / "journal.json"), source=SeededSource()), []
+    for epoch in range(200):
+        data.shuffle("query", 4)
+        assert Journal.read(tmp_path / "journal.json").charged("query") == epoch + 1
+        epochs.append(torch.cat([data.release(WHO, "query")[0] for _ in range(4)], dim=1))
+    served = torch.stack(epochs)
+    assert served.sum(2).eq(1).all()
+    assert torch.equal(served[:, ::2], served[:, 1::2])
+    # Fixed batch sizes would let one person move another. Independent choices make them binomial.
+    assert (served.sum(1) / 2).var().item() == pytest.approx(20 * 0.25 * 0.75, rel=0.15)
+    for refused in (lambda: data.shuffle("query", 4), lambda: data.release(WHO, "query")):
+        with pytest.raises(OverspendError):
+            refused()
+
+
+def test_shuffled_batches_cannot_use_a_plan_that_takes_credit_for_sampling():
+    with pytest.raises(OverspendError, match="Poisson"):
+        door(random_records(6), rate=0.5).shuffle("query", 2)
+
+
+def test_a_gaussian_filter_stops_before_the_total_whatever_is_chosen():
+    data = PrivateData(random_records(6), Budget(4.3772, 1e-5), CPU)  # The cost of Σ 1/σ² = 1.
+    data.plan(4.3772, 1e-5, {"loud": Event("gaussian", 4, 1, 99), "quiet": Event("gaussian", 2, 1, 99)}, adaptive=True)
+    for phase in ["loud"] * 5 + ["quiet"] * 2:
+        data.release(PIXELS, phase)
+    with pytest.raises(OverspendError):
+        data.release(PIXELS, "quiet")
+    assert [data.affords("loud", count) for count in (3, 4)] == [True, False]
+    assert [(stage.accountant, stage.epsilon) for stage in data.journal.ledger()] == [("gaussian_filter", 4.3772)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_renyi_filter_stops_where_opacus_does_at_its_order():
+    data = PrivateData(random_records(6), Budget(2, 1e-5), CPU)
+    data.plan(2, 1e-5, {"steps": Event("gaussian", 2, 0.05, 10**6)}, adaptive=True)
+    [stage], steps = data.journal.stages, next(n for n in range(1, 999) if not data.affords("steps", n + 1))
+
+    def cost(count):
+        spent = rdp.compute_rdp(q=0.05, noise_multiplier=2, steps=count, orders=[stage.order])
+        return rdp.get_privacy_spent(orders=[stage.order], rdp=spent, delta=1e-5)[0]
+
+    assert (stage.accountant, cost(steps) <= 2 < cost(steps + 1)) == ("renyi_filter", True)
 
 
 class Link(Shards):

@@ -17,6 +17,7 @@ EXAMPLE = ROOT / "models" / "small_cnn.py"
 DISTILL = "distill --spc 2 --steps 5"
 MERF = "generate --method merf --samples 9"
 CONTINUAL = "continual --tasks 2 --spc 1 --steps 2 --eval-arch mlp --baselines dpsgd,merf"
+PUBLISH = "publish --epochs 3"
 METHODS = {
     "fast": DISTILL,
     "fast by person": f"{DISTILL} --unit patient",
@@ -31,6 +32,10 @@ METHODS = {
     "merf by person": f"{MERF} --unit patient",
     "continual": CONTINUAL,
     "continual by person": f"{CONTINUAL} --unit patient",
+    "publish": PUBLISH,
+    "publish by person, shuffled": f"{PUBLISH} --unit patient --batching shuffle --batch-size 30 --schedule time",
+    "publish, user's network": f"{PUBLISH} --arch {EXAMPLE} --schedule exponential",
+    "publish, validation": "publish --arch mlp --batching shuffle --epochs 11 --schedule validation",
 }
 
 
@@ -43,7 +48,8 @@ def without_timings(log):
 
 def command(method, data, out, test):
     name, *flags = method.split()
-    return [name, data, "--eps", 3, "--out", out, *flags, *["--test", test] * (name == "continual")]
+    flags += ["--test", test] * (name == "continual") + ["--public-validation", test] * ("validation" in flags)
+    return [name, data, "--eps", 3, "--out", out, *flags]
 
 
 def replay(cli, tmp_path, monkeypatch, method):
@@ -106,15 +112,18 @@ def test_the_replay_catches_a_method_that_starts_from_the_records(cli, tmp_path,
 
 def assert_absent(out, *texts):
     found = contents(out)
-    with zipfile.ZipFile(io.BytesIO(found["coreset.npz"])) as archive:
-        found |= {name: archive.read(name) for name in archive.namelist()}
+    if "model.safetensors" not in found:
+        with zipfile.ZipFile(io.BytesIO(found["coreset.npz"])) as archive:
+            found |= {name: archive.read(name) for name in archive.namelist()}
     for text in texts:
         for encoding in ("utf-8", "utf-16-le", "utf-32-le"):
             assert [name for name, content in found.items() if text.encode(encoding) in name.encode() + content] == []
     assert b"one person with all their records" in found["README.md"]
 
 
-@pytest.mark.parametrize("method", [f"{DISTILL} --arch mlp", f"{DISTILL} --arch mlp --preset paper", MERF, CONTINUAL])
+@pytest.mark.parametrize(
+    "method", [f"{DISTILL} --arch mlp", f"{DISTILL} --arch mlp --preset paper", MERF, CONTINUAL, PUBLISH]
+)
 @pytest.mark.parametrize(("path", "unit"), [("", "folder"), ("index.csv", "patient")])
 def test_a_planted_string_is_in_no_file_of_the_release(cli, brief, tmp_path, method, path, unit):
     marker = "ZEBRAQUARTZ"

@@ -54,6 +54,16 @@ def test_the_extreme_bytes_give_finite_noise(byte, monkeypatch):
     assert torch.cat([Source().gaussian(2), Source().laplace(2)]).isfinite().all()
 
 
+def test_the_tail_that_is_drawn_afresh_keeps_the_law(monkeypatch):
+    monkeypatch.setattr("privateset.privacy.noise._TAIL", 0.5)
+    assert stats.kstest(SeededSource().gaussian(400_000).numpy(), stats.norm.cdf).pvalue > 0.001
+
+
+def test_the_two_draws_of_a_pair_are_independent():
+    first, second = SeededSource().gaussian(400_000).view(2, -1).square().numpy()
+    assert abs(stats.pearsonr(first, second).statistic) < 0.01
+
+
 def test_the_noised_sum_lies_on_a_public_grid():
     noised = add_noise(torch.full((10_000,), math.pi, dtype=torch.float64), "gaussian", 3.0, Source())
     assert torch.equal(noised * 2**9, (noised * 2**9).round())

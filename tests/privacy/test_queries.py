@@ -20,6 +20,7 @@ from privateset.privacy.gradients import gradient_query
 from privateset.privacy.query import Part, Query, Vectors
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
+from privateset.publishing.learners import Network, ScatteringHead
 from tests.support import CPU, door, noiseless, random_records
 
 SHAPE = (1, 8, 8)
@@ -60,6 +61,22 @@ def descent_query(arch):
     return DpSgd(door(random_records(3)), Descent(1), arch.build(SHAPE, 5), not arch.factory, [4, 0, 2], {}).query()
 
 
+def plain(shape, classes):
+    """Stock layers with what the built-in networks lack: a stride, no bias and a linear map of rows."""
+    return nn.Sequential(
+        nn.Conv2d(1, 4, (3, 2), stride=(2, 1), padding=(0, 1), bias=False),
+        nn.GroupNorm(2, 4),
+        nn.Linear(9, 5),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(60, classes),
+    )
+
+
+def published_query(name, factory=None):
+    return Network(Architecture(name, factory), SHAPE, 3, CPU).query()
+
+
 QUERIES = {
     "count": lambda: histogram_query(1, 64),
     "histogram": lambda: histogram_query(3, 64),
@@ -76,6 +93,8 @@ QUERIES = {
     "paper, user's": lambda: paper_query(Architecture("tied", Tied)),
     "paper, branching": lambda: paper_query(Architecture("branching", Branching)),
     "merf": lambda: merf.embedding_query(torch.randn(64, 16), SHAPE, 3),
+    "publish, ghost": lambda: published_query("mlp"),
+    "publish, plain": lambda: published_query("plain", plain),
     "dp-sgd": lambda: descent_query(Architecture("convnet-8")),
     "dp-sgd, branching": lambda: descent_query(Architecture("branching", Branching)),
 }
@@ -158,15 +177,46 @@ def check_whole_gradients(network, built_in, owner, tile):
 
 
 @by_record_and_person
-@pytest.mark.parametrize("build", [CLASSIFIERS["convnet"], Tied, Branching])
+@pytest.mark.parametrize("build", [CLASSIFIERS["convnet"], CLASSIFIERS["mlp"], plain, Tied, Branching])
 def test_whole_gradients_equal_autograd_on_one_record_at_a_time(build, owner, tile):
     check_whole_gradients(build(SHAPE, 3), build is CLASSIFIERS["convnet"], owner, tile)
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_opacus_gives_the_true_gradients_of_every_classifier(name, monkeypatch):
+def test_layer_by_layer_gives_the_true_gradients_of_every_classifier(name, monkeypatch):
     monkeypatch.setattr("privateset.models.rearranged.MOST_SIDE", 0)  # As for large images, or on a GPU.
     check_whole_gradients(CLASSIFIERS[name](SHAPE, 3, 8), True, None, 5)
+
+
+def reused():
+    layer = nn.Linear(64, 64)
+    return [layer, nn.Tanh(), layer]
+
+
+def hooked():
+    layer = nn.Linear(64, 64)
+    layer.register_forward_hook(lambda layer, given, output: F.linear(output, layer.weight))
+    return [layer]
+
+
+@pytest.mark.parametrize("layers", [reused, hooked, lambda: [nn.Linear(64, 64), nn.ReLU(inplace=True)]])
+def test_a_row_of_stock_layers_that_hooks_would_get_wrong_is_right(layers):
+    check_whole_gradients(nn.Sequential(nn.Flatten(), *layers(), nn.Linear(64, 3)), False, None, 5)
+
+
+@by_record_and_person
+def test_a_scattering_heads_sum_equals_autograd_on_one_image_at_a_time(owner, tile):
+    learner, images = ScatteringHead(SHAPE, 3, CPU), random_records(12, owner)
+    nn.init.normal_(learner.network.weight, std=0.1)
+    losses = (
+        F.cross_entropy(learner.network(learner.convert(x[None]).float()), y[None])
+        for x, y in zip(images.x, images.y, strict=True)
+    )
+    slow = [
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, learner.network.parameters())]) for loss in losses
+    ]
+    [fast] = noiseless(replace(images, x=learner.convert(images.x)), replace(learner.query(), tile=tile))
+    assert_close(fast, slow_sum(slow, owners(images), 1.0))
 
 
 @by_record_and_person

@@ -55,4 +55,6 @@ def methods(shallow, terse, few_words):
         "paper": ["distill", "--model", shallow, "--spc", 2, "--steps", 12, "--preset", "paper", "--batch-size", 8],
         "finetune": ["generate", "--method", "finetune", *writing, "--batch-size", 1, "--epochs", 0.02],
         "evolve": ["generate", "--method", "evolve", *writing, "--encoder", shallow, "--rounds", 3, "--variations", 1],
+        "probe": ["publish", "--model", shallow, "--epochs", 2],
+        "lora": ["publish", "--model", shallow, "--arch", "lora", "--epochs", 1, "--batch-size", 100],
     }

@@ -7,12 +7,13 @@ import pytest
 
 import privateset
 from privateset.privacy.door import PrivateData
+from tests.crash import crash
 from tests.privacy.test_leaks import assert_absent, replayed
 from tests.support import contents, table
-from tests.test_resume import assert_covered, crash
+from tests.test_resume import assert_covered
 from tests.text.support import HEADER, tickets, write_tickets
 
-SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1}
+SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1, "probe": 1, "lora": 1}
 BOTH = ["--label-column", "label", "--label-column", "mood"]
 
 
@@ -71,7 +72,8 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
 
 
 @pytest.mark.parametrize(
-    ("name", "draw", "lost"), [("fast", 7, 0.5), ("paper", 6, 0), ("finetune", 5, 0.5), ("evolve", 4, 0)]
+    ("name", "draw", "lost"),
+    [("fast", 7, 0.5), ("paper", 6, 0), ("finetune", 5, 0.5), ("evolve", 4, 0), ("lora", 3, 0)],
 )
 def test_kill_9_then_resume(cli, methods, desk, tmp_path, source, name, draw, lost):
     out, ledger = tmp_path / "release", tmp_path / "ledger.json"
@@ -84,4 +86,8 @@ def test_kill_9_then_resume(cli, methods, desk, tmp_path, source, name, draw, lo
     assert cli(*arguments, "--resume").status == 0
     assert assert_covered(cli, out, (tmp_path / "draws").read_text().split() + source.draws, SUMS[name]) == lost
     assert len(json.loads(ledger.read_text())["releases"]) == 1
-    assert all(privateset.load(out).texts)
+    assert all(
+        privateset.load_model(out, model=methods[name][2]).predict(["a"])
+        if name == "lora"
+        else privateset.load(out).texts
+    )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from privateset.devices import keep_freed_memory, seeded
 from privateset.labelling import Labelling
+from privateset.methods.dpsgd import follow
 from privateset.methods.recipes import STEPS
 from privateset.methods.state import State, restore, snapshot
 from privateset.models.adapters import LabelVectors, add_lora
@@ -18,7 +19,6 @@ from privateset.models.pretrained import PAD
 from privateset.models.writing import Prompt, insist
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
-from privateset.privacy.gradients import like_weights
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
@@ -91,7 +91,7 @@ class Student:
 
         def vectors(batch: Batch) -> list[Vectors]:
             parts = zip(*map(gradient, batch.x, batch.y.tolist()), strict=True)
-            return [Vectors(torch.zeros_like(batch.y), F.normalize(torch.stack(rows))) for rows in parts]
+            return [Vectors(None, F.normalize(torch.stack(rows))) for rows in parts]
 
         sizes = self.labels.vectors.numel(), sum(weight.numel() for weight in self.lora)
         parts = Part((1, sizes[0]), 1.0, LABEL_SHARE), Part((1, sizes[1]), 1.0, 1 - LABEL_SHARE)
@@ -132,10 +132,7 @@ class Finetuning:
                 shift = int(torch.randint(1, max(2, len(data.classes)), ()))
             # Adam ignores the gradient's scale, so the sums need no dividing.
             total = torch.cat(data.release(self._student.query(shift), STEPS), dim=1)
-            for weight, part in zip(weights, like_weights(total, weights), strict=True):
-                weight.grad = part
-            self._optimiser.step()
-            self._optimiser.zero_grad()
+            follow(total, weights, self._optimiser)
             yield STEPS
 
     def state(self) -> State:

@@ -38,7 +38,7 @@ def probe_query(probe: Probe, recipe: Recipe) -> Query:
     def vectors(batch: Batch) -> list[Vectors]:
         z, weight = probe.inputs(batch.x), batch.unit_size.rsqrt()[:, None]
         error = (recipe.temperature * z @ probe.head + offsets).softmax(1) - F.one_hot(batch.y, classes)
-        return [Vectors(error * weight, z), Vectors(torch.zeros_like(batch.y), z[:, :-1])]
+        return [Vectors(error * weight, z), Vectors(None, z[:, :-1])]
 
     parts = Part((classes, rows), recipe.bound, 1 - MEAN_SHARE), Part((1, rows - 1), 1.0, MEAN_SHARE)
     return Query(parts, vectors, tile=2048)
@@ -95,7 +95,7 @@ def cnn_query(network: TextCnn, table: Standardised, bound: float) -> Query:
     size = sum(weight.numel() for weight in network.parameters())
 
     def vectors(batch: Batch) -> list[Vectors]:
-        return [Vectors(torch.zeros_like(batch.y), network.record_gradients(table(batch.x), batch.y))]
+        return [Vectors(None, network.record_gradients(table(batch.x), batch.y))]
 
     return Query((Part((1, size), bound),), vectors, tile=32 if table.table.is_cpu else 256)
 

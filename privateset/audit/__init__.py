@@ -1,0 +1,1 @@
+"""Attacks that test the guarantee: on a run with planted records, and on a release."""

@@ -1,0 +1,73 @@
+"""The attacker of the one-run audit. It knows every canary, and sees each query and each answer of the door.
+
+It shares no arithmetic with the door, so a fault there cannot blind it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from privateset.privacy.ledger import Event
+from privateset.privacy.query import Layers, Part, Query, Vectors
+from privateset.privacy.records import Records
+
+# The attacker weighs overlaps between canaries as if the noise might be this share of what the ledger says.
+_SUSPECTED = 0.25
+# Stands in for a noise multiplier of zero.
+_NO_NOISE = 0.01
+
+
+def _factors(tiles: Sequence[Vectors | Layers], part: Part) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each layer, the two dense factors of all the canaries' outer products."""
+
+    def left(layer: Vectors) -> Tensor:
+        if layer.left is None:
+            return layer.right.new_ones(len(layer.right), 1)
+        return layer.left if layer.left.is_floating_point() else F.one_hot(layer.left, part.shape[0])
+
+    for layer in zip(*([tile] if isinstance(tile, Vectors) else tile for tile in tiles), strict=True):
+        lefts, rights = torch.cat([left(tile) for tile in layer]), torch.cat([tile.right for tile in layer])
+        yield lefts.float().nan_to_num(0, 0, 0), rights.float().nan_to_num(0, 0, 0)
+
+
+class Attacker:
+    """Each answer is the included canaries' clipped vectors, plus noise: a linear regression on the coins."""
+
+    def __init__(self, canaries: Records, device: torch.device) -> None:
+        self._canaries, self._device, count = canaries, device, len(canaries.y)
+        self._overlaps = torch.zeros(count, count, dtype=torch.float64)
+        self._evidence = torch.zeros(count, dtype=torch.float64)
+        self.answers = 0
+
+    @torch.no_grad()
+    def observe(self, query: Query, event: Event, answers: Sequence[Tensor]) -> None:
+        count, rate = len(self._evidence), event.sample_rate
+        tiles = [
+            query.vectors(batch) for batch, _ in self._canaries.batches(torch.arange(count), query.tile, self._device)
+        ]
+        for place, (part, answer) in enumerate(zip(query.parts, answers, strict=True)):
+            overlaps, evidence, rest = (
+                torch.zeros_like(self._overlaps),
+                torch.zeros_like(self._evidence),
+                answer.flatten(),
+            )
+            for left, right in _factors([tile[place] for tile in tiles], part):
+                piece, rest = rest.float().tensor_split([left.shape[1] * right.shape[1]])
+                overlaps += ((left @ left.T) * (right @ right.T)).cpu()
+                evidence += ((left @ piece.view(left.shape[1], -1)) * right).sum(1).cpu()
+            scale = rate * (part.bound / overlaps.diagonal().sqrt()).clamp(max=1)
+            share = part.share if event.mechanism == "gaussian" else part.share**2 / 2
+            precision = share / (_SUSPECTED * (event.noise_multiplier or _NO_NOISE) * part.bound) ** 2
+            self._overlaps += precision * scale[:, None] * overlaps * scale
+            self._evidence += precision * scale * evidence
+        self.answers += 1
+
+    def right_guesses(self, included: Tensor, guesses: int) -> int:
+        """Half the guesses say that the likeliest canaries are in, and half that the least likely are out."""
+        # A fair coin has a mean of 1/2 and a precision of 4.
+        prior = 4 * torch.eye(len(included), dtype=torch.float64)
+        scores = torch.linalg.solve(self._overlaps + prior, self._evidence - self._overlaps.sum(1) / 2)
+        order, half = scores.argsort(), guesses // 2
+        return int(included[order[-half:]].sum() + (~included[order[:half]]).sum())

@@ -1,0 +1,145 @@
+"""The one-run audit (Steinke, Nasr and Jagielski, 2023): a real job, on canaries that are each included by a coin."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privateset.audit import canaries
+from privateset.audit.attacker import Attacker
+from privateset.audit.bounds import lower_bound
+from privateset.choices import AUDITED, PRESETS
+from privateset.datasets.options import MAX_CLASSES
+from privateset.devices import seeded
+from privateset.distillation import distill_job
+from privateset.errors import InputError, check_choice, check_whole
+from privateset.generation import generate_job
+from privateset.methods.recipes import Request
+from privateset.privacy.door import PrivateData
+from privateset.privacy.journal import Journal
+from privateset.privacy.noise import Source
+from privateset.privacy.query import Query
+from privateset.privacy.records import Records, as_pixels
+from privateset.publishing.job import Design, train
+from privateset.publishing.planning import Regimen
+from privateset.spending import Job, log
+
+CANARIES = 1000
+# The attack does not weaken with fewer steps, as the same ε is spread over them. Every canary is in every batch,
+# since it gains most from that.
+STEPS, EVERYONE = 4, 2 * MAX_CLASSES
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`verdict` is "failed" if the lower bound passes the claim, and "no power" if not even `best_possible` would."""
+
+    epsilon_claimed: float
+    epsilon_lower_bound: float
+    best_possible: float
+    delta: float
+    canaries: int
+    guesses: int
+    correct: int
+    answers: int
+
+    @property
+    def verdict(self) -> str:
+        if self.epsilon_lower_bound > self.epsilon_claimed:
+            return "failed"
+        return "passed" if self.best_possible > self.epsilon_claimed else "no power"
+
+
+class _PlanSpentError(Exception):
+    """Ends the job after its last query. What follows is a function of the answers, and may take minutes."""
+
+
+class _WatchedDoor(PrivateData):
+    attacker: Attacker
+
+    def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
+        answers = super().release(query, phase)
+        self.attacker.observe(query, self.event(phase), answers)
+        if query.mechanism == "gaussian" and not any(map(self.remaining, self.journal)):
+            raise _PlanSpentError
+        return answers
+
+
+class _PlantedJob(Job):
+    """The job converts every canary as it would a record. Only those whose coin says so go behind the door."""
+
+    def _door(self, held: Records, journal: Journal | None) -> PrivateData:
+        if held.x.ndim == 4:
+            held = replace(held, x=canaries.GAIN * (2 * as_pixels(held.x) - 1))
+        self.included = torch.zeros(len(held.y), dtype=torch.bool).index_fill(0, Source().poisson(len(held.y), 0.5), 1)
+        inside = replace(held, x=held.x[self.included], y=held.y[self.included])
+        door = _WatchedDoor(inside, self.budget, self.device, journal)
+        door.attacker = self.attacker = Attacker(held, self.device)
+        return door
+
+
+def _run(job: Job, method: str, preset: str, count: int, scratch: Path) -> None:
+    labels = list(map(str, range(count)))
+    if method == "distill":
+        request = Request(preset, spc=1, steps=STEPS, batch_size=EVERYONE, seed=job.seed)
+        distill_job(job, (canaries.images(count), labels), request, "convnet" if preset == "fast" else "convnet-32")
+    elif method == "publish":
+        train(job, (canaries.images(count), labels), Design(), Regimen(epochs=STEPS, batch_size=EVERYONE))
+    elif method == "merf":
+        generate_job(job, (canaries.images(count), labels), method, count, {})
+    else:
+        writer, encoder = canaries.invent_models(scratch)
+        given: dict[str, Any] = {"model": writer, "template": "w0 {label}", "max_tokens": canaries.LENGTH}
+        if method == "finetune":
+            given |= {"epochs": 1, "batch_size": EVERYONE}
+        else:
+            given |= {"encoder": encoder, "rounds": 2, "variations": 1}
+        generate_job(job, (canaries.texts(count), labels), method, count, given)
+
+
+@contextmanager
+def _unheard(logger: logging.Logger) -> Iterator[None]:
+    """The job's advice is about data that nobody holds."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _guesses(count: int, eps: float, perfect: Callable[[int], float]) -> int:
+    """The fewest that could refute the claim with room for a few mistakes. Few guesses are surer ones."""
+    choices = [count // parts // 2 * 2 for parts in (10, 5, 2, 1)]
+    return next((guesses for guesses in choices if perfect(guesses) > eps + 1), choices[-1])
+
+
+def audit(
+    method: str,
+    eps: float,
+    delta: float = 1e-5,
+    preset: str | None = None,
+    count: int = CANARIES,
+    device: str = "auto",
+    seed: int = 0,
+) -> Finding:
+    """`seed` fixes the canaries and the method's public randomness, never the coins or the noise."""
+    check_choice("--method", method, AUDITED)
+    check_choice("--preset", preset or PRESETS[0], PRESETS)
+    if preset and method != "distill":
+        raise InputError("--preset belongs to --method distill. Leave it out.")
+    count = check_whole("--canaries", count, 20, MAX_CLASSES)
+    job = _PlantedJob("audit", eps, delta=delta, classes=range(count), device=device, seed=seed, progress=False)
+    guesses = _guesses(count, eps, lambda guesses: lower_bound(count, guesses, guesses, delta))
+    log.info(f"Running {method} on {count:,} canaries, each included by a fair coin. {guesses:,} will be guessed.")
+    with TemporaryDirectory() as scratch, seeded(job.device, seed, "audit"), _unheard(log), suppress(_PlanSpentError):
+        _run(job, method, preset or PRESETS[0], count, Path(scratch))
+    correct = job.attacker.right_guesses(job.included, guesses)
+    found, best = (lower_bound(count, guesses, right, delta) for right in (correct, guesses))
+    return Finding(job.budget.epsilon, found, best, job.budget.delta, count, guesses, correct, job.attacker.answers)

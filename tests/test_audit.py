@@ -1,0 +1,98 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+
+from privateset.audit import one_run
+from privateset.audit.bounds import lower_bound, most_found
+from privateset.audit.membership import exposure
+from tests.support import SeededSource
+
+from harness.faults import FAULTS, planted
+
+
+@pytest.fixture
+def audit(cli, source, monkeypatch):
+    """With repeatable coins and noise, so that no test fails by chance."""
+    monkeypatch.setattr(one_run, "Source", lambda: SeededSource(1))
+    return lambda method, eps, *flags: cli("audit", "--method", method, "--eps", eps, "--json", *flags)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "expected"),
+    [((100, 100, 75, 0), 0.702), ((1000, 100, 75, 1e-4), 0.673), ((1000, 100, 100, 1e-5), 3.465), ((9, 8, 0, 0), 0)],
+)
+def test_the_lower_bound_has_the_reference_values(outcome, expected):
+    assert lower_bound(*outcome) == pytest.approx(expected, abs=5e-4)
+
+
+@pytest.mark.parametrize("method", ["distill", "publish", "merf", "finetune", "evolve"])
+def test_each_method_passes_and_its_control_is_seen_through(audit, method):
+    fewer = ["--canaries", 100] * (method in ("finetune", "evolve"))
+    found, control = (audit(method, eps, *fewer).json for eps in (1, "inf"))
+    assert (found["epsilon_claimed"], found["verdict"], found["epsilon_lower_bound"] < 1) == (1, "passed", True)
+    assert (control["epsilon_claimed"], control["verdict"], control["epsilon_lower_bound"] > 2) == (
+        None,
+        "no power",
+        True,
+    )
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("method", ["distill", "publish"])
+def test_a_planted_fault_fails_the_audit(audit, method, fault):
+    with planted(fault):
+        outcome = audit(method, 1)
+    assert (outcome.status, "FAILED" in outcome.err, '"verdict": "failed"' in outcome.out) == (1, True, True)
+
+
+def test_a_claim_beyond_perfect_guesses_is_not_passed(audit):
+    found = audit("merf", 8).json
+    assert (found["verdict"], found["best_possible"]) == ("no power", pytest.approx(5.78, abs=0.005))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--method merf", "--method merf --eps 1 --members x", "x --members x", "--method merf --eps 1 --preset paper"],
+)
+def test_flags_that_do_not_go_together_are_refused(cli, flags):
+    cli("audit", *flags.split()).refused("--method")
+
+
+def test_the_curve_agrees_with_mann_and_whitney_and_with_counting():
+    inside, outside = torch.arange(100.0) + 50, torch.arange(200.0) // 2
+    found = exposure(inside, outside, 1, 1e-5)
+    assert found.auc == pytest.approx(stats.mannwhitneyu(inside, outside).statistic / 20_000)
+    assert [(point.false_positive_rate, point.true_positive_rate) for point in found.points] == [
+        (0.01, 0.51),
+        (0.1, 0.6),
+    ]
+    assert found.points[0].bound == pytest.approx(0.01 * math.e + 1e-5)
+    # Randomised response meets the bound at its corner.
+    assert most_found([1 / 4, 1 / 2], math.log(3), 0).tolist() == pytest.approx([3 / 4, 5 / 6])
+
+
+@pytest.fixture(scope="module")
+def noise(tmp_path_factory):
+    """Random images with random labels, which can only be memorised."""
+    path, random = tmp_path_factory.mktemp("noise") / "noise.npz", np.random.default_rng(0)
+    x, y = random.integers(0, 256, (400, 8, 8), np.uint8), np.arange(200) % 4
+    np.savez(path, x_train=x[:200], y_train=y, x_test=x[200:], y_test=y)
+    return path
+
+
+@pytest.mark.parametrize("command", ["publish --arch mlp --epochs 40", "distill --spc 50 --steps 1"])
+def test_members_are_found_in_the_control_and_not_in_the_release(cli, noise, tmp_path, source, command):
+    name, *flags = command.split()
+    for out, eps in (("release", 0.5), ("control", "inf")):
+        assert cli(name, noise, "--eps", eps, "--out", tmp_path / out, "--records", 200, *flags).status == 0
+    sides = ["--members", noise, "--non-members", noise]
+    found = cli("audit", tmp_path / "release", *sides, "--control", tmp_path / "control", "--json").json
+    assert found["auc"] < 0.6 < 0.7 < found["control"]["auc"]
+    assert all(point["interval"][0] <= point["bound"] for point in found["points"])
+    assert found["control"]["points"][0]["interval"][0] > found["points"][0]["bound"]
+    assert Image.open(tmp_path / "release.membership.png").width > 500
+    cli("audit", tmp_path / "control", *sides, "--control", tmp_path / "release").refused("--eps inf")
