@@ -93,7 +93,7 @@ def _plot(schedule: Schedule, epochs: int, rate: float, delta: float, path: Path
     }
     title = (
         f"The {schedule.name} schedule from σ = {schedule.sigma:.3g}, at δ = {delta:g}.\nAccounting a shuffled run as "
-        f"sampled would claim {lines['Shuffled batches'][-1] / max(last, 1e-9):.3g} times less than can be guaranteed."
+        f"sampled understates its ε {lines['Shuffled batches'][-1] / max(last, 1e-9):.3g} times."
     )
     draw_costs(marks, lines, title, path)
 

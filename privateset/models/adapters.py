@@ -57,9 +57,12 @@ class LabelVectors(nn.Module):
         self._values = torch.cat([F.one_hot(column) for column in codes], dim=1).float().to(model.device)
         self.vectors = nn.Parameter(torch.zeros(self._values.shape[1], hidden.shape[2], device=model.device))
 
+    def of(self, classes: list[int] | slice) -> Tensor:
+        return self._scale * self._values[classes] @ self.vectors
+
     def by_class(self, guidance: float = 1.0) -> Tensor:
         """(classes, width), with the differences between classes multiplied by `guidance`."""
-        vectors = self._scale * self._values @ self.vectors
+        vectors = self.of(slice(None))
         return vectors.mean(0).lerp(vectors, guidance)
 
     @contextmanager

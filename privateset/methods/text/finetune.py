@@ -68,7 +68,7 @@ class Student:
         """One document's Prompt Variance Loss: NLL(right prompt) − λ NLL(wrong prompt), the latter bounded."""
         text = tokens.where(tokens != PAD, self.model.end)[: int((tokens != PAD).sum()) + 1].long()
         classes = [label, wrong] if self.tuning.prompt_variance and wrong != label else [label]
-        with self.labels.steering([self.labels.by_class()[classes]]):
+        with self.labels.steering([self.labels.of(classes)]):
             logits = self.model.logits([self._ids[c] for c in classes], text)
         right, *others = F.cross_entropy(logits.flatten(0, 1), text.repeat(len(classes)), reduction="none").chunk(
             len(classes)
