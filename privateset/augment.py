@@ -1,12 +1,15 @@
 """Differentiable augmentation of normalised images. Pixels that come in from outside are zero, which is the mean."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.devices import send
 from privateset.errors import InputError
 
 OPERATIONS = ("colour", "shift", "cutout", "scale", "rotate", "flip")
@@ -41,12 +44,10 @@ class Augmentation:
             x = self._warp(x, chosen, count)
         for name, change in (("colour", _colour), ("cutout", _cutout)):
             if name in chosen:
-                x = torch.where(chosen[name].to(x.device).view(-1, 1, 1, 1), change(x, count), x)
+                x = torch.where(send(chosen[name], x.device).view(-1, 1, 1, 1), change(x, count), x)
         return x
 
     def _warp(self, x: Tensor, chosen: dict[str, Tensor], count: int) -> Tensor:
-        from kornia.geometry.transform import warp_affine
-
         height, width = x.shape[2:]
         angle, stretch, shift = torch.zeros(count), torch.ones(count, 2), torch.zeros(count, 2)
         if "rotate" in chosen:
@@ -59,16 +60,25 @@ class Augmentation:
                 shift[:, axis] = chosen["shift"] * torch.randint(-most, most + 1, (count,))
         if "flip" in chosen:
             stretch[chosen["flip"] & (torch.rand(count) < 0.5), 0] = -1
+        # Where each pixel comes from, on -1..1. Inverting a matrix for this would make a GPU wait.
         cos, sin = angle.cos(), angle.sin()
-        linear = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2) * stretch[:, None]
-        centre = torch.tensor([width - 1, height - 1]) / 2
-        matrix = torch.cat([linear, (centre + shift - linear @ centre)[..., None]], dim=2)
-        return warp_affine(x, matrix.to(x).expand(len(x), 2, 3), (height, width))
+        back = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2) / stretch[:, None]
+        back *= 2 / torch.tensor([width - 1, height - 1])
+        maps = send(torch.cat([back, -shift[:, None] @ back], dim=1), x.device)
+        grid = (_pixels(height, width, x.device) @ maps).view(count, height, width, 2).to(x.dtype)
+        return F.grid_sample(x, grid.expand(len(x), -1, -1, -1), align_corners=True)
+
+
+@functools.lru_cache(maxsize=8)
+def _pixels(height: int, width: int, device: torch.device) -> Tensor:
+    """Each pixel's (across, down, 1), from the centre."""
+    down, across = (torch.arange(side, device=device) - (side - 1) / 2 for side in (height, width))
+    return F.pad(torch.cartesian_prod(down, across).flip(1), (0, 1), value=1)
 
 
 def _colour(x: Tensor, count: int) -> Tensor:
-    """Brightness, saturation and contrast. Kornia's versions assume pixels on 0..1, and these are normalised."""
-    brightness, saturation, contrast = torch.rand(3, count, 1, 1, 1).to(x)
+    """Brightness, saturation and contrast."""
+    brightness, saturation, contrast = send(torch.rand(3, count, 1, 1, 1, dtype=x.dtype), x.device)
     x = x + brightness - 0.5
     x = torch.lerp(x.mean(1, keepdim=True), x, 2 * saturation)
     return torch.lerp(x.mean((1, 2, 3), keepdim=True), x, contrast + 0.5)
@@ -79,7 +89,7 @@ def _cutout(x: Tensor, count: int) -> Tensor:
     rows, columns = (
         (torch.arange(side) - torch.randint(side, (count, 1)) + 0.5).abs() < side / 4 for side in x.shape[2:]
     )
-    return x.masked_fill((rows[:, None, :, None] & columns[:, None, None, :]).to(x.device), 0)
+    return x.masked_fill(send(rows[:, None, :, None] & columns[:, None, None, :], x.device), 0)
 
 
 def paper_augmentation(channels: int) -> Augmentation:

@@ -1,12 +1,14 @@
 """Where tensors live, and the seeded randomness that is public."""
 
 import ctypes
+import functools
 import hashlib
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from privateset.errors import InputError
 
@@ -25,6 +27,17 @@ def choose_device(name: str | torch.device) -> torch.device:
     if int(index or 0) >= found:
         raise InputError(f"--device {name} is not available: PyTorch finds {found} CUDA GPUs. Use --device cpu.")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a GPU without waiting for the work that it has queued."""
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+@functools.lru_cache(maxsize=64)
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Float32 that is copied to the device once, and must not be changed."""
+    return send(torch.tensor(values, dtype=torch.float32), device)
 
 
 def keep_freed_memory() -> None:

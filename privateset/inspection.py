@@ -31,10 +31,6 @@ def digest(records: Records | Texts) -> str:
     return hashlib.sha256(str(total).encode()).hexdigest()
 
 
-def _units(records: Records | Texts) -> int:
-    return len(records.y if records.owner is None else records.owner.unique())
-
-
 def summarise(records: Records | Texts) -> dict[str, Any]:
     counts = records.y.bincount(minlength=len(records.classes)).tolist()
     own: dict[str, Any]
@@ -44,7 +40,7 @@ def summarise(records: Records | Texts) -> dict[str, Any]:
     else:
         own = {"shape": list(records.shape), "mean": float(records.x.numpy().mean(dtype=np.float64)) / 255}
     classes = dict(zip(records.classes, counts, strict=True))
-    return {"records": len(records.y), "units": _units(records), "classes": classes, **own, "digest": digest(records)}
+    return {"records": len(records.y), "units": records.units, "classes": classes, **own, "digest": digest(records)}
 
 
 # From the size and the ε left for the plan, to the recipe and the seconds that it would take.
@@ -80,7 +76,7 @@ def foresee(records: Records | Texts, budget: Budget, request: Request, planner:
     request.check_size(classes)
     weight = None if records.owner is None else 1 / records.owner.bincount()[records.owner]
     by_class = records.y.bincount(weight, classes).clamp(min=1).tolist() if fast else []
-    size = Size(request.records or _units(records), tuple(by_class))
+    size = Size(request.records or records.units, tuple(by_class))
     eps = budget.epsilon * (1 - size_share(request.records, fast))
     recipe, seconds = planner(size, eps)
     return {

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from privateset import training
+from privateset import processes, training
 from privateset.checkpoint import RunFolder
 from privateset.coreset import Coreset, load
 from privateset.datasets.options import Classes, Columns, ReadOptions
@@ -75,12 +75,16 @@ class Job:
         seed: int = 0,
         progress: bool = True,
     ) -> None:
-        self.command, self.budget, self.progress = command, Budget(eps, delta), progress
+        self.team = processes.current()
+        self.command, self.budget, self.progress = command, Budget(eps, delta), progress and self.team.leads
         self.records = None if records is None else check_whole("--records", records)
         self.seed = check_whole("--seed", seed, 0, 2**64)
         self.options = ReadOptions.checked(
             size, channels, range, classes, unit, label_column, skip_bad, text_column, no_labels
         )
+        self.options = replace(self.options, team=self.team)
+        if not self.team.leads:
+            out, ledger, total_eps, resume, overwrite = None, None, None, False, False
         self.unit, self.people = self.options.unit or RECORD, unit is not None
         self.device = choose_device(device)
         if out is None and (resume or overwrite):
@@ -141,16 +145,26 @@ class Job:
             raise
         log.info("With this release, the ledger stands at ε = %g, δ = %g.", *spent)
 
+    def _in_step(self, journal: Journal | None, settings: Mapping[str, Any]) -> Journal | None:
+        """The leader's journal, of which the other processes keep a copy in memory."""
+        journals, everyones = zip(*self.team.gather((journal, {**settings, "--ledger": None})), strict=True)
+        if changed := [name for theirs in everyones for name in theirs if theirs[name] != everyones[0].get(name)]:
+            raise InputError(f"The processes differ in {changed[0]}. Start each with the same command and files.")
+        if self.team.leads or journals[0] is None:
+            return journal
+        journals[0].path = None
+        return journals[0]
+
     def _door(self, held: Records, journal: Journal | None) -> PrivateData:
-        return PrivateData(held, self._whole, self.device, journal)
+        return PrivateData(held, self._whole, self.device, journal, team=self.team)
 
     @contextmanager
     def begin(self, held: Records, flags: Mapping[str, Any], values: int) -> Iterator["Run"]:
         """Reserve the budget and open the door. The method has its own `flags`, and learns `values` numbers."""
-        folder = self.folder
+        folder, settings = self.folder, self._settings(held, flags)
         # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
-        with folder.open(self._settings(held, flags), 32 * values + 2**18) if folder else nullcontext() as journal:
-            data = self._door(held, journal)
+        with folder.open(settings, 32 * values + 2**18) if folder else nullcontext() as journal:
+            data = self._door(held, self._in_step(journal, settings))
             try:
                 self._reserve(data)
                 yield Run(self, data)
@@ -174,7 +188,7 @@ class Run:
 
     def __init__(self, job: Job, data: PrivateData) -> None:
         self.job, self.data = job, data
-        self.state = job.folder.load() if job.folder else {}
+        self.state: dict[str, Tensor] = job.team.gather(job.folder.load() if job.folder else {})[0]
 
     def written(self) -> Coreset | None:
         folder = self.finished()
@@ -183,10 +197,11 @@ class Run:
     def finished(self) -> Path | None:
         """The release, if the run was stopped while it cleared up after itself."""
         folder, journal = self.job.folder, self.data.journal
-        if not (folder and journal.facts.get("writing") and not self.state and is_release(folder.out)):
-            return None
-        stages = Manifest.read(folder.out).statement.stages
-        return folder.out if stages == journal.ledger()[: len(stages)] else None
+        found = None
+        if folder and journal.facts.get("writing") and not self.state and is_release(folder.out):
+            stages = Manifest.read(folder.out).statement.stages
+            found = folder.out if stages == journal.ledger()[: len(stages)] else None
+        return self.job.team.gather(found)[0]
 
     def measure(self, by_class: bool) -> Size:
         """The size, with warnings about it: before anything is spent, if it is declared."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from privateset.augment import DSA, Augmentation, paper_augmentation
 from privateset.choices import PROTOCOLS
-from privateset.devices import keep_freed_memory
+from privateset.devices import constant, keep_freed_memory, send
 from privateset.errors import check_choice
 from privateset.privacy.records import as_pixels
 
@@ -61,8 +61,8 @@ def advice(channels: int) -> dict[str, object]:
 class Normaliser:
     """A mean and a deviation for each channel. Called on images, as bytes or on 0..1, it normalises them."""
 
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    mean: tuple[float, ...] | Tensor
+    std: tuple[float, ...] | Tensor
 
     @classmethod
     def of(cls, x: Tensor) -> "Normaliser":
@@ -71,15 +71,16 @@ class Normaliser:
             values = as_pixels(part).double()
             moments += torch.stack([values.mean((2, 3)).sum(0), values.square().mean((2, 3)).sum(0)]) / len(x)
         std = (moments[1] - moments[0].square()).clamp(min=1e-6).sqrt()
-        return cls(tuple(moments[0].tolist()), tuple(std.tolist()))
+        return cls(moments[0].float(), std.float())
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = as_pixels(x)
-        return (x - x.new_tensor(self.mean).view(-1, 1, 1)) / x.new_tensor(self.std).view(-1, 1, 1)
+        mean, std = (v.to(x.device) if isinstance(v, Tensor) else constant(v, x.device) for v in (self.mean, self.std))
+        return (as_pixels(x) - mean.view(-1, 1, 1)).div_(std.view(-1, 1, 1))
 
 
 # For methods that have no noised statistics to normalise by. The records' own would leak.
-FIXED = Normaliser((0.3,), (0.3,))
+GREY = 0.3
+FIXED = Normaliser((GREY,), (GREY,))
 
 
 def images_at_once(x: Tensor) -> int:
@@ -110,7 +111,7 @@ def train(
             optimiser.param_groups[0]["lr"] = LEARNING_RATE / 10
         batches = batches or list(torch.randperm(len(y)).split(BATCH_SIZE))[::-1]
         rows = batches.pop()
-        images, labels = protocol.augmentation(normalise(x[rows].to(device))), y[rows].to(device)
+        images, labels = protocol.augmentation(normalise(send(x[rows], device))), send(y[rows], device)
         optimiser.zero_grad()
         size = images_at_once(x) if in_tiles else BATCH_SIZE
         for part, truth in zip(images.split(size), labels.split(size), strict=True):

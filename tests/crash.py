@@ -19,23 +19,34 @@ from privateset.privacy import account, door, journal
 from tests.support import shorten
 
 # Importing takes far longer than a short run, so the processes are forked from one that has done it.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     ["tests.crash", "privateset.incremental.course", "privateset.pictures", "torch._dynamo", "peft"]
 )
 
 
-def crash(folder, number, point, count, arguments):
+def started(folder, number, point, count, arguments, environment=None):
+    """Returns a function that waits for the process."""
     (folder / "draws").touch()
-    log = folder.with_name(f"{folder.name}.log")
-    process = _FORKS.Process(target=_child, args=(log, folder / "draws", number, point, count, *map(str, arguments)))
+    log = folder.with_name(f"{folder.name}{(environment or {}).get('RANK', '')}.log")
+    given = log, environment or {}, folder / "draws", number, point, count, *map(str, arguments)
+    process = FORKS.Process(target=_child, args=given)
     process.start()
-    process.join(200)
-    process.kill()
-    return SimpleNamespace(returncode=process.exitcode, stderr=log.read_text())
+
+    def finish():
+        process.join(200)
+        process.kill()
+        return SimpleNamespace(returncode=process.exitcode, stderr=log.read_text())
+
+    return finish
 
 
-def _child(log, *arguments):
+def crash(*arguments):
+    return started(*arguments)()
+
+
+def _child(log, environment, *arguments):
+    os.environ.update(environment)
     torch.set_num_threads(1)
     with log.open("w", buffering=1) as sys.stderr:
         status = run(*arguments)
@@ -65,6 +76,7 @@ def run(draws, number, point, count, *arguments):
         setattr(owner, name, wrapped)
 
     after(door, "add_noise", "draw")
+    after(door.PrivateData, "release", "answer")
     after(journal.Journal, "save", "journal")
     after(account, "write_json", "reserved")
     after(checkpoint.np, "savez", "archive")

@@ -87,8 +87,10 @@ class _PlantedJob(Job):
 def _run(job: Job, method: str, preset: str, count: int, scratch: Path) -> None:
     labels = list(map(str, range(count)))
     if method == "distill":
-        request = Request(preset, spc=1, steps=STEPS, batch_size=EVERYONE, seed=job.seed)
-        distill_job(job, (canaries.images(count), labels), request, "convnet" if preset == "fast" else "convnet-32")
+        # One network's whole gradients overlap too much for a sure attack. The paper preset changes it every 10 steps.
+        steps, arch = (STEPS, "convnet") if preset == "fast" else (10 * STEPS, "mlp")
+        request = Request(preset, spc=1, steps=steps, batch_size=EVERYONE, seed=job.seed)
+        distill_job(job, (canaries.images(count), labels), request, arch)
     elif method == "publish":
         train(job, (canaries.images(count), labels), Design(), Regimen(epochs=STEPS, batch_size=EVERYONE))
     elif method == "merf":

@@ -1,10 +1,15 @@
 """The `privateset` command."""
 
-from collections.abc import Sequence
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from privateset.choices import AUDITED, BASELINES, EXPORTS, GENERATORS, PRESETS
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
+from privateset.errors import InputError
 from privateset.version import VERSION
 
 
@@ -136,11 +141,30 @@ def _parser() -> flags.Parser:
     return parser
 
 
+@contextmanager
+def _team(args: Namespace) -> Iterator[bool]:
+    """Under torchrun, join the other processes. Yields whether this one speaks for them."""
+    size, log = os.environ.get("WORLD_SIZE", "1"), logging.getLogger("privateset")
+    if size == "1" or not {"RANK", "MASTER_ADDR"} <= os.environ.keys() or not hasattr(args, "ledger"):
+        yield True
+        return
+    if args.command not in ("distill", "publish"):
+        raise InputError(f"Each of the {size} processes would spend --eps. Run {args.command} without torchrun.")
+
+    from privateset.processes import joined
+
+    with joined(args.device) as team:
+        log.setLevel(logging.INFO if team.leads else logging.ERROR)
+        yield team.leads
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     def run() -> int:
         args = _parser().parse(arguments)
-        report = getattr(commands, args.command)(args)
-        show(report, args.json)
+        with _team(args) as leads:
+            report = getattr(commands, args.command)(args)
+        if leads:
+            show(report, args.json)
         return int(report.failed)
 
     return guarded(run)

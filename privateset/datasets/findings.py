@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from privateset.errors import InputError
+from privateset.processes import Team
 
 # Messages on this logger depend on the records, so they are not covered by the guarantee.
 holder_log = logging.getLogger("privateset.input")
@@ -22,7 +23,8 @@ class BadRecordError(Exception):
 class Findings:
     """Places (files, rows, records) by cause. `most_places` limits how many a message shows for each cause."""
 
-    def __init__(self, source: str, skip_bad: bool, most_places: int | None) -> None:
+    def __init__(self, source: str, skip_bad: bool, most_places: int | None, team: Team) -> None:
+        self.team = team
         self.source, self._skip_bad, self._most_places = source, skip_bad, most_places
         self._problems: dict[tuple[str, bool], list[str]] = defaultdict(list)
         self._notices: Counter[str] = Counter()
@@ -57,12 +59,17 @@ class Findings:
         return "\n".join(lines)
 
     def conclude(self) -> None:
-        """Log the notices, then raise if any problem stands."""
-        for text, count in self._notices.items():
-            if count:
-                holder_log.warning(text.replace("{count}", f"{count:,}"))
+        """Log the notices, then raise if any problem stands. The leader's are those of every process."""
+        notices = [text.replace("{count}", f"{count:,}") for text, count in self._notices.items() if count]
+        problems = self._problems
+        for theirs, noticed in self.team.gather((dict(problems), notices))[1:]:
+            notices += noticed
+            for key, places in theirs.items():
+                problems[key] = list(dict.fromkeys([*problems[key], *places]))
+        for text in dict.fromkeys(notices):
+            holder_log.warning(text)
         standing = []
-        for (cause, skippable), places in self._problems.items():
+        for (cause, skippable), places in problems.items():
             if skippable and self._skip_bad:
                 holder_log.warning("--skip-bad left out %s:\n%s", f"{len(places):,}", self._describe(cause, places))
             else:

@@ -97,6 +97,8 @@ def read_folder(collector: Collector, path: Path) -> None:
                     "person. Move the images, or give a CSV with the columns path, label and a unit.",
                     skippable=False,
                 )
+            if (by_folder or not options.unit) and not collector.wants(parts[1] if by_folder else None, place):
+                continue
             x, tag = read_image(file, collector, None if by_folder else options.unit)
             collector.add_one(x, parts[0], parts[1] if by_folder else tag, place)
             if len(parts) > 2 and not options.unit and not options.scoring:

@@ -12,6 +12,7 @@ from torch import Tensor
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.options import MAX_CLASSES, in_order, name_fault
 from privateset.labelling import folded
+from privateset.processes import Team
 
 # A rarer label may be a typo or a person's name, so it is not published unless it is declared.
 MIN_UNITS = 20
@@ -22,6 +23,11 @@ def _unit_key(unit: str) -> str:
     if not unit.isascii():
         unit = "".join(c for c in unicodedata.normalize("NFKC", unit) if unicodedata.category(c) != "Cf")
     return " ".join(folded(unit).split())
+
+
+def is_ours(team: Team, unit: str | None, place: str) -> bool:
+    """Whether a record is in this process's shard. A person's records all go to one process."""
+    return team.size == 1 or team.owns(_unit_key(unit) if unit else place)
 
 
 class Units:
@@ -73,9 +79,13 @@ class Labels:
         """Add labels that have passed `check`."""
         for index, label in enumerate(labels):
             if label not in self._spellings:
-                self._spellings[label] = len(self._spellings)
-                self._first_of_spelling.append(place(index))
+                self._meet(label, place(index))
             self._labels.append(self._spellings[label])
+
+    def _meet(self, spelling: str, place: str) -> None:
+        if spelling not in self._spellings:
+            self._spellings[spelling] = len(self._spellings)
+            self._first_of_spelling.append(place)
 
     def _names(self) -> dict[str, str]:
         """The published name of each class, by its folded spelling."""
@@ -102,9 +112,10 @@ class Labels:
             return
         pairs = y if owner is None else (owner * len(classes) + y).unique() % len(classes)
         first = {folded(spelling): self._first_of_spelling[code] for spelling, code in self._spellings.items()}
+        counts = np.sum(self._findings.team.gather(pairs.bincount(minlength=len(classes)).tolist()), axis=0)
         rare = [
             f"{name!r} has {count}, such as {first[folded(name)]}"
-            for name, count in zip(classes, pairs.bincount().tolist(), strict=True)
+            for name, count in zip(classes, counts.tolist(), strict=True)
             if count < MIN_UNITS
         ]
         if rare:
@@ -117,11 +128,14 @@ class Labels:
 
     def finish(self, owner: Tensor | None) -> tuple[tuple[str, ...], Tensor]:
         """The classes, and each record's position among them. Problems go to the findings."""
+        for theirs in self._findings.team.gather(list(zip(self._spellings, self._first_of_spelling, strict=True))):
+            for spelling, place in theirs:
+                self._meet(spelling, place)
         names = self._names()
         classes = self._order or in_order(list(names.values()))
         index = {name: label for label, name in enumerate(classes)}
         recode = np.array([index[names[folded(spelling)]] for spelling in self._spellings], np.int64)
         y = torch.from_numpy(recode[np.array(self._labels, np.int64)])
-        if len(y) and not self._declared:
+        if self._spellings and not self._declared:
             self._check_classes(classes, y, owner)
         return classes, y

@@ -40,11 +40,11 @@ def read_manifest(collector: Collector, table: Table) -> None:
         with collector.record(place):
             file = _locate(path.parent, cells["path"])
             tag = options.unit if unit == "patientid" and not from_column else None
-            x, owner = read_image(file, collector, tag)
             status = file.stat()
             if status.st_ino and (status.st_dev, status.st_ino) in seen:
                 raise BadRecordError("The image is listed twice, and would be protected less. Keep one row for it.")
             seen.add((status.st_dev, status.st_ino))
-            if unit and not tag:
-                owner = cells[unit] if from_column else file.parent.name
-            collector.add_one(x, cells[label_column], owner, place)
+            owner = (cells[unit] if from_column else file.parent.name) if unit and not tag else None
+            if tag or collector.wants(owner, place):
+                x, tagged = read_image(file, collector, tag)
+                collector.add_one(x, cells[label_column], tagged if tag else owner, place)

@@ -9,6 +9,7 @@ from typing import Any
 from privateset.errors import InputError, check_choice, check_whole
 from privateset.labelling import folded
 from privateset.privacy.ledger import is_number
+from privateset.processes import Team
 
 MIN_SIDE, MAX_SIDE = 8, 256
 MAX_IMAGE_PIXELS = 80_000_000
@@ -46,6 +47,7 @@ class ReadOptions:
 
     With `test`, the test split is read. With `scoring`, the records will score a release that has these `classes`.
     `values` are the declared values of label columns, by their folded names, if there are several columns.
+    Only the units that `team` gives this process are kept.
     """
 
     size: tuple[int, int] | None = None
@@ -61,6 +63,7 @@ class ReadOptions:
     values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     test: bool = False
     scoring: bool = False
+    team: Team = field(default_factory=Team)
 
     @classmethod
     def checked(

@@ -119,7 +119,7 @@ def read_any(
 ) -> Records | Texts:
     """Read every record, or raise one `InputError` that lists every problem, with `most_places` places for each."""
     path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-    findings = Findings("the data" if path is None else path, options.skip_bad, most_places)
+    findings = Findings("the data" if path is None else path, options.skip_bad, most_places, options.team)
     if path is not None:
         if options.unit_ids is not None:
             raise InputError("With a path, unit must be 'folder' or a column's name, and not a list of ids.")
@@ -176,7 +176,7 @@ def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str)
 def _table_of_labels(path: Path, options: ReadOptions, needed: bool) -> Texts | None:
     """A table's label columns alone. If they are not `needed`, they only find its header."""
     _, *wanted = texts.columns_of(options)
-    findings = Findings(os.fspath(path), options.skip_bad, 25)
+    findings = Findings(os.fspath(path), options.skip_bad, 25, options.team)
     layouts = [wanted] if needed else [wanted, texts.columns_of(options, labelled=False)]
     table = read_table(path, layouts, findings, ", ".join(wanted))
     if table.layout:

@@ -10,7 +10,7 @@ import torch
 
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import NotText, as_text
-from privateset.datasets.labels import Labels, Units
+from privateset.datasets.labels import Labels, Units, is_ours
 from privateset.datasets.options import MAX_CELL, MAX_CLASSES, ReadOptions
 from privateset.datasets.tables import Table
 from privateset.errors import InputError
@@ -34,6 +34,8 @@ class TextCollector:
         }
 
     def add(self, text: str, labels: Sequence[str], unit: str | None, place: str) -> None:
+        if not is_ours(self._findings.team, unit, place):
+            return
         with self._findings.record(place):
             if not text.strip():
                 raise BadRecordError("The text is empty. Give each record its text.")
@@ -57,7 +59,7 @@ class TextCollector:
             self._findings.refuse(
                 f"The label columns have {classes:,} combinations, and the limit is {MAX_CLASSES:,}. Use fewer columns."
             )
-        if not self._texts and not self._findings.refused:
+        if not any(self._findings.team.gather(bool(self._texts))) and not self._findings.refused:
             self._findings.refuse("It holds no usable text. Check the path; docs/inputs.md lists what can be read.")
         self._findings.conclude()
         labelling = Labelling(values)

@@ -73,7 +73,8 @@ class Bodies:
             if self._blur:
                 return lambda images: self._convnets.blurred(self._convnets.run(images, weights), self._blur)
             return lambda images: self._convnets.run(images, weights)
-        network = arch.build(self._shape, self._classes, narrow=True).to(self._device).eval().requires_grad_(False)
+        network = arch.build(self._shape, self._classes, narrow=True).eval().requires_grad_(False)
+        network.to(self._device, non_blocking=True)
         if arch.factory is None:
             return lambda images: penultimate(network, images, arch.name)
         return lambda images: each_record(lambda image: penultimate(network, image[None], arch.name)[0], images)

@@ -82,7 +82,7 @@ class Epochs:
         self._query, self._validate = query, validate if timetable.adaptive else None
         self._phases = [phase for phase in map(level_name, range(len(list(data.journal)))) if data.planned(phase)]
         self._weights = nn.ParameterList(trainable(network).values())
-        self._optimiser = torch.optim.Adam(self._weights, betas=(0.8, 0.99), fused=True)
+        self._optimiser = torch.optim.Adam(self._weights, betas=(0.8, 0.99), fused=data.device.type != "meta")
         restore("weights", self._weights, self._optimiser, state)
         self._accuracies: list[float] = state["accuracies"].tolist() if "accuracies" in state else []
         self._each = timetable.batches if timetable.shuffled else 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from privateset.augment import paper_augmentation
+from privateset.devices import constant, send
 from privateset.methods import kmeans
 from privateset.methods.bodies import Bodies
 from privateset.methods.last_layer import Readout, last_layer_query
@@ -68,7 +69,7 @@ class LastLayerMatching:
 
     def _copies(self, x: Tensor, y: Tensor, each: int) -> tuple[Tensor, Tensor]:
         """Whoever trains on the release augments it, so a last layer may see such copies too."""
-        rows = _spread(self._classes, self._recipe.spc, each).to(x.device)
+        rows = send(_spread(self._classes, self._recipe.spc, each), x.device)
         return paper_augmentation(x.shape[1])(x[rows]), y[rows]
 
     def _readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> Readout:
@@ -99,7 +100,7 @@ class LastLayerMatching:
             # The samples' own gradient at a head is zero, so the records' is the whole mismatch. Every term is linear
             # in a released sum, so the noise averages out over the steps.
             gap, *gradients = (value.float() / recipe.expected_batch_size for value in sums)
-            gap = gap / (classes * gap.new_tensor(recipe.class_shares))[:, None]
+            gap = gap / (classes * constant(tuple(recipe.class_shares), gap.device))[:, None]
             heads = zip(gradients, readouts, (recipe.head_weight, recipe.mlp_weight), strict=False)
             mismatch = sum(weight * (gradient.T * readout.head).sum() for gradient, readout, weight in heads)
             return mismatch - recipe.mean_weight * (gap * means).sum()

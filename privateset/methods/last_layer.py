@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.devices import constant
 from privateset.methods.bodies import Features
 from privateset.methods.recipes import Recipe
 from privateset.privacy.query import Batch, Part, Query, Vectors
@@ -24,7 +25,8 @@ def ridge_head(z: Tensor, targets: Tensor, ridge: float) -> Tensor:
     dual = len(z) <= z.shape[1]
     gram = z @ z.T if dual else z.T @ z
     gram = gram + ridge * torch.eye(len(gram), device=z.device)
-    return z.T @ torch.linalg.solve(gram, targets) if dual else torch.linalg.solve(gram, z.T @ targets)
+    solved = torch.linalg.solve_ex(gram, targets if dual else z.T @ targets).result  # `solve` would wait for a GPU.
+    return z.T @ solved if dual else solved
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def last_layer_query(readouts: Sequence[Readout], means: Tensor, recipe: Recipe,
     Adding the log of each class's weighted share to its logit cancels the imbalance that the weights leave.
     A person's n records are scaled by 1/√n: if they are unrelated, their sum then has about one record's norm.
     """
-    weights, offsets = means.new_tensor(recipe.class_weights), means.new_tensor(recipe.class_shares).log()
+    weights, mix = (constant(tuple(values), means.device) for values in (recipe.class_weights, recipe.class_shares))
+    offsets = mix.log()
     means, heads = means.detach(), [recipe.temperature * r.head.detach() for r in readouts if recipe.head_weight]
 
     def vectors(batch: Batch) -> list[Vectors]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.augment import DSA
-from privateset.devices import seeded
+from privateset.devices import seeded, send
 from privateset.methods.objective import Loss
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import Architecture
@@ -17,7 +17,7 @@ from privateset.models.classifiers import Shape
 from privateset.priors import Generated, Pixels, Prior
 from privateset.privacy.gradients import gradient_query, like_weights, trainable
 from privateset.privacy.query import Query
-from privateset.training import BATCH_SIZE, FIXED
+from privateset.training import BATCH_SIZE, FIXED, GREY
 
 NETWORK_RATE = 0.01
 
@@ -62,7 +62,7 @@ class TrainedAlong(ABC):
         x = self._normalised(samples.detach())
         optimiser = torch.optim.SGD(network.train().parameters(), NETWORK_RATE)
         for _ in range(epochs):
-            for rows in torch.randperm(len(x)).to(x.device).split(BATCH_SIZE):
+            for rows in send(torch.randperm(len(x)), x.device).split(BATCH_SIZE):
                 optimiser.zero_grad()
                 F.cross_entropy(network(x[rows]), self._labels[rows]).backward()
                 optimiser.step()
@@ -72,7 +72,7 @@ class TrainedAlong(ABC):
         recipe = self._recipe
         restart = step // (recipe.outer * recipe.batches)
         if self._network is None or restart != self._restart:
-            self._network, self._restart = self._build(restart).to(samples.device), restart
+            self._network, self._restart = self._build(restart).to(samples.device, non_blocking=True), restart
         elif step % recipe.batches == 0:
             self._train(self._network, samples, recipe.inner)
         network = self._network.eval()
@@ -108,8 +108,9 @@ class WholeGradientMatching(TrainedAlong):
         if recipe.prior == "generator":
             generated = Generated(self._shape, self._classes, recipe.spc).to(device)
             return generated, torch.optim.Adam(generated.parameters())
-        [mean], [std] = FIXED.mean, FIXED.std
-        pixels = Pixels(mean + std * torch.randn(len(self._labels), *self._shape).to(device), mean, std, bounded=False)
+        pixels = Pixels(
+            GREY + GREY * torch.randn(len(self._labels), *self._shape).to(device), GREY, GREY, bounded=False
+        )
         return pixels, torch.optim.SGD(pixels.parameters(), momentum=0.5)
 
     def _build(self, restart: int) -> nn.Module:

@@ -25,7 +25,7 @@ class ConvNetPupil:
     def __init__(self, convnets: RandomConvNets, x: Tensor, y: Tensor, classes: int) -> None:
         self._convnets = convnets
         self._weights = [kernel.requires_grad_() for kernel in random_weights(x.shape[1], x.device)]
-        self._head = nn.Linear(convnets.plain(x[:1], self._weights).shape[1], classes).to(x.device)
+        self._head = nn.Linear(convnets.plain(x[:1], self._weights).shape[1], classes).to(x.device, non_blocking=True)
         self._optimiser = torch.optim.SGD([*self._weights, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
         for _ in range(FIRST_UPDATES):
             self.learn(x, y)
@@ -41,7 +41,7 @@ class ConvNetPupil:
 
 class MlpPupil:
     def __init__(self, shape: Shape, classes: int, device: torch.device) -> None:
-        self._layers = nn.Sequential(*mlp(shape, classes).children()).to(device)
+        self._layers = nn.Sequential(*mlp(shape, classes).children()).to(device, non_blocking=True)
         self._optimiser = torch.optim.SGD(self._layers.parameters(), MLP_RATE, MOMENTUM)
 
     def learn(self, x: Tensor, y: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.devices import send
 from privateset.errors import reason
 from privateset.models.classifiers import Shape, first_padding
 
@@ -22,7 +23,7 @@ def random_weights(channels: int, device: torch.device) -> list[Tensor]:
     kernels = []
     for fan_in, width in zip((channels, *WIDTHS), WIDTHS, strict=False):
         kernel = (2 * torch.rand(width, fan_in, 3, 3) - 1) / math.sqrt(9 * fan_in)
-        kernels.append(kernel.to(device, memory_format=torch.channels_last))
+        kernels.append(send(kernel.contiguous(memory_format=torch.channels_last), device))
     return kernels
 
 

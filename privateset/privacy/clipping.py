@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 import torch
 from torch import Tensor
 
+from privateset.devices import send
 from privateset.privacy.query import Layers, Part, Vectors
 
 # Units are clipped to this fraction of the bound, which leaves room for round-off.
@@ -91,7 +92,7 @@ class ClippedSum:
         if units == len(position):
             rows.add_to(self.total, _factor(rows.norms, self._bound).where(rows.finite, 0))
             return
-        owner = position.to(self.total.device, non_blocking=True)
+        owner = send(position, self.total.device)
 
         def by_unit(values: Tensor) -> Tensor:
             return rows.norms.new_zeros(units).index_add_(0, owner, values.double())

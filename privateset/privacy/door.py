@@ -13,30 +13,14 @@ from privateset.privacy import accounting
 from privateset.privacy.clipping import ClippedSum
 from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event, Stage, total
-from privateset.privacy.noise import Source, add_noise
+from privateset.privacy.noise import Ahead, Source, add_noise
 from privateset.privacy.query import Query
 from privateset.privacy.records import Records
+from privateset.processes import Team
 
 
 class OverspendError(RuntimeError):
     """A method asked for more than its plan or its budget allows."""
-
-
-class Shards:
-    """The link between processes that hold disjoint units. This base class is a process on its own.
-
-    Every process makes the same calls. The leader alone has a journal on disk and draws noise. The link is trusted.
-    """
-
-    leads = True
-
-    def add(self, exact: Tensor) -> Tensor:
-        """The sum of every process's clipped sum. Only the leader's result is used."""
-        return exact
-
-    def share(self, noised: Tensor) -> Tensor:
-        """The leader's tensor."""
-        return noised
 
 
 def block_of(steps: int) -> int:
@@ -62,13 +46,15 @@ class PrivateData:
         device: torch.device,
         journal: Journal | None = None,
         source: Source | None = None,
-        shards: Shards | None = None,
+        team: Team | None = None,
     ) -> None:
         self.classes, self.layout = records.classes, tuple(records.x.shape[1:])
         self.budget, self.device = budget, device
         self.journal = journal or Journal()
-        self._records = records
-        self._source, self._shards = source or Source(), shards or Shards()
+        self._records = records.on(device)
+        self._source, self._team = source or (Source() if device.type == "cpu" else Ahead()), team or Team()
+        # Tiles are cut to this fraction of what a query asks for, once the device has run out of memory.
+        self._shrink = 1
         # Draws paid for and not yet made. A crash loses them, and they stay spent.
         self._prepaid: Counter[str] = Counter()
         # For each phase, the batches that its shuffled epoch has yet to serve. They never leave this object.
@@ -153,7 +139,7 @@ class PrivateData:
         if self._scope:
             raise OverspendError("a task has no tasks")
         records = self._records.of_classes(labels)
-        door = PrivateData(records, self.budget, self.device, self.journal, self._source, self._shards)
+        door = PrivateData(records, self.budget, self.device, self.journal, self._source, self._team)
         door._scope = _scope(name, labels)
         return door
 
@@ -233,16 +219,27 @@ class PrivateData:
 
         answers = []
         for part, exact in zip(query.parts, self._clipped_sums(query, chosen), strict=True):
-            exact = self._shards.add(exact)
-            if self._shards.leads:
+            exact = self._team.add(exact)
+            if self._team.leads:
                 share = math.sqrt(part.share) if event.mechanism == "gaussian" else part.share
                 noised = add_noise(exact, event.mechanism, event.noise_multiplier * part.bound / share, self._source)
             else:
                 noised = torch.zeros_like(exact)
-            answers.append(self._shards.share(noised))
+            answers.append(self._team.share(noised))
         return tuple(answers)
 
     def _clipped_sums(self, query: Query, chosen: Tensor) -> list[Tensor]:
+        """Out of memory, the same batch is taken again in smaller tiles."""
+        while True:
+            tile = max(1, query.tile // self._shrink)
+            try:
+                return self._in_tiles(replace(query, tile=tile), chosen)
+            except torch.OutOfMemoryError:
+                if tile == 1:
+                    raise
+                self._shrink *= 2
+
+    def _in_tiles(self, query: Query, chosen: Tensor) -> list[Tensor]:
         sums = [ClippedSum(part, query.mechanism, self.device) for part in query.parts]
         # The generators are put back afterwards, so that not even a faulty query can leave the batch's size in them.
         with torch.no_grad(), seeded(self.device, "query"):

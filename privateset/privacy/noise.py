@@ -2,10 +2,14 @@
 
 import math
 import ssl
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from privateset.devices import send
 
 # Past this, an exponential draw would have few significant bits left.
 _TAIL = 20.0
@@ -65,6 +69,28 @@ class Source:
         return chosen[chosen < units]
 
 
+class Ahead(Source):
+    """Prepares the next draw of each size on another thread, so that a GPU need not wait. Each is served once."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._next: dict[tuple[object, ...], Future[Tensor]] = {}
+
+    def _served(self, draw: Callable[..., Tensor], *arguments: object) -> Tensor:
+        def prepare() -> Tensor:
+            return draw(*arguments).pin_memory() if torch.cuda.is_available() else draw(*arguments)
+
+        ready = self._next.pop(arguments, None) or self._thread.submit(prepare)
+        self._next[arguments] = self._thread.submit(prepare)
+        return ready.result()
+
+    def gaussian(self, count: int) -> Tensor:
+        return self._served(super().gaussian, count)
+
+    def poisson(self, units: int, rate: float) -> Tensor:
+        return self._served(super().poisson, units, rate)
+
+
 def add_noise(exact: Tensor, mechanism: str, scale: float, source: Source) -> Tensor:
     """`exact` (float64) plus noise, rounded to a public power-of-two grid at most 1/1024 of the noise's scale.
 
@@ -73,6 +99,6 @@ def add_noise(exact: Tensor, mechanism: str, scale: float, source: Source) -> Te
     if scale == 0:
         return exact
     draw = source.gaussian if mechanism == "gaussian" else source.laplace
-    noised = exact.add(draw(exact.numel()).to(exact.device).view(exact.shape), alpha=scale)
+    noised = exact.add(send(draw(exact.numel()), exact.device).view(exact.shape), alpha=scale)
     grid = 2.0 ** (math.floor(math.log2(scale)) - 10)
     return noised.mul_(1 / grid).round_().mul_(grid).add_(0.0)  # Adding zero erases the sign of -0.0.

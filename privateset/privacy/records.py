@@ -1,12 +1,13 @@
 """The private records in memory, grouped by unit. Only readers, the door and the holder's own reports touch them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from privateset.devices import send
 from privateset.labelling import Labelling
 from privateset.privacy.query import Batch
 
@@ -16,8 +17,17 @@ def as_pixels(x: Tensor) -> Tensor:
     return x / 255 if x.dtype == torch.uint8 else x
 
 
+class _Owned:
+    y: Tensor
+    owner: Tensor | None
+
+    @cached_property
+    def units(self) -> int:
+        return len(self.y if self.owner is None else self.owner.unique())
+
+
 @dataclass(frozen=True, repr=False, eq=False)
-class Records:
+class Records(_Owned):
     """Records `x`, labels `y` (N) that index `classes`, and each record's unit, from 0.
 
     `x` is images (N, C, H, W) as bytes, or texts as rows of features or of token ids.
@@ -35,10 +45,6 @@ class Records:
         _, channels, height, width = self.x.shape
         return channels, height, width
 
-    @property
-    def units(self) -> int:
-        return len(self.y) if self.owner is None else len(self._groups[1])
-
     @cached_property
     def _groups(self) -> tuple[Tensor, Tensor, Tensor]:
         """The records' indices in order of unit, each unit's number of records, and its start among those indices."""
@@ -46,12 +52,19 @@ class Records:
         sizes = self.owner.unique(return_counts=True)[1]
         return self.owner.argsort(stable=True), sizes, sizes.cumsum(0) - sizes
 
+    def on(self, device: torch.device) -> "Records":
+        """With `x` kept on the device, unless it would take over half of the memory that is free there."""
+        crowded = device.type == "cuda" and 2 * self.x.nbytes > torch.cuda.mem_get_info(device)[0]
+        return self if crowded or self.x.device == device else replace(self, x=self.x.to(device))
+
     def of_classes(self, labels: Sequence[int]) -> "Records":
         """The records that have one of `labels`, relabelled from 0 in that order."""
         local = torch.full((len(self.classes),), -1).index_put((torch.tensor(labels),), torch.arange(len(labels)))
         kept = local[self.y] >= 0
         owner = None if self.owner is None else self.owner[kept].unique(return_inverse=True)[1]
-        return Records(self.x[kept], local[self.y[kept]], tuple(self.classes[label] for label in labels), owner)
+        return Records(
+            self.x[kept.to(self.x.device)], local[self.y[kept]], tuple(self.classes[label] for label in labels), owner
+        )
 
     def exceeds(self, units: Tensor, size: int) -> bool:
         """Whether `units` is one unit, with more than `size` records."""
@@ -81,12 +94,12 @@ class Records:
             within = torch.arange(len(position)) - (sizes.cumsum(0) - sizes)[position]
             rows, siblings = order[starts[units][position] + within], sizes[position]
         for index, owner, count in zip(rows.split(size), position.split(size), siblings.split(size), strict=True):
-            x = as_pixels(self.x.index_select(0, index).to(device))
-            yield Batch(x, self.y[index].to(device), count.to(device)), owner
+            x = send(self.x.index_select(0, send(index, self.x.device)), device)
+            yield Batch(as_pixels(x), send(self.y[index], device), send(count, device)), owner
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Texts:
+class Texts(_Owned):
     """Texts as they were read, with labels `y` that index the labelling's classes, and units as in `Records`."""
 
     texts: list[str]

@@ -10,7 +10,7 @@ from privateset.devices import choose_device, seeded
 from privateset.models.architecture import Architecture
 from privateset.models.scattering import MOST_SIDE
 from privateset.publishing.learners import LENGTH, LORA, PROBE, SCATTERING
-from privateset.training import FIXED
+from privateset.training import GREY
 
 _KINDS = {
     SCATTERING: "A linear classifier on fixed wavelet features of an image",
@@ -80,7 +80,7 @@ network.eval().load_state_dict(weights)
 
 @torch.no_grad()
 def logits(x):
-    return network((x - {FIXED.mean[0]}) / {FIXED.std[0]})
+    return network((x - {GREY}) / {GREY})
 """
 
 _PREDICT = """

@@ -150,7 +150,8 @@ def train(job: Job, data: Data, design: Design, regimen: Regimen, validation: Da
 
     def accuracy() -> float:
         assert public is not None and rows is not None
-        return float((learner.logits(rows).argmax(1) == public.y).float().mean())
+        # All go by the leader's figure, as round-off must not give two processes two schedules.
+        return job.team.gather(float((learner.logits(rows).argmax(1) == public.y).float().mean()))[0]
 
     with job.begin(records, flags, values) as run:
         if folder := run.finished():

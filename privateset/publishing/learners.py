@@ -113,9 +113,11 @@ class ScatteringHead(Learner):
     def convert(self, records: Tensor) -> Tensor:
         """In two bytes a feature, as there are five or more for each pixel."""
         rows, tile = torch.empty(len(records), *self.layout, dtype=torch.float16), 2 * images_at_once(records)
-        for part, place in zip(records.split(tile), rows.split(tile), strict=True):
-            part = part.to(self._scattering.rows.device)
-            place.copy_(LENGTH * self._scattering(part if part.is_floating_point() else part / 255))
+        for start in range(0, len(records), tile):
+            part = records[start : start + tile].to(self._scattering.rows.device)
+            rows[start : start + tile].copy_(
+                LENGTH * self._scattering(part if part.is_floating_point() else part / 255)
+            )
         return rows
 
     def _parts(self) -> nn.Module:

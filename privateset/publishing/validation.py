@@ -10,6 +10,7 @@ from privateset.errors import InputError
 from privateset.files import resolve
 from privateset.labelling import folded
 from privateset.privacy.records import Records, Texts
+from privateset.processes import Team
 
 _FIX = "Its accuracy steers the run without noise, so give other data that is truly public."
 
@@ -33,7 +34,7 @@ def _contents(records: Records | Texts) -> Sequence[int]:
 
 def read_validation(validation: Data, held: Records | Texts, options: ReadOptions) -> Records | Texts:
     """Read as the records were, with their classes. A copy of them, or of some, is refused."""
-    options = replace(options, unit=None, unit_ids=None, test=True, scoring=True)
+    team, options = options.team, replace(options, unit=None, unit_ids=None, test=True, scoring=True, team=Team())
     public: Records | Texts
     if isinstance(held, Texts):
         values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
@@ -41,8 +42,9 @@ def read_validation(validation: Data, held: Records | Texts, options: ReadOption
     else:
         public = read_like(held.shape, validation, replace(options, classes=held.classes), "--public-validation")
     private = set(_contents(held))
+    copies = team.gather({row for row, content in enumerate(_contents(public)) if content in private})
     # Some short texts and blank images are in any two sets.
-    if (shared := sum(content in private for content in _contents(public))) > len(public.y) / 2:
+    if (shared := len(set[int]().union(*copies))) > len(public.y) / 2:
         raise InputError(
             f"{shared:,} of the {len(public.y):,} records of --public-validation are training records. {_FIX}"
         )

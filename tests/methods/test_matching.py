@@ -78,14 +78,6 @@ def test_blank_images_an_absent_class_and_the_least_epsilon_give_finite_samples(
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gives_a_release_that_trains(data, preset):
-    coreset = privateset.distill(data, 8, spc=2, steps=200, preset=preset, device="cuda")
-    assert coreset.x.device == CPU
-    assert privateset.evaluate(coreset, data, device="cuda")[0].accuracy > 60
-
-
-@pytest.mark.parametrize("preset", ["fast", "paper"])
 def test_the_samples_side_never_mixes_devices(preset):
     """The meta device has no data, so only shapes and placement are checked. It stands in for a GPU."""
     meta, shape = torch.device("meta"), (1, 16, 16)

@@ -1,12 +1,10 @@
 import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from opacus.accountants.analysis import rdp
 
-from privateset.privacy.door import OverspendError, PrivateData, Shards
+from privateset.privacy.door import OverspendError, PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.query import Part, Query, Vectors
@@ -167,35 +165,12 @@ def test_a_renyi_filter_stops_where_opacus_does_at_its_order():
     assert (stage.accountant, cost(steps) <= 2 < cost(steps + 1)) == ("renyi_filter", True)
 
 
-class Link(Shards):
-    def __init__(self, rank, board, barrier):
-        self.leads, self._rank, self._board, self._barrier = rank == 0, rank, board, barrier
+def test_out_of_memory_means_smaller_tiles_of_the_same_batch():
+    def vectors(batch):
+        if len(batch.y) > 3:
+            raise torch.OutOfMemoryError
+        return PIXELS.vectors(batch)
 
-    def _gather(self, value):
-        self._board[self._rank] = value
-        self._barrier.wait(30)
-        values = list(self._board)
-        self._barrier.wait(30)
-        return values
-
-    def add(self, exact):
-        return sum(self._gather(exact))
-
-    def share(self, noised):
-        return self._gather(noised)[0]
-
-
-def test_two_shards_release_what_one_process_would_with_one_noise():
-    whole, board, barrier = random_records(12), [None, None], threading.Barrier(2)
-    sources = [SeededSource(), SeededSource(1)]
-
-    def run(rank):
-        shard = Records(whole.x[rank::2], whole.y[rank::2], whole.classes)
-        data = door(shard, multiplier=1.0, source=sources[rank], shards=Link(rank, board, barrier))
-        return data.release(PIXELS, "query")
-
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, range(2))
-    torch.testing.assert_close(first, door(whole, multiplier=1.0, source=SeededSource()).release(PIXELS, "query"))
-    assert torch.equal(first[0], second[0])
-    assert [source.draws for source in sources] == [["gaussian"], []]
+    records = random_records(60, torch.arange(60) // 5)
+    cramped, roomy = (door(records, multiplier=1.0, rate=0.5, source=SeededSource()) for _ in range(2))
+    torch.testing.assert_close(cramped.release(Query(PIXELS.parts, vectors), "query"), roomy.release(PIXELS, "query"))

@@ -8,14 +8,14 @@ from scipy import stats
 
 import privateset
 from privateset.privacy import door as door_module
-from privateset.privacy.noise import Source, add_noise
+from privateset.privacy.noise import Ahead, Source, add_noise
 from privateset.privacy.query import Part, Query, Vectors
 from tests.support import SeededSource, door, random_records
 
 
 def zeros_query(parts, mechanism):
     def vectors(batch):
-        return [Vectors(torch.zeros_like(batch.y), torch.zeros(len(batch.y), part.shape[1])) for part in parts]
+        return [Vectors(torch.zeros_like(batch.y), batch.x.new_zeros(len(batch.y), part.shape[1])) for part in parts]
 
     return Query(parts, vectors, mechanism)
 
@@ -62,6 +62,13 @@ def test_the_tail_that_is_drawn_afresh_keeps_the_law(monkeypatch):
 def test_the_two_draws_of_a_pair_are_independent():
     first, second = SeededSource().gaussian(400_000).view(2, -1).square().numpy()
     assert abs(stats.pearsonr(first, second).statistic) < 0.01
+
+
+def test_draws_that_are_prepared_ahead_are_each_served_once():
+    source = Ahead()
+    noise = torch.cat([source.gaussian(count) for count in (5000, 7000) * 20])
+    assert (len(noise.unique()), noise.std().item()) == (240_000, pytest.approx(1, rel=0.01))
+    assert len({tuple(source.poisson(200, 0.5).tolist()) for _ in range(20)}) == 20
 
 
 def test_the_noised_sum_lies_on_a_public_grid():

@@ -1,0 +1,249 @@
+"""Time the product beside plain baselines, in one run. Each result is printed as a line of JSON when it is known."""
+
+import argparse
+import copy
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import baselines
+import numpy as np
+import torch
+from baselines import Step
+
+import privateset
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.reading import read
+from privateset.devices import choose_device
+from privateset.evaluation import Trial
+from privateset.methods.epochs import Epochs, Timetable
+from privateset.methods.matching import Matching, for_images
+from privateset.methods.recipes import STEPS, Recipe, Request, choose_recipe
+from privateset.models.architecture import CONVNET, Architecture
+from privateset.privacy.door import PrivateData
+from privateset.privacy.gradients import gradient_query
+from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.records import Records
+from privateset.privacy.size import Size
+from privateset.publishing.learners import Network
+from privateset.training import FIXED, Normaliser, protocol_for
+
+Results = Iterator[dict[str, Any]]
+SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
+# One image's three convolutions. A sample needs as much again for its gradient.
+FORWARD_FLOPS = 2 * 9 * (32 * 32 * 16 + 16 * 16 * 16 * 32 + 8 * 8 * 32 * 64)
+
+
+def seconds(work: dict[str, Step], rounds: int, length: int = 1, warm: bool = True) -> dict[str, float]:
+    """The median over rounds of each one's mean time. They take turns, so that all meet the same load."""
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(rounds + warm):
+        for name, step in work.items():
+            began = time.perf_counter()
+            for _ in range(length):
+                step()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - began) / length)
+    return {name: float(f"{statistics.median(values[warm:]):.3g}") for name, values in times.items()}
+
+
+def _door(records: Records, device: torch.device, phases: dict[str, Event]) -> PrivateData:
+    data = PrivateData(records, Budget(math.inf, 1e-5), device)
+    data.plan(math.inf, 1e-5, phases)
+    return data
+
+
+def _matching(recipe: Recipe, device: torch.device) -> Step:
+    """Whole steps: both sides' passes, sampling, clipping, secure noise and the update."""
+    data = _door(
+        read("mnist", ReadOptions()), device, {STEPS: Event("gaussian", 0.6, recipe.sample_rate, recipe.steps)}
+    )
+    matching = Matching(data, recipe, for_images(data, recipe, [CONVNET]), seed=0)
+    matching.compile_if_worthwhile()
+    return partial(next, matching.run())
+
+
+def fast_step(device: torch.device) -> Results:
+    """`same` does the baseline's work. `default` adds the MLP and the blurred features. The baseline is on the CPU."""
+    recipe = choose_recipe(Request(batch_size=512), SIZE, SHAPE, 10, 10, 1e-5)
+    samples, square = torch.randn(100, *SHAPE, requires_grad=True), torch.randn(1536, 1536, device=device)
+    found = seconds(
+        {
+            "baseline": partial(
+                baselines.fast_step, samples, *baselines.digits(), 512, 0.6, torch.optim.Adam([samples])
+            ),
+            "same": _matching(replace(recipe, mlp_weight=0, blur=0), device),
+            "default": _matching(recipe, device),
+            "product": lambda: square @ square,
+        },
+        rounds=12,
+        length=10,
+    )
+    rate = 2 * len(square) ** 3 / found.pop("product")
+    limit = (512 + 2 * 100) * FORWARD_FLOPS / rate
+    faster = {name: round(found["baseline"] / found[name], 2) for name in ("same", "default")}
+    yield {
+        "seconds": found,
+        "faster": faster,
+        "gflops": round(rate / 1e9),
+        "over_limit": round(found["same"] / limit, 2),
+    }
+
+
+def paper_step(device: torch.device) -> Results:
+    recipe = replace(choose_recipe(Request("paper"), SIZE, SHAPE, 10, 10, 1e-5), batches=10**6)
+    records, network = read("mnist", ReadOptions()), CONVNET.build(SHAPE, 10).to(device)
+    plain = baselines.PaperStep(network, copy.deepcopy(network), torch.randn(100, *SHAPE).to(device))
+    batch = replace(records, x=records.x[:256], y=records.y[:256])
+    x, y = FIXED(batch.x).to(device), batch.y.to(device)
+    query = gradient_query(network, SHAPE, 0.1, FIXED, built_in=True)
+    [ours] = _door(batch, device, {STEPS: Event("gaussian", 0.0, 1.0, 1)}).release(query, STEPS)
+    theirs = torch.cat([total.flatten() for total in plain.clipped_sums(x, y)])
+    found = seconds({"baseline": partial(plain, x, y, 0.6), "ours": _matching(recipe, device)}, rounds=7)
+    difference = float(f"{(ours[0] - theirs).norm() / theirs.norm():.2g}")
+    yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "difference": difference}
+
+
+def evaluation(device: torch.device) -> Results:
+    """The `quick` protocol whole, and a twentieth of the `paper` one."""
+    records, test = read("mnist", ReadOptions()), read("mnist", ReadOptions(test=True))
+    x = torch.cat([records.x[records.y == label][:10] for label in range(10)]) / 255
+    normalise = Normaliser.of(x)
+    for name, share in (("quick", 1), ("paper", 20)):
+        protocol, count = protocol_for(name, 1), len(test.y) // share
+        protocol, some = replace(protocol, epochs=protocol.epochs // share), replace(test, x=test.x[:count])
+        given = normalise(x).to(device), normalise(some.x).to(device), protocol.epochs, protocol.augmentation
+        work: dict[str, Step] = {
+            "baseline": partial(baselines.train_and_test, CONVNET.build(SHAPE, 10, protocol.narrow).to(device), *given),
+            "ours": partial(
+                Trial(some, protocol, None, 1, device, 0, False).predictions, CONVNET, x, baselines.LABELS, ""
+            ),
+        }
+        found = seconds(work, rounds=1, warm=False)
+        yield {"protocol": name, "seconds": found, "faster": round(found["baseline"] / found["ours"], 2)}
+
+
+def epoch(device: torch.device) -> Results:
+    """DP-SGD at a batch of 500, against each of Opacus's modes that runs."""
+    records = read("mnist", ReadOptions())
+    for name, count in (("mlp", 20_000), ("lenet", 3000), ("convnet-32", 1000)):
+        some, arch = replace(records, x=records.x[:count], y=records.y[:count]), Architecture(name)
+        timetable, learner = (
+            Timetable("uniform", "poisson", count // 500, 99, 1.0, 1e-3),
+            Network(arch, SHAPE, 10, device),
+        )
+        data = _door(some, device, timetable.events(math.inf, 1e-5))
+        steps = Epochs(data, timetable, learner.network, learner.query, None, {}).run()
+        work: dict[str, Step] = {"ours": partial(lambda run, length: list(islice(run, length)), steps, count // 500)}
+        for mode in ("ghost", "hooks", "functorch", "ew"):
+            given = arch.build(SHAPE, 10).to(device), FIXED(some.x).to(device), some.y.to(device)
+            try:
+                (step := baselines.opacus_epoch(*given, 500, mode))()
+                work[mode] = step
+            except (RuntimeError, ValueError) as error:
+                print(f"Opacus's {mode} mode fails on {name}: {error}", file=sys.stderr)
+        found = seconds(work, rounds=3)
+        best = min(value for mode, value in found.items() if mode != "ours")
+        yield {"arch": name, "records": count, "seconds": found, "faster": round(best / found["ours"], 2)}
+
+
+def _python(*arguments: object, **options: Any) -> str:
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True, **options
+    ).stderr
+
+
+def whole_run(device: torch.device) -> Results:
+    """Whole processes at ε = 10, each scored with the `quick` protocol. Run `fast-step` first, to warm the compiler."""
+    with tempfile.TemporaryDirectory() as folder:
+        out, plain = Path(folder) / "release", Path(folder) / "plain.npz"
+        ours = partial(_python, "-m", "privateset", "distill", "mnist", "--eps", 10, "--out", out, "--device", device)
+        found = seconds({"baseline": partial(_python, baselines.__file__, plain), "ours": ours}, rounds=1, warm=False)
+        coreset, accuracy = privateset.load(out), {}
+        for name, x in (("ours", coreset.x), ("baseline", torch.from_numpy(np.load(plain)["x"]))):
+            coreset.x = x
+            accuracy[name] = privateset.evaluate(coreset, "mnist", device=device, progress=False)[0].accuracy
+    yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "accuracy": accuracy}
+
+
+def start_up(device: torch.device) -> Results:
+    for arguments in ("--help", "budget --sigma 1 --sample-rate 0.01 --steps 1000"):
+        command = ("-m", "privateset", *arguments.split())
+        imports = [line.split("|")[-1].strip() for line in _python("-X", "importtime", *command).splitlines()]
+        found = seconds({"ours": partial(_python, *command)}, rounds=3, warm=False)
+        yield {"command": arguments, "seconds": found, "imports_torch": "torch" in imports}
+
+
+# Runs the command line, then reports its peak memory and the bytes of each sum that the door handed to the link.
+_MEASURED = """
+import json, resource, sys
+from privateset import processes
+from privateset.cli.main import main
+from privateset.privacy.door import PrivateData
+sizes, release = [], PrivateData.release
+def counted(self, query, phase):
+    answers = release(self, query, phase)
+    if phase not in ("start", "count 0", "histogram 0") and self.budget.private:
+        sizes.append(2 * sum(answer.nbytes for answer in answers) * (processes.current().size > 1))
+    return answers
+PrivateData.release = counted
+status = main(sys.argv[1:])
+megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+sys.stderr.write("\\n" + json.dumps({"megabytes": megabytes, "bytes_a_step": sum(sizes) // len(sizes)}) + "\\n")
+sys.exit(status)
+"""
+
+
+def processes(device: torch.device) -> Results:
+    """Under torchrun, with one thread each."""
+    for command in ("distill mnist --eps 10 --steps 300", "publish mnist --eps 3 --epochs 10"):
+        for count in (1, 2):
+            with tempfile.TemporaryDirectory() as folder:
+                launch = ("-m", "torch.distributed.run", "--nproc-per-node", count, "--no-python", sys.executable)
+                flags, began = (
+                    (*command.split(), "--out", f"{folder}/out", "--device", device.type),
+                    time.perf_counter(),
+                )
+                log = _python(*launch, "-c", _MEASURED, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"})
+                taken = round(time.perf_counter() - began)
+            each = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
+            yield {"command": command, "seconds": taken, "processes": each}
+
+
+BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
+    run.__name__.replace("_", "-"): run
+    for run in (fast_step, paper_step, evaluation, epoch, whole_run, start_up, processes)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--device", default="auto")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    device = choose_device(args.device)
+    machine = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "threads": torch.get_num_threads(),
+    }
+    for name in args.names or BENCHMARKS:
+        for result in BENCHMARKS[name](device):
+            print(json.dumps({"benchmark": name, **result, **machine}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""Two real processes on torch.distributed, linked over the loopback interface."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import privateset
+from privateset.cli.main import main
+from privateset.datasets import folders
+from privateset.privacy import door
+from tests.crash import FORKS, started
+from tests.support import ROOT, SeededSource, picture, stripes, write_files
+from tests.test_resume import assert_covered
+from tests.text.support import ENCODER, write_tickets
+
+
+def environments():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        link = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    return [link | {"WORLD_SIZE": "2", "RANK": str(rank)} for rank in range(2)]
+
+
+def watched(environment, report, arguments):
+    """Run the command line with an injected source, and save what went through the door."""
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    source, release, read_image = SeededSource(), door.PrivateData.release, folders.read_image
+    seen = {"answers": [], "opened": [], "draws": source.draws, "held": None}
+    source.partition = SeededSource(1).partition  # It takes a draw for each unit of the shard.
+    door.Source = lambda: source
+
+    def watch(self, query, phase):
+        answers = release(self, query, phase)
+        if self.budget.private:
+            seen["held"] = len(self._records.y), self._records.units
+            seen["answers"] += answers
+        return answers
+
+    door.PrivateData.release = watch
+    folders.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
+    with report.with_suffix(".log").open("w") as sys.stderr, report.with_suffix(".out").open("w") as sys.stdout:
+        try:
+            seen["status"] = main(list(map(str, arguments)))
+        except SystemExit as stopped:
+            seen["status"] = stopped.code
+    torch.save(seen, report)
+    os._exit(0)
+
+
+def run(folder, arguments, given):
+    reports = [folder / f"report{len(given)}-{rank}.pt" for rank in range(len(given))]
+    processes = [FORKS.Process(target=watched, args=(*pair, arguments)) for pair in zip(given, reports, strict=True)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(100)
+        process.kill()
+    return [torch.load(path) | {k: path.with_suffix(f".{k}").read_text() for k in ("log", "out")} for path in reports]
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """Each person has an image of every class, and spells their id in two ways."""
+    x, y = stripes(90, shape=(8, 8))
+    return write_files(tmp_path / "scans", {f"{y[i]}/{'Pp'[i % 2]}{i // 3}/{i}.png": picture(x[i]) for i in range(90)})
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("distill --spc 2 --steps 3 --unit folder", "scans"),
+        ("publish --arch mlp --epochs 2 --schedule time --batching shuffle", "arrays"),
+        (f"publish --epochs 2 --model {ENCODER} --unit customer --label-column label --label-column mood", "table"),
+    ],
+)
+def test_two_processes_release_what_one_would(scans, data, tmp_path, command, kind):
+    path = {"scans": scans, "arrays": data, "table": write_tickets(tmp_path / "tickets.csv", 160)}[kind]
+    name, *flags = command.split()
+    [one], two = (
+        run(tmp_path, [name, path, "--eps", 8, "--batch-size", 10**4, "--out", tmp_path / out, "--json", *flags], given)
+        for out, given in (("one", [{}]), ("two", environments()))
+    )
+    assert [found["status"] for found in (one, *two)] == [0, 0, 0], two[0]["log"]
+    torch.testing.assert_close(two[0]["answers"], one["answers"], rtol=0, atol=0.02)  # The grid is a thousandth of σ.
+    torch.testing.assert_close(two[1]["answers"], two[0]["answers"], rtol=0, atol=0)
+    assert (two[0]["draws"], two[1]["draws"], two[1]["out"], two[1]["log"]) == (one["draws"], [], "", "")
+    assert tuple(np.add(two[0]["held"], two[1]["held"])) == one["held"]
+    assert min(two[0]["held"][0], two[1]["held"][0]) > one["held"][0] / 4
+    assert sorted(two[0]["opened"] + two[1]["opened"]) == sorted(one["opened"])
+    ledgers = [json.loads((tmp_path / out / "privacy.json").read_text())["stages"] for out in ("one", "two")]
+    assert ledgers[0] == ledgers[1]
+
+
+@pytest.mark.parametrize("problem", ["files", "ledger"])
+def test_a_refusal_in_one_process_is_one_message_and_spends_nothing(scans, tmp_path, problem):
+    broken = {f"0/P0/broken{i}.png": b"\x89PNG\r\n\x1a\n" for i in range(6)} if problem == "files" else {}
+    write_files(scans, broken)
+    flags = ["--out", tmp_path / "out", "--ledger", tmp_path / "l.json", "--total-eps", 9 if broken else 1]
+    first, second = run(tmp_path, ["publish", scans, "--eps", 2, *flags], environments())
+    assert (first["status"], second["status"], first["log"].count("Error: "), second["log"]) == (2, 2, 1, "")
+    assert all(words in first["log"] for words in broken or ["cannot pay"])
+    assert (first["draws"], list(tmp_path.glob("out*")), (tmp_path / "l.json").exists()) == ([], [], False)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_process_stops_the_other_and_the_run_resumes(cli, data, tmp_path, victim):
+    out = tmp_path / "release"
+    command = ["distill", data, "--eps", 2, "--out", out, "--spc", 1, "--steps", 20]
+    running = [
+        started(tmp_path, signal.SIGKILL, "answer", 12 if rank == victim else 0, command, environment)
+        for rank, environment in enumerate(environments())
+    ]
+    ended = [finish() for finish in running]
+    assert (ended[victim].returncode, ended[1 - victim].returncode, out.exists()) == (-signal.SIGKILL, 3, False)
+    assert ("--resume" in ended[1 - victim].stderr, "Traceback" in ended[1 - victim].stderr) == (True, False)
+    leader, _ = run(tmp_path, [*command, "--resume"], environments())
+    assert 0 <= assert_covered(cli, out, (tmp_path / "draws").read_text().split() + leader["draws"], 2) <= 1
+    assert len(leader["draws"]) == 2 * (6 + 20 - 10) - 2 * victim
+
+
+def test_other_commands_that_spend_refuse_several_processes(cli, data, tmp_path, monkeypatch):
+    for name, value in environments()[0].items():
+        monkeypatch.setenv(name, value)
+    cli("generate", data, "--method", "merf", "--eps", 1, "--out", tmp_path / "out").refused("without torchrun")
+    cli("count", data, "--eps", 1).refused("without torchrun")
+
+
+def test_torchrun_starts_a_run(data, tmp_path):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", environments()[0]["MASTER_PORT"]]
+    command = [
+        sys.executable,
+        *launch,
+        "-m",
+        "privateset",
+        "publish",
+        data,
+        "--eps",
+        8,
+        "--out",
+        tmp_path / "out",
+        "--json",
+    ]
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, json.loads(done.stdout)["epsilon"]) == (0, 8), done.stderr
+    assert privateset.evaluate(tmp_path / "out", data)[0].accuracy > 95
