@@ -65,12 +65,11 @@ def last_layer_query(readouts: Sequence[Readout], means: Tensor, recipe: Recipe,
     def vectors(batch: Batch) -> list[Vectors]:
         weight = weights[batch.y] * batch.unit_size.rsqrt()
         features = [readout.features(batch.x) for readout in readouts]
-        residual = features[0] - means[batch.y]
-        residual *= (weight / (residual.norm(dim=1) / MEAN_BOUND).clamp(min=1))[:, None]
-        found = [Vectors(batch.y, residual)]
+        residual, truth = means[batch.y].neg_().add_(features[0]), F.one_hot(batch.y, len(means))
+        found = [Vectors(truth * (weight / (residual.norm(dim=1) / MEAN_BOUND).clamp(min=1))[:, None], residual)]
         for head, own in zip(heads, features, strict=False):
             z = F.pad(own, (0, 1), value=BIAS)
-            error = (z @ head + offsets).softmax(1) - F.one_hot(batch.y, len(means))
+            error = (z @ head + offsets).softmax(1) - truth
             error *= (weight / (z.norm(dim=1) * error.norm(dim=1) / recipe.bound).clamp(min=1))[:, None]
             found.append(Vectors(error, z))
         return found

@@ -14,6 +14,7 @@ from privateset.methods.objective import Loss
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
+from privateset.models.rearranged import quickest
 from privateset.priors import Generated, Pixels, Prior
 from privateset.privacy.gradients import gradient_query, like_weights, trainable
 from privateset.privacy.query import Query
@@ -64,7 +65,7 @@ class TrainedAlong(ABC):
         for _ in range(epochs):
             for rows in send(torch.randperm(len(x)), x.device).split(BATCH_SIZE):
                 optimiser.zero_grad()
-                F.cross_entropy(network(x[rows]), self._labels[rows]).backward()
+                F.cross_entropy(quickest(network, x.shape[1:])(x[rows]), self._labels[rows]).backward()
                 optimiser.step()
         optimiser.zero_grad()
 
@@ -80,7 +81,7 @@ class TrainedAlong(ABC):
 
         def loss(sums: Sequence[Tensor]) -> Tensor:
             weights = list(trainable(network).values())
-            fit = F.cross_entropy(network(prepare(samples)), self._labels)
+            fit = F.cross_entropy(quickest(network, samples.shape[1:])(prepare(samples)), self._labels)
             ours = torch.autograd.grad(fit, weights, create_graph=True, materialize_grads=True)
             return distance(ours, like_weights(sums[0] / recipe.expected_batch_size, weights), recipe.distance)
 

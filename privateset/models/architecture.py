@@ -16,7 +16,7 @@ from torch import nn
 from privateset.errors import InputError, reason
 from privateset.files import StrPath, resolve
 from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
-from privateset.models.rearranged import RearrangedConvNet
+from privateset.models.rearranged import quickest
 
 Factory = Callable[[Shape, int], nn.Module]
 Arch = StrPath | Factory | Sequence[StrPath | Factory]
@@ -52,9 +52,8 @@ class Architecture:
         return network
 
     def build_to_train(self, shape: Shape, classes: int, narrow: bool, device: torch.device) -> nn.Module:
-        """As `build`, on `device` and in the form that trains quickest there. It gives no gradient for its input."""
-        network = self.build(shape, classes, narrow).to(device)
-        return RearrangedConvNet(network) if RearrangedConvNet.suits(network, shape) else network
+        """As `build`, on `device` and in the form that trains quickest there."""
+        return quickest(self.build(shape, classes, narrow).to(device), shape)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

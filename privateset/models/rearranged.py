@@ -1,4 +1,4 @@
-"""The `convnet` classifier with its arithmetic rearranged, which halves the time to train it on a CPU."""
+"""The `convnet` classifier with its arithmetic rearranged, which makes it several times quicker on a CPU."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +12,8 @@ from privateset.models.classifiers import ConvNet, first_padding
 
 # Winograd's transforms are dense here, so their cost a pixel grows with the side.
 MOST_SIDE = 64
+# Pixels times channels that go through at once.
+TILE = 2**21
 _EPS = 1e-5  # That of torch.nn.GroupNorm.
 
 
@@ -59,7 +61,11 @@ def _first_block(x: Tensor, weight: Tensor, gain: Tensor, shift: Tensor) -> Tens
     patches, kernels = patches - patches.mean(2, keepdim=True), weight.flatten(2).mT
     variance = (patches @ patches.mT @ kernels * kernels).sum(1).clamp(min=0) / (height * width)
     kernels = torch.cat([kernels * (gain * (variance + _EPS).rsqrt())[:, None], shift[:, None]], dim=1)
-    pooled = _PooledProducts.apply(F.pad(patches, (0, 0, 0, 1), value=1).mT, kernels / 4)
+    patches = F.pad(patches, (0, 0, 0, 1), value=1).mT
+    if x.requires_grad:  # Matching differentiates the weights' gradient in turn.
+        pooled = torch.bmm(patches, kernels / 4).relu_().unflatten(1, (4, -1)).sum(1).transpose(0, 1)
+    else:
+        pooled = _PooledProducts.apply(patches, kernels / 4)
     return pooled.unflatten(0, (height // 2, width // 2))
 
 
@@ -83,10 +89,15 @@ def _kernel_gradients(x: Tensor, gradient: Tensor) -> Tensor:
     return torch.stack([gradient @ x.narrow(1, start, gradient.shape[2]) for start in starts], dim=3)
 
 
-class RearrangedConvNet(nn.Module):
-    """The same function of the same weights as `layers`, with gradients for the weights alone.
+def quickest(network: nn.Module, shape: Sequence[int]) -> nn.Module:
+    """The same function of the same weights, for images of `shape`."""
+    return RearrangedConvNet(network) if RearrangedConvNet.suits(network, shape) else network
 
-    The convolutions' biases get none, as the norms cancel them. Between blocks, images are (H, W, N, C).
+
+class RearrangedConvNet(nn.Module):
+    """The same function of the same weights as `layers`.
+
+    The convolutions' biases get no gradient, as the norms cancel them. Between blocks, images are (H, W, N, C).
     """
 
     def __init__(self, layers: nn.Module) -> None:
@@ -101,14 +112,14 @@ class RearrangedConvNet(nn.Module):
         return all(side % 8 == 0 and side <= MOST_SIDE for side in sides)
 
     def _run(
-        self, x: Tensor, each: Mapping[Tensor, Tensor], frozen: bool = False
+        self, x: Tensor, each: Mapping[Tensor, Tensor], kernels: Sequence[Tensor]
     ) -> tuple[Tensor, dict[Tensor, tuple[Tensor, Tensor]]]:
         """The features, and each later convolution's input and output. `each` has a weight's copy for each image."""
         layers = list(self.layers)
         convolution, norm = layers[:2]
         x, ends = _first_block(x, each[convolution.weight], each[norm.weight], each[norm.bias]), {}
-        for convolution, norm in (layers[4:6], layers[8:10]):
-            convolved = winograd.convolve(x, convolution.weight.detach() if frozen else convolution.weight)
+        for (convolution, norm), kernel in zip((layers[4:6], layers[8:10]), kernels, strict=True):
+            convolved = winograd.convolve(x, kernel)
             ends[convolution.weight] = x, convolved
             x = _normalise_and_pool(convolved, each[norm.weight], each[norm.bias])
         return x.permute(2, 3, 0, 1).flatten(1), ends
@@ -117,14 +128,20 @@ class RearrangedConvNet(nn.Module):
         small = [self.layers[0].weight, *(weight for norm in list(self.layers)[1:10:4] for weight in norm.parameters())]
         return {weight: weight.expand(count, *weight.shape) for weight in small}
 
+    def _kernels(self) -> list[Tensor]:
+        return [winograd.transformed(self.layers[place].weight) for place in (4, 8)]
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers[-1](self._run(x, self._copies(len(x)))[0])
+        """The images go through in tiles whose activations stay in the processor's cache."""
+        count = min(len(x), -(-x[:, 0].numel() * self.layers[0].out_channels // TILE))
+        kernels, tiles = self._kernels(), x.tensor_split(count)
+        return self.layers[-1](torch.cat([self._run(tile, self._copies(len(tile)), kernels)[0] for tile in tiles]))
 
     @torch.enable_grad()
-    def record_gradients(self, x: Tensor, y: Tensor) -> Tensor:
-        """Each image's cross-entropy gradient, as one row over the weights in their order."""
+    def record_gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """Each image's cross-entropy gradient, as one row an image for each of the weights in their order."""
         head, copies = self.layers[-1], self._copies(len(x))
-        features, ends = self._run(x, copies, frozen=True)
+        features, ends = self._run(x, copies, [kernel.detach() for kernel in self._kernels()])
         logits = head(features)
         wanted = copies | {weight: output for weight, (_, output) in ends.items()} | {head.bias: logits}
         loss = F.cross_entropy(logits, y, reduction="sum")
@@ -132,4 +149,4 @@ class RearrangedConvNet(nn.Module):
         found |= {weight: _kernel_gradients(before.detach(), found[weight]) for weight, (before, _) in ends.items()}
         found[head.weight] = found[head.bias][:, :, None] * features.detach()[:, None]
         rows = [found[w] if w in found else w.new_zeros(len(x), *w.shape) for w in self.layers.parameters()]
-        return torch.cat([row.flatten(1) for row in rows], dim=1)
+        return [row.flatten(1) for row in rows]

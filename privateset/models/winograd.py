@@ -51,24 +51,26 @@ def _gather(points: Tensor, block: tuple[tuple[int, ...], ...], height: int, wid
     return whole.view(height, width, -1, points.shape[2])
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor) -> Tensor:
-        points = _spread(x, _INPUT)
-        ctx.save_for_backward(points, kernel)
-        return _gather(points @ kernel, _OUTPUT, *x.shape[:2])
+class _Transform(torch.autograd.Function):
+    """`_spread`, or with `sides` `_gather`. Each is the other's gradient, so they can be differentiated at will."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        points, kernel = ctx.saved_tensors
-        spread = _spread(gradient.contiguous(), _OUTPUT)
-        for_kernel = points.mT @ spread if ctx.needs_input_grad[1] else None
-        return _gather(spread @ kernel.mT, _INPUT, *gradient.shape[:2]), for_kernel
+    def forward(ctx: Any, x: Tensor, block: tuple[tuple[int, ...], ...], sides: tuple[int, int] | None) -> Tensor:
+        ctx.adjoint = block, None if sides else x.shape[:2]
+        return _gather(x.contiguous(), block, *sides) if sides else _spread(x.contiguous(), block)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Transform.apply(gradient, *ctx.adjoint), None, None
 
 
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.conv2d` with a padding of 1 and no bias, from (H, W, N, C) to (H, W, N, C′), on the CPU."""
+def transformed(weight: Tensor) -> Tensor:
+    """A convolution's weight as `convolve` takes it."""
     one_axis = torch.tensor(_KERNEL, dtype=weight.dtype) / 24
     kernel = torch.kron(one_axis, one_axis) @ weight.permute(3, 2, 1, 0).reshape(9, -1)
-    return _Convolution.apply(x.contiguous(), kernel.view(36, weight.shape[1], -1))
+    return kernel.view(36, weight.shape[1], -1)
+
+
+def convolve(x: Tensor, kernel: Tensor) -> Tensor:
+    """`F.conv2d` with a padding of 1 and no bias, from (H, W, N, C) to (H, W, N, C′), on the CPU."""
+    return _Transform.apply(torch.bmm(_Transform.apply(x, _INPUT, None), kernel), _OUTPUT, x.shape[:2])

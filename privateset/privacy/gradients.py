@@ -53,7 +53,7 @@ def gradient_query(
         rearranged = RearrangedConvNet(network)
 
         def gradients(x: Tensor, y: Tensor) -> Layers:
-            return [Vectors(None, rearranged.record_gradients(x, y))]
+            return [Vectors(None, rows) for rows in rearranged.record_gradients(x, y)]
 
     elif built_in or is_plain(network):
         gradients = partial(layer_gradients, network.eval())
