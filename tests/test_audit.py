@@ -62,6 +62,13 @@ def test_flags_that_do_not_go_together_are_refused(cli, flags):
     cli("audit", *flags.split()).refused("--method")
 
 
+def test_intervals_cover_the_rate_when_members_look_like_the_rest():
+    torch.manual_seed(0)
+    points = [p for _ in range(40) for p in exposure(torch.rand(5000), torch.rand(1000), 1, 1e-5).points]
+    assert sum(not p.interval[0] <= p.false_positive_rate <= p.interval[1] for p in points) <= 0.05 * len(points)
+    assert all(p.interval[1] - p.interval[0] < 0.08 for p in points)
+
+
 def test_the_curve_agrees_with_mann_and_whitney_and_with_counting():
     inside, outside = torch.arange(100.0) + 50, torch.arange(200.0) // 2
     found = exposure(inside, outside, 1, 1e-5)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.stats import binomtest
+from scipy.stats import binom, binomtest
 from torch import Tensor
 
 from privateset.audit.bounds import most_found
@@ -64,8 +64,13 @@ def exposure(inside: Tensor, outside: Tensor, eps: float, delta: float) -> Expos
     )
     points = []
     for rate in (rate for rate in RATES if rate * len(outside) >= 1):
-        found = int(true[false <= rate * len(outside)].max())
-        low, high = binomtest(found, len(inside)).proportion_ci()
+        # The threshold for a rate is itself an estimate, so the interval spans the counts of alarms that it may give.
+        fewest, most = binom.interval(0.95, len(outside), rate)
+        strict, found, loose = (int(true[false <= n].max(initial=0)) for n in (fewest - 1, rate * len(outside), most))
+        low, high = (
+            binomtest(strict, len(inside)).proportion_ci().low,
+            binomtest(loose, len(inside)).proportion_ci().high,
+        )
         points.append(Point(rate, found / len(inside), (float(low), float(high)), float(most_found(rate, eps, delta))))
     x, y = false / len(outside), true / len(inside)
     auc = float(np.diff(x) @ (y[1:] + y[:-1]) / 2)
