@@ -100,6 +100,6 @@ def test_members_are_found_in_the_control_and_not_in_the_release(cli, noise, tmp
     found = cli("audit", tmp_path / "release", *sides, "--control", tmp_path / "control", "--json").json
     assert found["auc"] < 0.6 < 0.7 < found["control"]["auc"]
     assert all(point["interval"][0] <= point["bound"] for point in found["points"])
-    assert found["control"]["points"][0]["interval"][0] > found["points"][0]["bound"]
+    assert found["control"]["points"][-1]["interval"][0] > found["points"][-1]["bound"]
     assert Image.open(tmp_path / "release.membership.png").width > 500
     cli("audit", tmp_path / "control", *sides, "--control", tmp_path / "release").refused("--eps inf")
