@@ -63,7 +63,6 @@ class Distiller:
     def match(self, run: Run, door: PrivateData, recipe: Recipe, title: str = "", prefix: str = "") -> Tensor:
         """The samples for the records behind `door`, class by class."""
         matching = Matching(door, recipe, for_images(door, recipe, self.archs), self.request.seed, run.saved(prefix))
-        matching.compile_if_worthwhile()
         run.drive(matching, door, {START: f"{title}Clustering", STEPS: f"{title}Matching"}, prefix)
         return matching.samples().cpu()
 

@@ -12,6 +12,7 @@ from privateset.augment import DSA, Augmentation, paper_augmentation
 from privateset.choices import PROTOCOLS
 from privateset.devices import constant, keep_freed_memory, send
 from privateset.errors import check_choice
+from privateset.models.fused.classifier import FusedConvNet
 from privateset.privacy.records import as_pixels
 
 BATCH_SIZE = 256
@@ -88,6 +89,11 @@ def images_at_once(x: Tensor) -> int:
     return max(2, 51_200 // max(1024, x.shape[2] * x.shape[3]))
 
 
+def _tile(network: nn.Module, x: Tensor) -> int:
+    """A fused network keeps no activations."""
+    return images_at_once(x) * (8 if isinstance(network, FusedConvNet) else 1)
+
+
 def train(
     network: nn.Module,
     x: Tensor,
@@ -113,7 +119,7 @@ def train(
         rows = batches.pop()
         images, labels = protocol.augmentation(normalise(send(x[rows], device))), send(y[rows], device)
         optimiser.zero_grad()
-        size = images_at_once(x) if in_tiles else BATCH_SIZE
+        size = _tile(network, x) if in_tiles else BATCH_SIZE
         for part, truth in zip(images.split(size), labels.split(size), strict=True):
             (F.cross_entropy(network(part), truth, reduction="sum") / len(rows)).backward()
         optimiser.step()
@@ -124,5 +130,5 @@ def train(
 def predict(network: nn.Module, x: Tensor, normalise: Normaliser, among: int | None = None) -> Tensor:
     """Each image's likeliest class, `among` the first so many."""
     device = next(network.eval().parameters()).device
-    size = images_at_once(x) if device.type == "cpu" else BATCH_SIZE
+    size = _tile(network, x) if device.type == "cpu" else BATCH_SIZE
     return torch.cat([network(normalise(part.to(device)))[:, :among].argmax(1).cpu() for part in x.split(size)])

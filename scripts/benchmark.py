@@ -71,7 +71,6 @@ def _matching(recipe: Recipe, device: torch.device) -> Step:
         read("mnist", ReadOptions()), device, {STEPS: Event("gaussian", 0.6, recipe.sample_rate, recipe.steps)}
     )
     matching = Matching(data, recipe, for_images(data, recipe, [CONVNET]), seed=0)
-    matching.compile_if_worthwhile()
     return partial(next, matching.run())
 
 

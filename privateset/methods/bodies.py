@@ -10,7 +10,7 @@ from privateset.methods.pupils import ConvNetPupil
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
-from privateset.models.features import RandomConvNets, random_weights
+from privateset.models.features import blurred, convnet_cells, random_kernels
 from privateset.privacy.isolation import each_record
 
 Features = Callable[[Tensor], Tensor]
@@ -47,32 +47,26 @@ class Bodies:
     ) -> None:
         self._archs, self._shape, self._classes, self._device = archs, shape, classes, device
         self._life, self._blur = recipe.life, recipe.blur
-        self._convnets = RandomConvNets(shape, device)
         self._pupil: ConvNetPupil | None = None
         self._generation = -1
-        # How many records a query takes at once. ConvNets tile them further themselves.
-        self.tile = self._convnets.tile * (32 if list(archs) == [CONVNET] else 2)
+        # How many records a query takes at once. On a CPU, ConvNets keep no activations.
+        pixels = 800_000 if device.type != "cpu" else 1_250_000 if list(archs) == [CONVNET] else 80_000
+        self.tile = max(4, pixels // (shape[1] * shape[2]))
 
-    def compile(self) -> None:
-        if CONVNET in self._archs:
-            self._convnets.compile()
-
-    def _weights(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
+    def _kernels(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
         if not self._life:
-            return random_weights(self._shape[0], self._device)
+            return random_kernels(self._shape[0], self._device)
         if self._pupil is None or step // self._life != self._generation:
-            self._pupil, self._generation = ConvNetPupil(self._convnets, x, y, self._classes), step // self._life
+            self._pupil, self._generation = ConvNetPupil(x, y, self._classes), step // self._life
         self._pupil.learn(x, y)
-        return self._pupil.weights
+        return self._pupil.kernels
 
     def __call__(self, step: int, x: Tensor, y: Tensor) -> Features:
         """This step's network. `x` and `y` are the normalised samples and their labels."""
         arch = self._archs[step % len(self._archs)]
         if arch == CONVNET:
-            weights = self._weights(step, x, y)
-            if self._blur:
-                return lambda images: self._convnets.blurred(self._convnets.run(images, weights), self._blur)
-            return lambda images: self._convnets.run(images, weights)
+            cells = convnet_cells(self._kernels(step, x, y))
+            return lambda images: (blurred(cells(images), self._blur) if self._blur else cells(images)).flatten(1)
         network = arch.build(self._shape, self._classes, narrow=True).eval().requires_grad_(False)
         network.to(self._device, non_blocking=True)
         if arch.factory is None:

@@ -1,7 +1,5 @@
 """The fast preset's objective: match the last layer's gradient and the class means at a fresh random network."""
 
-import logging
-import math
 from collections.abc import Sequence
 
 import torch
@@ -26,10 +24,6 @@ from privateset.training import Normaliser
 MLP_PACE, MLP_COPIES, MLP_LIFE = 2, 200, 300
 # Past this many pixels, the samples' activations are recomputed in the backward pass, to bound memory.
 MOST_PIXELS = 2**20
-# Compiling takes about half a minute the first time, which a run with fewer pixels to process would not win back.
-WORTH_COMPILING = 3e8
-
-_log = logging.getLogger("privateset")
 
 
 def _spread(classes: int, spc: int, each: int) -> Tensor:
@@ -60,12 +54,6 @@ class LastLayerMatching:
 
     def learning_rate(self, step: int) -> float:
         return cosine_decay(self._recipe.learning_rate, step, self._recipe.steps)
-
-    def compile_if_worthwhile(self, steps: int) -> None:
-        pixels = steps * self._recipe.images_a_step(self._classes) * math.prod(self._shape[1:])
-        if self._device.type == "cpu" and pixels >= WORTH_COMPILING:
-            _log.info("Compiling the networks, which takes about half a minute the first time.")
-            self._bodies.compile()
 
     def _copies(self, x: Tensor, y: Tensor, each: int) -> tuple[Tensor, Tensor]:
         """Whoever trains on the release augments it, so a last layer may see such copies too."""

@@ -39,10 +39,6 @@ class Matching:
         self._prior: Prior | None = None
         self.objective = objective
 
-    def compile_if_worthwhile(self) -> None:
-        with seeded(self._data.device, self._seed, "compile"):
-            self.objective.compile_if_worthwhile(self._data.remaining(STEPS))
-
     def run(self) -> Iterator[str]:
         data = self._data
         keep_freed_memory()

@@ -23,9 +23,6 @@ class Objective(Protocol):
 
     def learning_rate(self, step: int) -> float: ...
 
-    def compile_if_worthwhile(self, steps: int) -> None:
-        """Prepare for so many steps, on invented samples."""
-
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         """This step's query, and the function from its noised sums to a loss that is differentiable in `samples`."""
 

@@ -14,7 +14,8 @@ from privateset.methods.objective import Loss
 from privateset.methods.recipes import Recipe
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
-from privateset.models.rearranged import quickest
+from privateset.models.fused.classifier import quickest
+from privateset.models.rearranged import logits
 from privateset.priors import Generated, Pixels, Prior
 from privateset.privacy.gradients import gradient_query, like_weights, trainable
 from privateset.privacy.query import Query
@@ -56,16 +57,13 @@ class TrainedAlong(ABC):
     def learning_rate(self, step: int) -> float:
         return self._recipe.learning_rate
 
-    def compile_if_worthwhile(self, steps: int) -> None:  # noqa: B027
-        """Nothing here is compiled."""
-
     def _train(self, network: nn.Module, samples: Tensor, epochs: int) -> None:
         x = self._normalised(samples.detach())
         optimiser = torch.optim.SGD(network.train().parameters(), NETWORK_RATE)
         for _ in range(epochs):
             for rows in send(torch.randperm(len(x)), x.device).split(BATCH_SIZE):
                 optimiser.zero_grad()
-                F.cross_entropy(quickest(network, x.shape[1:])(x[rows]), self._labels[rows]).backward()
+                F.cross_entropy(quickest(network)(x[rows]), self._labels[rows]).backward()
                 optimiser.step()
         optimiser.zero_grad()
 
@@ -81,7 +79,7 @@ class TrainedAlong(ABC):
 
         def loss(sums: Sequence[Tensor]) -> Tensor:
             weights = list(trainable(network).values())
-            fit = F.cross_entropy(quickest(network, samples.shape[1:])(prepare(samples)), self._labels)
+            fit = F.cross_entropy(logits(network, prepare(samples)), self._labels)
             ours = torch.autograd.grad(fit, weights, create_graph=True, materialize_grads=True)
             return distance(ours, like_weights(sums[0] / recipe.expected_batch_size, weights), recipe.distance)
 

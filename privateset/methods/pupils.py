@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from privateset.augment import paper_augmentation
 from privateset.models.classifiers import Shape, mlp
-from privateset.models.features import RandomConvNets, random_weights
+from privateset.models.features import convnet_cells, random_kernels
 
 FIRST_UPDATES = 30
 MOMENTUM = 0.9
@@ -22,21 +22,20 @@ def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -
 class ConvNetPupil:
     """A random narrow ConvNet, first trained a little on the normalised samples `x`."""
 
-    def __init__(self, convnets: RandomConvNets, x: Tensor, y: Tensor, classes: int) -> None:
-        self._convnets = convnets
-        self._weights = [kernel.requires_grad_() for kernel in random_weights(x.shape[1], x.device)]
-        self._head = nn.Linear(convnets.plain(x[:1], self._weights).shape[1], classes).to(x.device, non_blocking=True)
-        self._optimiser = torch.optim.SGD([*self._weights, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
+    def __init__(self, x: Tensor, y: Tensor, classes: int) -> None:
+        self._kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
+        self._head = nn.Linear(convnet_cells(self._kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
+        self._optimiser = torch.optim.SGD([*self._kernels, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
         for _ in range(FIRST_UPDATES):
             self.learn(x, y)
 
     def learn(self, x: Tensor, y: Tensor) -> None:
-        features = self._convnets.plain(paper_augmentation(x.shape[1])(x), self._weights)
+        features = convnet_cells(self._kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
         _descend(self._optimiser, self._head(features), y)
 
     @property
-    def weights(self) -> list[Tensor]:
-        return [kernel.detach() for kernel in self._weights]
+    def kernels(self) -> list[Tensor]:
+        return [kernel.detach() for kernel in self._kernels]
 
 
 class MlpPupil:

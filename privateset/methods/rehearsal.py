@@ -58,7 +58,7 @@ def rehearse(
     steps: int,
     records_a_unit: float = 1.0,
 ) -> float:
-    """Take `steps` steps with each architecture. Returns the seconds that the recipe's would take, uncompiled."""
+    """Take `steps` steps with each architecture. Returns the seconds that the recipe's would take."""
     seconds = []
     for arch in archs:
         with arch.blamed(), seeded(device, "rehearsal"):

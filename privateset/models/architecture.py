@@ -16,7 +16,7 @@ from torch import nn
 from privateset.errors import InputError, reason
 from privateset.files import StrPath, resolve
 from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
-from privateset.models.rearranged import quickest
+from privateset.models.fused.classifier import quickest
 
 Factory = Callable[[Shape, int], nn.Module]
 Arch = StrPath | Factory | Sequence[StrPath | Factory]
@@ -53,7 +53,7 @@ class Architecture:
 
     def build_to_train(self, shape: Shape, classes: int, narrow: bool, device: torch.device) -> nn.Module:
         """As `build`, on `device` and in the form that trains quickest there."""
-        return quickest(self.build(shape, classes, narrow).to(device), shape)
+        return quickest(self.build(shape, classes, narrow).to(device))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

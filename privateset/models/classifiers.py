@@ -49,7 +49,7 @@ class _Stack:
 
 
 class ConvNet(nn.Sequential):
-    """What `convnet` builds. The type tells `RearrangedConvNet` which layers it has."""
+    """What `convnet` builds. The type tells its quicker forms which layers it has."""
 
 
 def convnet(shape: Shape, classes: int, thin: int = 1, width: int = 128) -> nn.Module:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privateset.models.rearranged import RearrangedConvNet
+from privateset.models.fused.classifier import FusedConvNet
 from privateset.privacy.isolation import each_record
 from privateset.privacy.layerwise import is_plain, layer_gradients
 from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
@@ -49,11 +49,12 @@ def gradient_query(
     size, on_cpu = sum(weight.numel() for weight in weights), all(weight.is_cpu for weight in weights)
     tile = min(100, 2**22 // size) if on_cpu else min(256, 2**27 // size)
     gradients: Callable[[Tensor, Tensor], Layers]
-    if built_in and RearrangedConvNet.suits(network, shape):
-        rearranged = RearrangedConvNet(network)
+    if built_in and FusedConvNet.suits(network):
+        fused = FusedConvNet(network)
 
         def gradients(x: Tensor, y: Tensor) -> Layers:
-            return [Vectors(None, rows) for rows in rearranged.record_gradients(x, y)]
+            below, error, features = fused.record_gradients(x, y)
+            return [*(Vectors(None, rows) for rows in below), Vectors(error, features), Vectors(None, error)]
 
     elif built_in or is_plain(network):
         gradients = partial(layer_gradients, network.eval())

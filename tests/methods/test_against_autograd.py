@@ -17,7 +17,7 @@ from privateset.privacy.size import Size
 from tests.support import CPU, random_records
 
 RECORDS = random_records(12, shape=(1, 16, 16))
-CONVNET = Architecture("convnet-8")
+CONVNET = Architecture("convnet-16")
 
 
 def without_noise(steps):

@@ -65,9 +65,6 @@ class ProbeMatching:
     def learning_rate(self, step: int) -> float:
         return cosine_decay(self._recipe.learning_rate, step, self._recipe.steps)
 
-    def compile_if_worthwhile(self, steps: int) -> None:
-        """Nothing here is compiled."""
-
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         recipe, classes, pooled = self._recipe, len(self._names), self._encoder.pooled
         parts = samples.split(max(1, MOST_TOKENS // samples.shape[1]))

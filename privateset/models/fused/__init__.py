@@ -1,0 +1,1 @@
+"""3 × (convolution, instance norm, ReLU, average pool) as one compiled function, for a CPU."""

@@ -1,0 +1,89 @@
+"""The fused passes as a torch function of images and weights, which can be differentiated once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privateset.models import winograd
+from privateset.models.classifiers import first_padding
+from privateset.models.fused.compiling import call
+from privateset.models.fused.passes import Job, run_share, run_shares
+from privateset.models.fused.simd import LANES
+
+# Small images go through so many pixels at a time, which shares the cost of fetching the kernels.
+_GROUP_PIXELS = 4096
+_NOTHING = torch.zeros(0, 0, 0, 0)
+
+
+def _at_points(kernel: Tensor) -> Tensor:
+    return winograd.transformed(kernel).unflatten(2, (-1, LANES)).transpose(1, 2)
+
+
+def _arrays(*tensors: Tensor) -> Any:
+    return tuple(tensor.detach().contiguous().numpy() for tensor in tensors)
+
+
+class Body:
+    """Three `kernels` whose widths are multiples of 16 and never fall, and each one's gains and shifts as (2, C).
+
+    Make a new one when they change.
+    """
+
+    def __init__(self, kernels: Sequence[Tensor], norms: Sequence[Tensor]) -> None:
+        self._weights = *kernels, *norms
+        with torch.no_grad():
+            self._kernels = _arrays(kernels[0].permute(2, 3, 1, 0), *map(_at_points, kernels[1:]))
+        self._norms = _arrays(*(norm[None, None] for norm in norms))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Features (N, H, W, C) of images (N, C, H, W). No activation is kept: the backward pass makes them again."""
+        return _Fused.apply(self, x, *self._weights)
+
+    def _run(self, x: Tensor, slopes: Tensor, of_images: bool, of_weights: bool, apart: bool) -> list[Tensor]:
+        kernels, norms, padding = self._weights[:3], self._weights[3:], first_padding(x.shape[1:])
+        if x.dtype != torch.float32 or x.shape[1] != kernels[0].shape[1]:  # The compiled code checks no bound.
+            raise ValueError(f"kernels of shape {tuple(kernels[0].shape)} cannot take {x.dtype} {tuple(x.shape)}")
+        height, width = (side + 2 * extra for side, extra in zip(x.shape[2:], padding, strict=True))
+        threads = max(1, min(torch.get_num_threads(), len(x)))
+        slots, back = len(x) if apart else threads, len(slopes) > 0
+        features = torch.empty(0 if back else len(x), height // 8, width // 8, len(kernels[2]))
+        gradients = [
+            torch.zeros(len(x) * of_images, *x.shape[1:]),
+            *(torch.zeros(slots * of_weights, 3, 3, kernel.shape[1], len(kernel)) for kernel in kernels),
+            *(torch.zeros(slots, 1, 1, *norm.shape) for norm in norms),
+        ]
+        mirrored = [_at_points(kernel.flip(2, 3).transpose(0, 1)) if back else _NOTHING for kernel in kernels[1:]]
+        job = Job(
+            *(*_arrays(x), padding, 1 if apart else max(1, _GROUP_PIXELS // (height * width))),
+            *(self._kernels, _arrays(_NOTHING, *mirrored), self._norms, *_arrays(features, slopes, gradients[0])),
+            *(_arrays(*gradients[1:4]), _arrays(*gradients[4:]), apart),
+        )
+        if threads == 1:
+            call(run_share, 1, job, 0, 1)
+        else:
+            call(run_shares, threads, job, threads)
+        of_kernels = (found.permute(0, 4, 3, 1, 2) for found in gradients[1:4])
+        return [features, gradients[0], *of_kernels, *(found[:, 0, 0] for found in gradients[4:])]
+
+    @torch.no_grad()
+    def gradients_apart(self, x: Tensor, slopes: Tensor) -> list[Tensor]:
+        """Each image's gradient for the kernels and then the norms, from the gradient at its features."""
+        return self._run(x, slopes, False, True, True)[2:]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, body: Body, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.body = body
+        ctx.save_for_backward(x, *weights)
+        return body._run(x, _NOTHING, False, False, False)[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        _, of_images, *of_weights = ctx.needs_input_grad
+        _, images, *weights = ctx.body._run(ctx.saved_tensors[0], slopes, of_images, any(of_weights), False)
+        sums = (each.sum(0) if wanted else None for each, wanted in zip(weights, of_weights, strict=True))
+        return None, images if of_images else None, *sums

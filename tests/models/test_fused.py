@@ -1,0 +1,78 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from privateset.models.architecture import Architecture
+from privateset.models.fused.classifier import FusedConvNet, quickest
+from tests.support import CPU
+
+SHAPES = [(1, 28, 28), (3, 32, 32), (1, 8, 8), (3, 17, 41), (1, 3, 70), (3, 96, 80)]
+
+
+def fused_and_slow(shape, width=32):
+    torch.manual_seed(0)
+    network = Architecture(f"convnet-{width}").build_to_train(shape, 4, False, CPU)
+    assert isinstance(network, FusedConvNet)
+    for weight in network.parameters():  # The norms start at 1 and 0, which would hide a mistake in them.
+        weight.data += (0.7 if weight.ndim == 1 else 0.01) * torch.randn_like(weight)
+    return network, copy.deepcopy(network.layers).double()
+
+
+def assert_near(ours, theirs, within=2e-3):
+    """Round-off can flip a ReLU, so gradients are compared as wholes."""
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() <= within * b.norm() + 1e-9
+
+
+def outcome(network, x):
+    y = network(x.requires_grad_())
+    return y, *torch.autograd.grad(y.sin().sum(), [x, *network.parameters()], materialize_grads=True)
+
+
+@pytest.mark.parametrize(("shape", "width"), [*((shape, 32) for shape in SHAPES), (SHAPES[0], 16), (SHAPES[2], 128)])
+def test_outputs_and_gradients_equal_those_of_the_plain_layers_in_float64(shape, width):
+    (network, slow), x = fused_and_slow(shape, width), torch.randn(7, *shape)
+    ours, theirs = outcome(network, x), outcome(slow, x.detach().double())
+    assert_near(ours[:1], theirs[:1], 2e-5)
+    assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", SHAPES[:4])
+def test_each_records_gradient_equals_autograd_on_that_record(shape):
+    (network, slow), x, y = fused_and_slow(shape), torch.randn(4, *shape), torch.arange(4)
+    below, error, features = network.record_gradients(x, y)
+    for n in range(4):
+        theirs = torch.autograd.grad(F.cross_entropy(slow(x[n, None].double())[0], y[n]), slow.parameters())
+        ours = [*(rows[n] for rows in below), error[n].outer(features[n]).flatten(), error[n]]
+        assert_near(ours, [part.flatten() for part in theirs])
+
+
+def test_an_image_gets_the_same_bits_whatever_is_beside_it():
+    (network, _), x = fused_and_slow((1, 12, 20)), torch.randn(23, 1, 12, 20)
+    x[3], x[4], x[5] = torch.nan, 1e30, 0
+    together = network._body()(x)
+    for n in (2, 5, 6, 22):
+        assert torch.equal(together[n], network._body()(x[n, None])[0])
+    assert network._body()(x[:0]).shape == (0, 2, 3, 32)
+
+
+def test_threads_change_nothing_and_are_left_as_they_were():
+    (network, _), x = fused_and_slow((1, 16, 16)), torch.randn(11, 1, 16, 16)
+    alone, apart = outcome(network, x), network.record_gradients(x, torch.arange(11) % 4)[0]
+    torch.set_num_threads(3)
+    try:
+        assert_near(outcome(network, x), alone, 1e-5)
+        assert_near(network.record_gradients(x, torch.arange(11) % 4)[0], apart, 1e-5)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_images_that_do_not_fit_are_refused_and_other_networks_are_left_plain():
+    with pytest.raises(ValueError, match="cannot take"):
+        fused_and_slow((1, 8, 8))[0](torch.zeros(2, 3, 8, 8))
+    for name in ("convnet-24", "lenet"):
+        network = Architecture(name).build((1, 28, 28), 4)
+        assert quickest(network) is network
