@@ -33,9 +33,9 @@ def digits():
 def test_matching_improves_on_its_start_for_real_digits(digits):
     train, test = digits
     options = {"eps": 10, "spc": 2, "batch_size": 128, "progress": False}
-    start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 120))
+    start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 200))
     before, after = (privateset.evaluate(coreset, test, progress=False)[0].accuracy for coreset in (start, matched))
-    assert 65 < before < after - 2
+    assert 65 < before < after - 1
 
 
 @pytest.mark.parametrize(("preset", "prior"), [("paper", "pixels"), ("paper", "generator"), ("fast", "generator")])

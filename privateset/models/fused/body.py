@@ -9,8 +9,8 @@ from torch import Tensor
 from privateset.models import winograd
 from privateset.models.classifiers import first_padding
 from privateset.models.fused.compiling import call
-from privateset.models.fused.passes import Job, run_share, run_shares
-from privateset.models.fused.simd import LANES
+from privateset.models.fused.passes import Job, Three, run_share, run_shares
+from privateset.models.fused.simd import LANES, Array
 
 # Small images go through so many pixels at a time, which shares the cost of fetching the kernels.
 _GROUP_PIXELS = 4096
@@ -21,8 +21,13 @@ def _at_points(kernel: Tensor) -> Tensor:
     return winograd.transformed(kernel).unflatten(2, (-1, LANES)).transpose(1, 2)
 
 
-def _arrays(*tensors: Tensor) -> Any:
-    return tuple(tensor.detach().contiguous().numpy() for tensor in tensors)
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().contiguous().numpy()
+
+
+def _three(*tensors: Tensor) -> Three:
+    first, second, third = map(_array, tensors)
+    return first, second, third
 
 
 class Body:
@@ -34,14 +39,15 @@ class Body:
     def __init__(self, kernels: Sequence[Tensor], norms: Sequence[Tensor]) -> None:
         self._weights = *kernels, *norms
         with torch.no_grad():
-            self._kernels = _arrays(kernels[0].permute(2, 3, 1, 0), *map(_at_points, kernels[1:]))
-        self._norms = _arrays(*(norm[None, None] for norm in norms))
+            self._kernels = _three(kernels[0].permute(2, 3, 1, 0), *map(_at_points, kernels[1:]))
+        self._norms = _three(*(norm[None, None] for norm in norms))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Features (N, H, W, C) of images (N, C, H, W). No activation is kept: the backward pass makes them again."""
         return _Fused.apply(self, x, *self._weights)
 
     def _run(self, x: Tensor, slopes: Tensor, of_images: bool, of_weights: bool, apart: bool) -> list[Tensor]:
+        """The features, or with `slopes` the gradients for `x` and the weights. What was not asked for is empty."""
         kernels, norms, padding = self._weights[:3], self._weights[3:], first_padding(x.shape[1:])
         if x.dtype != torch.float32 or x.shape[1] != kernels[0].shape[1]:  # The compiled code checks no bound.
             raise ValueError(f"kernels of shape {tuple(kernels[0].shape)} cannot take {x.dtype} {tuple(x.shape)}")
@@ -49,23 +55,29 @@ class Body:
         threads = max(1, min(torch.get_num_threads(), len(x)))
         slots, back = len(x) if apart else threads, len(slopes) > 0
         features = torch.empty(0 if back else len(x), height // 8, width // 8, len(kernels[2]))
-        gradients = [
-            torch.zeros(len(x) * of_images, *x.shape[1:]),
-            *(torch.zeros(slots * of_weights, 3, 3, kernel.shape[1], len(kernel)) for kernel in kernels),
-            *(torch.zeros(slots, 1, 1, *norm.shape) for norm in norms),
-        ]
+        of_x = torch.zeros(len(x) * of_images, *x.shape[1:])
+        of_kernels = [torch.zeros(slots * of_weights, 3, 3, kernel.shape[1], len(kernel)) for kernel in kernels]
+        of_norms = [torch.zeros(slots, 1, 1, *norm.shape) for norm in norms]
         mirrored = [_at_points(kernel.flip(2, 3).transpose(0, 1)) if back else _NOTHING for kernel in kernels[1:]]
         job = Job(
-            *(*_arrays(x), padding, 1 if apart else max(1, _GROUP_PIXELS // (height * width))),
-            *(self._kernels, _arrays(_NOTHING, *mirrored), self._norms, *_arrays(features, slopes, gradients[0])),
-            *(_arrays(*gradients[1:4]), _arrays(*gradients[4:]), apart),
+            images=_array(x),
+            padding=padding,
+            group=1 if apart else max(1, _GROUP_PIXELS // (height * width)),
+            kernels=self._kernels,
+            mirrored=_three(_NOTHING, *mirrored),
+            norms=self._norms,
+            features=_array(features),
+            slopes=_array(slopes),
+            image_gradients=_array(of_x),
+            kernel_gradients=_three(*of_kernels),
+            norm_gradients=_three(*of_norms),
+            apart=apart,
         )
         if threads == 1:
             call(run_share, 1, job, 0, 1)
         else:
             call(run_shares, threads, job, threads)
-        of_kernels = (found.permute(0, 4, 3, 1, 2) for found in gradients[1:4])
-        return [features, gradients[0], *of_kernels, *(found[:, 0, 0] for found in gradients[4:])]
+        return [features, of_x, *(k.permute(0, 4, 3, 1, 2) for k in of_kernels), *(n[:, 0, 0] for n in of_norms)]
 
     @torch.no_grad()
     def gradients_apart(self, x: Tensor, slopes: Tensor) -> list[Tensor]:

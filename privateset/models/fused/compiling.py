@@ -47,7 +47,7 @@ def _announce() -> None:
     logging.getLogger("privateset").info("Compiling the ConvNet for this processor, which takes half a minute, once.")
 
 
-class _Announcer(event.Listener):
+class _Announcer(event.Listener):  # type: ignore[misc]
     def on_start(self, _: event.Event) -> None:
         _announce()
 

@@ -145,4 +145,4 @@ def run_share(job: Job, thread: int, threads: int) -> None:
 def run_shares(job: Job, threads: int) -> None:
     boxed = [job]  # A parallel loop cannot take nested tuples.
     for thread in numba.prange(threads):
-        run_share(boxed[0], np.int64(thread), threads)
+        run_share(boxed[0], numba.int64(thread), threads)

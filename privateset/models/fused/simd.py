@@ -58,16 +58,17 @@ def _total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.extract_element(vector, ir.IntType(32)(0))
 
 
-# load(array, index) and store(array, index, vector) reach 16 places along the last axis, and check no bound.
+# load(array, index) and store(array, index, vector) reach 16 places along the last axis. They check no bound, and
+# arrays are contiguous, so an index past the end of one row is in the next.
 load = _instruction(_VECTOR, lambda builder, address: builder.load(address, align=4))
 store = _instruction(types.none, lambda builder, address, vector: builder.store(vector, address, align=4))
 # scalar(array, index) is the one value there. Unlike array[index], it spends no time on negative indices.
 scalar = _instruction(types.float32, lambda builder, at: builder.load(builder.bitcast(at, ir.FloatType().as_pointer())))
 repeated = _instruction(_VECTOR, lambda builder, number: number)
 total = _instruction(types.float32, _total)
-# if_positive(a, b) is b where a is over zero, and zero elsewhere.
+# if_positive(a, b) is b where a is over zero or NaN, and zero elsewhere.
 if_positive = _instruction(
-    _VECTOR, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _IR(None)), b, _IR(None))
+    _VECTOR, lambda builder, a, b: builder.select(builder.fcmp_unordered(">", a, _IR(None)), b, _IR(None))
 )
 root = _instruction(
     _VECTOR,
