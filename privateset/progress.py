@@ -36,9 +36,9 @@ class Progress:
         self._data, self._titles, self._shown = data, titles, shown
         self._bar: tqdm[Any] | None = None
         self._covered = 0
-        for phase in titles if shown and len(titles) == 1 else ():  # Its first step may take minutes.
-            if data.planned(phase) and data.remaining(phase):
-                self._bar = bar(titles[phase], data.event(phase).count, True, data.used(phase))
+        ahead = (phase for phase in titles if data.planned(phase) and data.remaining(phase))
+        if shown and (phase := next(ahead, None)):  # Its first step may take minutes.
+            self._bar = bar(titles[phase], data.event(phase).count, True, data.used(phase))
 
     def update(self, phase: str) -> None:
         if not self._shown or phase not in self._titles:

@@ -218,7 +218,7 @@ def processes(device: torch.device) -> Results:
                 log = _python(*launch, "-c", _MEASURED, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"})
                 taken = round(time.perf_counter() - began)
             each = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
-            yield {"command": command, "seconds": taken, "processes": each}
+            yield {"command": command, "seconds": taken, "processes": each, "threads": 1}
 
 
 BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
@@ -241,7 +241,7 @@ def main() -> None:
     }
     for name in args.names or BENCHMARKS:
         for result in BENCHMARKS[name](device):
-            print(json.dumps({"benchmark": name, **result, **machine}), flush=True)
+            print(json.dumps({"benchmark": name} | machine | result), flush=True)
 
 
 if __name__ == "__main__":

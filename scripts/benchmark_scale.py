@@ -30,7 +30,7 @@ def peak_megabytes() -> float:
 
 
 def measure(path: str) -> dict[str, float]:
-    """A whole `distill`, uncompiled, with clocks on its reader and its door."""
+    """A whole `distill`, with clocks on its reader and its door."""
     imported, marks, times = peak_megabytes(), list[float](), dict[str, float]()
     release = PrivateData.release
 

@@ -49,8 +49,9 @@ class Bodies:
         self._life, self._blur = recipe.life, recipe.blur
         self._pupil: ConvNetPupil | None = None
         self._generation = -1
-        # How many records a query takes at once. On a CPU, ConvNets keep no activations.
-        pixels = 800_000 if device.type != "cpu" else 1_250_000 if list(archs) == [CONVNET] else 80_000
+        self.keep_activations = device.type != "cpu" or list(archs) != [CONVNET]
+        # How many records a query takes at once.
+        pixels = 80_000 if device.type == "cpu" and self.keep_activations else 800_000
         self.tile = max(4, pixels // (shape[1] * shape[2]))
 
     def _kernels(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:

@@ -65,7 +65,7 @@ class LastLayerMatching:
         if recipe.augmented:
             copies, labels = self._copies(x, y, recipe.augmented)
             x, y = torch.cat([x, copies]), torch.cat([y, labels])
-        parts = x.split(max(1, MOST_PIXELS // x[0, 0].numel()))
+        parts = x.split(max(1, MOST_PIXELS // x[0, 0].numel())) if self._bodies.keep_activations else [x]
         raw = body(x) if len(parts) == 1 else torch.cat([checkpoint(body, p, use_reentrant=False) for p in parts])
         return Readout.fitted(lambda records: body(normalise(records)), raw, y, self._classes, recipe.ridge)
 

@@ -1,8 +1,9 @@
 """A frozen public text encoder, from texts or from token embeddings to features of unit length."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,13 @@ def of_equal_length(tokens: Tensor, tile: int) -> Iterator[tuple[Tensor, Tensor]
     for length in lengths.unique().tolist():
         for rows in (lengths == length).nonzero()[:, 0].split(max(1, tile // (length + 2))):
             yield rows, tokens[rows, :length].long()
+
+
+def made_with(settings: Mapping[str, Any], model: StrPath | None) -> StrPath:
+    """The user's `model`, or else the one in a release's settings. A release cannot name a folder to be read."""
+    if model is None and settings["model_is_folder"]:
+        raise InputError(f"The release was made with a model in a folder, {settings['model']}. Give it with --model.")
+    return model or settings["model"]
 
 
 class Encoder(Pretrained):

@@ -13,7 +13,7 @@ from privateset.devices import choose_device, seeded
 from privateset.errors import InputError, reason
 from privateset.files import StrPath
 from privateset.models.architecture import Arch, Architecture, architectures
-from privateset.models.encoder import Encoder
+from privateset.models.encoder import Encoder, made_with
 from privateset.privacy.statement import Statement
 from privateset.publishing.card import card
 from privateset.publishing.learners import SCATTERING, EncoderHead, Learner, Network, ScatteringHead
@@ -54,11 +54,7 @@ class Model(Released):
         if arch is not None and not yours and arch != name:
             raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
         if self._is_text:
-            if model is None and settings["model_is_folder"]:
-                raise InputError(
-                    f"The release was made with a model in a folder, {settings['model']}. Give it with --model."
-                )
-            encoder = Encoder(model or settings["model"], device)
+            encoder = Encoder(made_with(settings, model), device)
             if encoder.fingerprint != settings["fingerprint"]:
                 raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
             return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)

@@ -17,7 +17,7 @@ from privateset.devices import seeded
 from privateset.errors import InputError
 from privateset.files import StrPath, staged, writing
 from privateset.labelling import Labelling, as_words, folded
-from privateset.models.encoder import READ_TOKENS, Encoder
+from privateset.models.encoder import READ_TOKENS, Encoder, made_with
 from privateset.models.language import LanguageModel
 from privateset.privacy.records import Texts
 from privateset.progress import bar
@@ -95,11 +95,7 @@ class TextTrial:
 
     def load_encoder(self, model: StrPath | None, flag: str = "--model") -> Encoder:
         settings, learnt = self.coreset.recipe["settings"], bool(self.coreset.x.numel())
-        if learnt and model is None and settings["model_is_folder"]:
-            raise InputError(
-                f"The release was made with a model in a folder, {settings['model']}. Give it with --model."
-            )
-        encoder = Encoder(model or (settings["model"] if learnt else None), self.device, flag)
+        encoder = Encoder(made_with(settings, model) if learnt else model, self.device, flag)
         encoder.check_room(READ_TOKENS + encoder.specials, f"Choose another {flag}.")
         return encoder
 

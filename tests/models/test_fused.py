@@ -58,16 +58,27 @@ def test_an_image_gets_the_same_bits_whatever_is_beside_it():
     assert network._body()(x[:0]).shape == (0, 2, 3, 32)
 
 
-def test_threads_change_nothing_and_are_left_as_they_were():
+@pytest.fixture
+def threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_failed_allocation_is_an_error_and_never_a_wrong_result(monkeypatch, threads, count):
+    threads(count)
+    monkeypatch.setattr("privateset.models.fused.body._GROUP_PIXELS", 2**50)
+    with pytest.raises((MemoryError, SystemError)):
+        fused_and_slow((1, 8, 8))[0](torch.zeros(2, 1, 8, 8))
+
+
+def test_threads_change_nothing_and_are_left_as_they_were(threads):
     (network, _), x = fused_and_slow((1, 16, 16)), torch.randn(11, 1, 16, 16)
     alone, apart = outcome(network, x), network.record_gradients(x, torch.arange(11) % 4)[0]
-    torch.set_num_threads(3)
-    try:
-        assert_near(outcome(network, x), alone, 1e-5)
-        assert_near(network.record_gradients(x, torch.arange(11) % 4)[0], apart, 1e-5)
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(1)
+    threads(3)
+    assert_near(outcome(network, x), alone, 1e-5)
+    assert_near(network.record_gradients(x, torch.arange(11) % 4)[0], apart, 1e-5)
+    assert torch.get_num_threads() == 3
 
 
 def test_images_that_do_not_fit_are_refused_and_other_networks_are_left_plain():

@@ -88,7 +88,7 @@ QUERIES = {
     "fast, user's": lambda: fast_query(Architecture("tied", Tied)),
     "fast, branching": lambda: fast_query(Architecture("branching", Branching)),
     "paper": lambda: paper_query(Architecture("lenet")),
-    "paper, convnet": lambda: paper_query(Architecture("convnet-8")),
+    "paper, convnet": lambda: paper_query(Architecture("convnet-16")),
     "paper, augmented": lambda: paper_query(Architecture("mlp"), shared_augment=True),
     "paper, user's": lambda: paper_query(Architecture("tied", Tied)),
     "paper, branching": lambda: paper_query(Architecture("branching", Branching)),

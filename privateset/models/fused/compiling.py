@@ -55,7 +55,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         """Nothing more is said."""
 
 
-def call(function: Callable[..., None], threads: int, *arguments: object) -> None:
+def call(function: Callable[..., int], threads: int, *arguments: object) -> int:
     """Call an entry on so many threads. Where Numba finds torch's OpenMP, they are torch's own."""
     with _LOCK, event.install_listener("numba:compile", _Announcer()):
         if threads > 1:
@@ -63,4 +63,4 @@ def call(function: Callable[..., None], threads: int, *arguments: object) -> Non
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
             if torch.get_num_threads() != before:  # Starting Numba's pool resets it.
                 torch.set_num_threads(before)
-        function(*arguments)
+        return function(*arguments)

@@ -116,7 +116,8 @@ def _backward(
 
 
 @entry
-def run_share(job: Job, thread: int, threads: int) -> None:
+def run_share(job: Job, thread: int, threads: int) -> int:
+    """One thread's images. Returns 1."""
     total, channels, height, width = job.images.shape
     height, width = height + 2 * job.padding[0], width + 2 * job.padding[1]
     planes = _zeros(job.group, channels, _room(height) + 2, _room(width) + 2)
@@ -139,10 +140,13 @@ def run_share(job: Job, thread: int, threads: int) -> None:
                 _copy(blocks[2].pooled, n, 1, job.features, first + n, job.features.shape)
         if len(job.slopes):
             _backward(job, first, count, first if job.apart else thread, planes, blocks, work)
+    return 1
 
 
 @parallel_entry
-def run_shares(job: Job, threads: int) -> None:
-    boxed = [job]  # A parallel loop cannot take nested tuples.
+def run_shares(job: Job, threads: int) -> int:
+    """Returns how many threads finished, since a parallel loop can lose an exception."""
+    boxed, finished = [job], 0  # Such a loop cannot take nested tuples.
     for thread in numba.prange(threads):
-        run_share(boxed[0], numba.int64(thread), threads)
+        finished += run_share(boxed[0], numba.int64(thread), threads)
+    return finished
