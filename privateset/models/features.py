@@ -12,7 +12,6 @@ from privateset.models.classifiers import first_padding
 from privateset.models.fused.body import Body
 
 WIDTHS = (16, 32, 64)
-_NO_GAINS = [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS]
 
 
 def random_kernels(channels: int, device: torch.device) -> list[Tensor]:
@@ -31,7 +30,9 @@ def in_torch(x: Tensor, kernels: Sequence[Tensor]) -> Tensor:
 
 def convnet_cells(kernels: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     """3 × (convolution, instance norm, ReLU, average pool), from images (N, C, H, W) to cells (N, H, W, C)."""
-    return Body(kernels, _NO_GAINS) if kernels[0].is_cpu else lambda x: in_torch(x, kernels)
+    if not Body.suits(kernels[0]):
+        return lambda x: in_torch(x, kernels)
+    return Body(kernels, [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS])
 
 
 def blurred(cells: Tensor, weight: float) -> Tensor:

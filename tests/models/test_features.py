@@ -22,6 +22,16 @@ def test_the_features_equal_torchs_own_layers(shape, cells):
     assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
+def test_a_default_type_of_float64_gives_the_same_features():
+    x, kernels = torch.randn(2, 1, 8, 8), random_kernels(1, CPU)
+    torch.set_default_dtype(torch.float64)
+    try:
+        wide = convnet_cells([kernel.double() for kernel in kernels])(x.double())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(convnet_cells(kernels)(x), wide.float(), atol=1e-4, rtol=1e-4)
+
+
 def test_blurring_adds_the_mean_of_each_cells_neighbours():
     cells = torch.zeros(1, 2, 4, 64)
     cells[0, 0, 1, 5] = 12

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numba
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from privateset.models.fused.simd import LANES, Array
 _GROUP_PIXELS = 4096
 # The first convolution's outputs that all threads may hold at once. Each needs about 16 bytes.
 _MOST_VALUES = 2**26
-_NOTHING = torch.zeros(0, 0, 0, 0)
+_NOTHING = torch.zeros(0, 0, 0, 0, dtype=torch.float32, device="cpu")
 
 
 def _at_points(kernel: Tensor) -> Tensor:
@@ -43,6 +44,11 @@ class Body:
         with torch.no_grad():
             self._kernels = _three(kernels[0].permute(2, 3, 1, 0), *map(_at_points, kernels[1:]))
         self._norms = _three(*(norm[None, None] for norm in norms))
+
+    @staticmethod
+    def suits(kernel: Tensor) -> bool:
+        plain = kernel.dtype == torch.get_default_dtype() == torch.float32 and not torch.is_autocast_enabled("cpu")
+        return plain and kernel.is_cpu and len(kernel) % LANES == 0 and not numba.config.DISABLE_JIT
 
     def __call__(self, x: Tensor) -> Tensor:
         """Features (N, H, W, C) of images (N, C, H, W). No activation is kept: the backward pass makes them again."""

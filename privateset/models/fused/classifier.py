@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from privateset.models.classifiers import ConvNet
 from privateset.models.fused.body import Body
-from privateset.models.fused.simd import LANES
 
 
 def quickest(network: nn.Module) -> nn.Module:
@@ -25,10 +24,7 @@ class FusedConvNet(nn.Module):
 
     @staticmethod
     def suits(layers: nn.Module) -> bool:
-        if type(layers) is not ConvNet:
-            return False
-        first = next(layers.parameters())
-        return first.is_cpu and first.dtype == torch.float32 and len(first) % LANES == 0
+        return type(layers) is ConvNet and Body.suits(next(layers.parameters()))
 
     def _body(self) -> Body:
         layers = list(self.layers)

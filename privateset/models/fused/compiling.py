@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -59,6 +60,9 @@ def call(function: Callable[..., int], threads: int, *arguments: object) -> int:
     """Call an entry on so many threads. Where Numba finds torch's OpenMP, they are torch's own."""
     with _LOCK, event.install_listener("numba:compile", _Announcer()):
         if threads > 1:
+            # On macOS, Numba's OpenMP is known to crash beside torch's.
+            if sys.platform != "linux" and numba.config.THREADING_LAYER == "default":
+                numba.config.THREADING_LAYER = "workqueue"
             before = torch.get_num_threads()
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
             if torch.get_num_threads() != before:  # Starting Numba's pool resets it.
