@@ -153,7 +153,7 @@ def epoch(device: torch.device) -> Results:
                 work[mode] = step
             except (RuntimeError, ValueError) as error:
                 print(f"Opacus's {mode} mode fails on {name}: {error}", file=sys.stderr)
-        found = seconds(work, rounds=3)
+        found = seconds(work, rounds=5)
         best = min(value for mode, value in found.items() if mode != "ours")
         yield {"arch": name, "records": count, "seconds": found, "faster": round(best / found["ours"], 2)}
 
@@ -165,7 +165,7 @@ def _python(*arguments: object, **options: Any) -> str:
 
 
 def whole_run(device: torch.device) -> Results:
-    """Whole processes at ε = 10, each scored with the `quick` protocol. Run `fast-step` first, to warm the compiler."""
+    """Whole processes at ε = 10, each scored with the `quick` protocol. Run `fast-step` first, which compiles."""
     with tempfile.TemporaryDirectory() as folder:
         out, plain = Path(folder) / "release", Path(folder) / "plain.npz"
         ours = partial(_python, "-m", "privateset", "distill", "mnist", "--eps", 10, "--out", out, "--device", device)
