@@ -58,8 +58,12 @@ def gradient_query(
 
     elif built_in or is_plain(network):
         gradients = partial(layer_gradients, network.eval())
-        if not any(isinstance(layer, nn.Conv2d) for layer in network.modules()):  # No gradient is formed.
+        # A linear layer's gradient is never formed, so it takes no room.
+        formed = sum(layer.weight.numel() for layer in network.modules() if isinstance(layer, nn.Conv2d))
+        if not formed:
             tile = min(2048, 2**20 // math.prod(shape)) if on_cpu else 2**26 // math.prod(shape)
+        elif on_cpu:
+            tile = max(tile, min(2**22 // formed, 2**18 // math.prod(shape), 320))
     else:
         gradients = _with_torch_func(copy.deepcopy(network))
 
