@@ -158,9 +158,13 @@ def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout(tmp_pa
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert {path.name.split("-")[0] for path in (tmp_path / "site").iterdir()} == {"privateset"}
+    packed, kept = (
+        {path.relative_to(top) for path in top.glob("privateset/**/*.py")} for top in (tmp_path / "site", ROOT)
+    )
+    assert packed == kept
     x, y = stripes(90)
     np.savez(tmp_path / "own.npz", x=x, y=y)
     script = "import sys, privateset.cli.main as cli; assert cli.__file__.startswith(sys.path[1]); sys.exit(cli.main())"
-    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", *SMALL]
+    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", "--arch", "lenet", *SMALL]
     python("-c", script, *arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
     assert len(privateset.load(tmp_path / "out")) == 6

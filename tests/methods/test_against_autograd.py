@@ -3,7 +3,6 @@
 import copy
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -40,10 +39,10 @@ def clipped_mean(network, labels, bound):
     return total
 
 
-@pytest.mark.parametrize("steps", [1, 12])
-def test_paper_steps_equal_the_published_algorithm(monkeypatch, steps):
-    """The eleventh step follows the network's first training on the samples."""
-    torch.manual_seed(0)
+def paper_error(monkeypatch, steps, seed):
+    """How far the samples end from those of the published algorithm, as a share of how far they moved."""
+    monkeypatch.undo()
+    torch.manual_seed(seed)
     network = CONVNET.build(RECORDS.shape, 3)
     same = copy.deepcopy(network)
     monkeypatch.setattr(Architecture, "build", lambda *_: same)
@@ -65,8 +64,14 @@ def test_paper_steps_equal_the_published_algorithm(monkeypatch, steps):
                 distance += 1 - (row * other).sum() / (row.norm() * other.norm())
         velocity = 0.5 * velocity + torch.autograd.grad(distance, leaf)[0]
         samples = samples - 0.1 * velocity
-    error = ((matching.samples() - 0.3) / 0.3 - samples).norm() / (samples - start).norm()
-    assert error < (1e-3 if steps == 1 else 0.03)  # Round-off flips a few ReLUs over many steps.
+    return ((matching.samples() - 0.3) / 0.3 - samples).norm() / (samples - start).norm()
+
+
+def test_paper_steps_equal_the_published_algorithm(monkeypatch):
+    assert paper_error(monkeypatch, 1, seed=0) < 1e-3
+    # The eleventh step follows the network's first training on the samples. There, round-off flips a ReLU in about
+    # half of all networks, which ones depending on the processor. A wrong algorithm would miss in every one.
+    assert any(paper_error(monkeypatch, 12, seed) < 1e-4 for seed in range(16))
 
 
 def test_dp_sgd_equals_momentum_on_the_clipped_mean():
