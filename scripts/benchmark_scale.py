@@ -44,7 +44,7 @@ def measure(path: str) -> dict[str, float]:
         marks.append(time.perf_counter())
         return release(*arguments)  # type: ignore[arg-type]
 
-    with patch.object(distillation, "read", timed_read), patch.object(PrivateData, "release", timed_release):
+    with patch.object(distillation, "read_any", timed_read), patch.object(PrivateData, "release", timed_release):
         privateset.distill(path, 10, steps=STEPS, progress=False)
     step = 1000 * statistics.median(np.diff(marks[-STEPS:]))
     beyond = peak_megabytes() - imported - times["data_mb"]
