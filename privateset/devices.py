@@ -4,13 +4,16 @@ import ctypes
 import functools
 import hashlib
 import platform
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from privateset.errors import InputError
+from privateset.errors import InputError, reason
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -26,7 +29,40 @@ def choose_device(name: str | torch.device) -> torch.device:
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(index or 0) >= found:
         raise InputError(f"--device {name} is not available: PyTorch finds {found} CUDA GPUs. Use --device cpu.")
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    _check_runs(device)
+    return device
+
+
+def _check_runs(device: torch.device) -> None:
+    """Of a GPU that it has no kernels for, PyTorch only warns."""
+    try:
+        torch.ones(2, 2, dtype=torch.float64, device=device).matrix_power(2).sum().item()
+    except RuntimeError as error:
+        raise InputError(
+            f"PyTorch cannot run on {device}: {reason(error)}. Install a build that supports it, or use --device cpu."
+        ) from None
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 with all its bits, for work on records.
+
+    The round-off of TF32 and autocast varies with the batch, by more than clipping leaves room for.
+    """
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):  # From torch 2.9, which refuses a mixture of these and the older switches.
+        operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+        switches: list[tuple[Any, str, Any]] = [(operation, "fp32_precision", "ieee") for operation in operations]
+    else:
+        switches = [(backends.cudnn, "allow_tf32", False), (backends.cuda.matmul, "allow_tf32", False)]
+    with ExitStack() as stack:
+        for owner, name, value in switches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        if device.type in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -58,3 +94,24 @@ def seeded(device: torch.device, *key: object) -> Iterator[None]:
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Give the global generators of torch, NumPy and Python back as they were before the block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def seed_all(seed: int) -> None:
+    """Seed every global generator that a user's code may draw from. `seed` has 32 bits."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)

@@ -1,5 +1,6 @@
 """The errors that a user can act on, and the checks of single values that raise them."""
 
+import errno
 import numbers
 from collections.abc import Collection
 
@@ -33,3 +34,12 @@ def reason(error: BaseException) -> str:
     """One line that says what went wrong in code that is not ours."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
     return text.splitlines()[0].rstrip(".") if text else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch says so only in the text of a `RuntimeError`."""
+    signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    said = type(error).__name__ == "OutOfMemoryError" or (
+        type(error) is RuntimeError and any(sign in str(error) for sign in signs)
+    )
+    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

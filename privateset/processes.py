@@ -1,7 +1,6 @@
 """Several processes that hold disjoint units of one dataset, as `torchrun` starts them. The link is trusted."""
 
 import datetime
-import hashlib
 import os
 import signal
 from collections.abc import Iterator
@@ -31,13 +30,6 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def owns(self, key: str) -> bool:
-        """Whether the unit with this id, or the record at this place, is in this process's shard."""
-        if self.size == 1:
-            return True
-        digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
-        return int.from_bytes(digest) % self.size == self.rank
-
     def gather(self, value: _Value) -> list[_Value]:
         """Each process's value, with the leader's first."""
         return [value]
@@ -46,9 +38,9 @@ class Team:
         """The sum of every process's clipped sum. Only the leader's result is used."""
         return exact
 
-    def share(self, noised: Tensor) -> Tensor:
+    def share(self, public: Tensor) -> Tensor:
         """The leader's tensor."""
-        return noised
+        return public
 
 
 class _Linked(Team):
@@ -88,10 +80,10 @@ class _Linked(Team):
             dist.reduce(exact, 0)
         return exact
 
-    def share(self, noised: Tensor) -> Tensor:
+    def share(self, public: Tensor) -> Tensor:
         with self._exchange():
-            dist.broadcast(noised, 0)
-        return noised
+            dist.broadcast(public, 0)
+        return public
 
 
 _current = Team()

@@ -1,7 +1,7 @@
 """Records from arrays, a few at a time, so that a large one is never copied whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -31,6 +31,14 @@ class Stream:
         return cls(tuple(array.shape), lambda start, stop: as_array(array[start:stop]))
 
     @classmethod
+    def of_values(cls, values: Any) -> "Stream":
+        """Labels or ids. Those in a list stay apart, as one array would convert them all to suit the oddest."""
+        if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+            return cls.of(values)
+        apart = np.fromiter(values, object, len(values))
+        return cls(apart.shape, lambda start, stop: apart[start:stop])
+
+    @classmethod
     def from_file(cls, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Stream":
         """Raises `ValueError`, now or later, if the file does not hold such an array."""
         row = math.prod(shape[1:]) * dtype.itemsize
@@ -57,6 +65,14 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def _alone(value: Any) -> Array:
+    """One record's label or id, as an array of one row."""
+    try:
+        return as_array(value)[None]
+    except ValueError:
+        return np.array([None])
+
+
 def _text(value: object, what: str) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
@@ -67,8 +83,14 @@ def _text(value: object, what: str) -> str:
     raise BadRecordError(f"The {what} is missing, or is neither a whole number nor text. Correct it.")
 
 
-def label_names(y: Array) -> list[str]:
+def label_names(y: Array | list[Any]) -> list[str]:
     """Names for labels (N), (N, 1) or one-hot (N, K), whose columns are named from 0."""
+    if isinstance(y, list) or y.dtype == object:
+        return [_label_names(_alone(label))[0] for label in y]
+    return _label_names(y)
+
+
+def _label_names(y: Array) -> list[str]:
     if y.ndim == 2 and y.shape[1] > 1:
         if y.dtype.kind not in "buif" or not (((y == 1).sum(1) == 1) & ((y == 0).sum(1) == y.shape[1] - 1)).all():
             raise BadRecordError("The row of labels is not one-hot. Give each record exactly one class.")
@@ -79,6 +101,10 @@ def label_names(y: Array) -> list[str]:
 
 
 def unit_names(ids: Array) -> list[str]:
+    return [_unit_names(_alone(unit))[0] for unit in ids] if ids.dtype == object else _unit_names(ids)
+
+
+def _unit_names(ids: Array) -> list[str]:
     if ids.size != len(ids):
         raise BadRecordError(f"A unit id has the shape {ids.shape[1:]}. Give each record one.", skippable=False)
     return [_text(value, "unit id") for value in ids.ravel().tolist()]
@@ -98,9 +124,9 @@ def check_counts(source: str, images: int, **others: Stream | None) -> None:
             raise InputError(f"{source} has {images:,} images and {found:,} {name}. There must be one for each image.")
 
 
-def _chunks(streams: list[Stream]) -> Iterator[tuple[int, list[Array]]]:
+def _chunks(streams: list[Stream], resized: int) -> Iterator[tuple[int, list[Array]]]:
     count = streams[0].shape[0]
-    size = max(1, _CHUNK_VALUES // max(1, *(math.prod(stream.shape[1:]) for stream in streams)))
+    size = max(1, _CHUNK_VALUES // max(resized, *(math.prod(stream.shape[1:]) for stream in streams)))
     for start in range(0, count, size):
         yield start, [stream.take(start, min(start + size, count)) for stream in streams]
 
@@ -123,5 +149,6 @@ def read_arrays(collector: Collector, x: Stream, y: Stream, units: Stream | None
                 for index in range(len(parts[0])):
                     add(start + index, [part[index : index + 1] for part in parts])
 
-    for start, parts in _chunks([x, y, *([units] if units else [])]):
+    collector.expect(x.shape[0])
+    for start, parts in _chunks([x, y, *([units] if units else [])], math.prod(collector.options.size or ())):
         add(start, parts)

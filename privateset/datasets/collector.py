@@ -1,5 +1,6 @@
 """Gathering converted images from any reader."""
 
+import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 
@@ -7,9 +8,12 @@ import numpy as np
 import torch
 
 from privateset.datasets.findings import Findings
-from privateset.datasets.labels import Labels, Units, is_ours
+from privateset.datasets.labels import Labels, Units
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Bytes
+from privateset.datasets.shards import Shard
+from privateset.errors import InputError
+from privateset.memory import memory_limit, too_little_memory
 from privateset.privacy.records import Records
 
 
@@ -17,25 +21,32 @@ class Collector:
     """Holds the pixels once, as bytes."""
 
     def __init__(self, options: ReadOptions, findings: Findings) -> None:
-        self.options, self.findings, self.record = options, findings, findings.record
-        self._pixels = bytearray()
+        if options.wants_text:
+            raise InputError(
+                f"Text is needed here, and {findings.source} is not a table that exists (CSV, TSV, JSON Lines, Parquet "
+                "or xlsx). Check the path. For images, leave out the flags for text."
+            )
+        if len(options.label_columns) > 1:
+            raise InputError("--label-column can be given only once for images: an image has one label.")
+        self.options, self.findings, self.record, self.shard = options, findings, findings.record, Shard(findings)
+        self._pixels, self._expected = bytearray(), 0
         self._shapes: Counter[tuple[int, ...]] = Counter()
         self._first_of_shape: dict[tuple[int, ...], str] = {}
         self._labels, self._units = Labels(options.classes, findings, options.scoring), Units(options.unit)
 
+    def expect(self, records: int) -> None:
+        """Say about how many records will come, so that a lack of memory is found at the first."""
+        self._expected = records // self.options.team.size
+
     def add(self, x: Bytes, labels: Sequence[str], units: Sequence[str] | None, place: Callable[[int], str]) -> None:
         """Add converted images (N, C, H, W): all of them, or none and a `BadRecordError`."""
         if self.options.team.size > 1:
-            rows = [row for row in range(len(x)) if self.wants(units[row] if units else None, place(row))]
+            rows = [row for row in range(len(x)) if self.shard.takes(units[row] if units else None, x[row].tobytes())]
             x, labels, units = x[rows], [labels[row] for row in rows], units and [units[row] for row in rows]
             if rows:
                 self._keep(x, labels, units, lambda index: place(rows[index]))
         else:
             self._keep(x, labels, units, place)
-
-    def wants(self, unit: str | None, place: str) -> bool:
-        """Whether the record is for this process. A reader that knows its unit need not open the others."""
-        return is_ours(self.options.team, unit, place)
 
     def _keep(self, x: Bytes, labels: Sequence[str], units: Sequence[str] | None, place: Callable[[int], str]) -> None:
         self._labels.check(labels)
@@ -45,10 +56,24 @@ class Collector:
             self._first_of_shape[x.shape[1:]] = place(0)
         self._shapes[x.shape[1:]] += len(x)
         if len(self._shapes) == 1:
-            self._pixels += x.tobytes()
+            self._store(x)
+
+    def _store(self, x: Bytes) -> None:
+        size = max(self._expected * x[0].nbytes, len(self._pixels) + x.nbytes)
+        with contextlib.suppress(MemoryError):
+            if self._pixels or size <= memory_limit():
+                self._pixels += x.tobytes()
+                return
+        self._pixels.clear()
+        what = f"Holding {self.findings.source} as images of {' × '.join(map(str, x.shape[1:]))}"
+        raise too_little_memory(what, size, "Use a smaller --size, --channels 1, or a machine with more memory.")
 
     def add_one(self, x: Bytes, label: str, unit: str | None, place: str) -> None:
         self.add(x, [label], [unit or ""] if self.options.unit else None, lambda _: place)
+
+    def keep_one(self, x: Bytes, label: str, unit: str | None, place: str) -> None:
+        """Add a record that the `shard` has taken already. A reader that asks it first need not open the others."""
+        self._keep(x, [label], [unit or ""] if self.options.unit else None, lambda _: place)
 
     def _check_shapes(self) -> None:
         shapes, firsts = zip(*self.options.team.gather((self._shapes, self._first_of_shape)), strict=True)
@@ -66,6 +91,7 @@ class Collector:
 
     def finish(self) -> Records:
         """The records, or an `InputError` that lists every problem."""
+        self.shard.check()
         self._check_shapes()
         owner = self._units.finish()
         classes, y = self._labels.finish(owner)

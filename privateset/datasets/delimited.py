@@ -1,74 +1,147 @@
-"""Delimited text as people and spreadsheets save it."""
+"""Delimited text as people and spreadsheets save it. How a row is read never depends on another row."""
 
-import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import chardet
+
 from privateset.datasets.findings import Findings
-from privateset.datasets.grids import Grid, Row
-from privateset.datasets.options import MAX_CELL
+from privateset.datasets.grids import Columns, Grid, Row
 from privateset.errors import InputError
+from privateset.labelling import folded
 
 _DELIMITERS = ",;\t|"
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCLOSED = re.compile(r' *"((?:[^"]|"")*+)"')
+# In a table of one column any line could be a row. A cell there is suspect if it has this many times the usual lines.
+_OUTLIER = 20
 
 
 def decode(content: bytes, name: str, findings: Findings) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        if content.startswith(codecs.BOM_UTF8) or re.search(rb"\xe2\x80[\x90-\xa6]|\xc3[\xa0-\xbc]", content):
-            raise  # Mostly UTF-8, which another encoding would garble.
+    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"]
+    if encoding == "Windows-1252":
+        _refuse_mixed_encodings(content, name)
         findings.notice(f"{name} is not UTF-8, and was read as Windows-1252.")
-        return content.decode("cp1252")
+    return content.decode(encoding or "utf-8")
 
 
-def _reader(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Iterator[list[str]]:
-    """Unless `strict`, an unclosed quote swallows the rows after it in silence."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    lines, quote = io.StringIO(text, newline=""), '"' if quoted else None
-    return csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
+def _refuse_mixed_encodings(content: bytes, name: str) -> None:
+    """One row that is not UTF-8 must not garble the accents of those that are."""
+    first: dict[bool, int] = {}
+    for number, line in enumerate(content.splitlines(), 1):
+        if not line.isascii():
+            first.setdefault(line.decode(errors="ignore").encode() == line, number)
+    if len(first) == 2:
+        raise InputError(
+            f"{name} mixes encodings: line {first[True]} is UTF-8, and line {first[False]} is not. "
+            "Correct that line, or save the whole file as UTF-8."
+        )
 
 
-def _has_plain_quotes(text: str, delimiter: str) -> bool:
-    """Many programs write tab-separated text with no quoting, so a text there may begin with a quotation mark."""
-    if delimiter != "\t":
-        return False
-    try:
-        for _ in _reader(text, delimiter, strict=True):
-            pass
-    except csv.Error:
-        return len({len(row) for row in _reader(text, delimiter, strict=False, quoted=False) if row}) == 1
-    return False
+@dataclass(frozen=True)
+class _Span:
+    """The cells of the lines from `start` to before `stop`, or why the quotes on line `start` enclose no cell."""
+
+    start: int
+    stop: int
+    cells: list[str]
+    fault: str = ""
 
 
-def _rows(path: Path, text: str, delimiter: str, findings: Findings, final: bool) -> Iterator[Row]:
-    number, plain = 0, final and _has_plain_quotes(text, delimiter)
-    if plain:
-        findings.notice(f"The quotation marks in {path.name} do not enclose cells, and were read as text.")
-    try:
-        for number, row in enumerate(_reader(text, delimiter, final, not plain), 1):
-            if number > 1 or not _declared(text):
-                yield number, row
-    except csv.Error as error:
-        cause = f"a cell has more than {MAX_CELL:,} characters" if "field limit" in str(error) else error
-        raise InputError(f"Cannot read {path} near row {number + 1}: {cause}. Look for an unclosed quote.") from None
+@dataclass(frozen=True)
+class _Reading:
+    """A file's lines under one delimiter. `declared` says that the first is Excel's `sep=`."""
 
+    path: Path
+    lines: Sequence[str]
+    delimiter: str
+    declared: bool
+    findings: Findings
 
-def _declared(text: str) -> str:
-    found = re.match(r'"?sep=(.)"?[\r\n]', text, re.I)
-    return found[1] if found else ""
+    def _reader(self, start: int, stop: int) -> "csv.Reader":  # type: ignore[name-defined]
+        lines = map(self.lines.__getitem__, range(start, stop))
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+
+    def _bare(self, line: int) -> list[str]:
+        """A line on its own, where only quotes round a whole cell are not text."""
+        cells = self.lines[line].rstrip("\r\n").split(self.delimiter)
+        return [found[1].replace('""', '"') if (found := _ENCLOSED.fullmatch(cell)) else cell for cell in cells]
+
+    def _spans(self, start: int, stop: int) -> Iterator[_Span]:
+        """By the rules of RFC 4180. A line that breaks them is taken on its own, and reading goes on from the next."""
+        while start < stop:
+            reader, first = self._reader(start, stop), start
+            try:
+                for cells in reader:
+                    yield _Span(start, first + reader.line_num, cells)
+                    start = first + reader.line_num
+            except csv.Error as error:
+                yield _Span(start, start + 1, self._bare(start), str(error))
+                start += 1
+
+    @cached_property
+    def _all(self) -> list[_Span]:
+        return list(self._spans(self.declared, len(self.lines)))
+
+    def _alone(self, line: int) -> _Span:
+        return next(self._spans(line, line + 1))
+
+    def _holds_rows(self, span: _Span, columns: Columns, labels: dict[int, set[str]]) -> bool:
+        """Whether the lines of one quoted cell look like rows, so that its quotes may be two stray ones."""
+        rows = [self._alone(line).cells for line in range(span.start, span.stop) if self.lines[line].strip()]
+        if columns.width == 1:
+            return len(rows) > _OUTLIER * (len(self.lines) - len(rows)) / len(self._all)
+        whole = [row for row in rows if columns.fit(row)]
+        if not labels:  # Prose has a space after a comma.
+            whole = [row for row in whole if all(cell[:1].strip() for cell in row[: columns.width])]
+            whole *= not any(f"{self.delimiter} " in self.lines[line] for line in (span.start, span.stop - 1))
+        sound = [row for row in whole if all(folded(row[place]) in known for place, known in labels.items())]
+        return len(sound) > 1 and (2 * len(whole) > len(rows) or (bool(labels) and self.findings.skip_bad))
+
+    def _settled(self, columns: Columns) -> Iterator[_Span]:
+        """Tab-separated text is often written with no quoting, so there a stray quote is text. Elsewhere it is refused.
+
+        A file that breaks the rules of quoting was not written by them, so its lines that look like rows are rows.
+        """
+        whole = [span.cells for span in self._all if columns.fit(span.cells)]
+        labels = {place: {folded(row[place]) for row in whole} | columns.classes for place in columns.labels}
+        unquoted = self.delimiter == "\t" and any(span.fault for span in self._all)
+        for span in self._all:
+            if span.fault and not unquoted:
+                raise self._refusal(span, f"{span.fault}. Look for an unclosed quote.")
+            doubtful = unquoted and columns.width == 1
+            if span.stop - span.start == 1 or not (doubtful or self._holds_rows(span, columns, labels)):
+                yield span
+            elif unquoted and not doubtful:
+                yield from map(self._alone, range(span.start, span.stop))
+            else:
+                raise self._refusal(
+                    span,
+                    f"a quote on line {span.start + 1} is closed on line {span.stop}, and the lines from one to the "
+                    "other look like rows. If they are, remove the first quote. If they are one record, save the table "
+                    "as JSON Lines, Parquet or xlsx.",
+                )
+
+    def _refusal(self, span: _Span, cause: str) -> InputError:
+        return InputError(f"Cannot read {self.path} near row {self._all.index(span) + 1 + self.declared}: {cause}")
+
+    def rows(self, columns: Columns | None) -> Iterator[Row]:
+        csv.field_size_limit(2**31 - 1)  # The limit on a cell is checked a row at a time, so that it can be skipped.
+        spans = self._settled(columns) if columns else self._spans(self.declared, len(self.lines))
+        for number, span in enumerate(spans, 1 + self.declared):
+            if columns and span.fault:
+                self.findings.notice("{count} rows have quotation marks that enclose no cell, and were read as text.")
+            yield number, span.cells
 
 
 def delimited(path: Path, content: bytes, findings: Findings) -> list[Grid]:
     """The file under each usual delimiter."""
     text = decode(content, path.name, findings)
+    lines, declared = list(io.StringIO(text, newline="")), re.match(r'"?sep=([^"\r\n])"?[\r\n]', text, re.I)
     usual = sorted(_DELIMITERS, key=lambda delimiter: delimiter != "\t" or ".tsv" not in path.name.lower())
-    return [Grid(partial(_rows, path, text, delimiter, findings)) for delimiter in _declared(text) or usual]
+    return [Grid(_Reading(path, lines, d, bool(declared), findings).rows) for d in (declared[1] if declared else usual)]

@@ -25,7 +25,7 @@ class Findings:
 
     def __init__(self, source: str, skip_bad: bool, most_places: int | None, team: Team) -> None:
         self.team = team
-        self.source, self._skip_bad, self._most_places = source, skip_bad, most_places
+        self.source, self.skip_bad, self._most_places = source, skip_bad, most_places
         self._problems: dict[tuple[str, bool], list[str]] = defaultdict(list)
         self._notices: Counter[str] = Counter()
 
@@ -49,7 +49,7 @@ class Findings:
 
     @property
     def refused(self) -> bool:
-        return any(not (skippable and self._skip_bad) for _, skippable in self._problems)
+        return any(not (skippable and self.skip_bad) for _, skippable in self._problems)
 
     def _describe(self, cause: str, places: list[str]) -> str:
         shown = places[: self._most_places]
@@ -70,7 +70,7 @@ class Findings:
             holder_log.warning(text)
         standing = []
         for (cause, skippable), places in problems.items():
-            if skippable and self._skip_bad:
+            if skippable and self.skip_bad:
                 holder_log.warning("--skip-bad left out %s:\n%s", f"{len(places):,}", self._describe(cause, places))
             else:
                 standing.append(self._describe(cause + " Or leave these out with --skip-bad." * skippable, places))

@@ -12,8 +12,8 @@ from privateset.files import is_clutter
 from privateset.labelling import folded
 from privateset.release import UNFINISHED, is_release
 
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def _is_our_output(folder: Path) -> bool:
@@ -33,7 +33,7 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
 
 def _choose_split(root: Path, test: bool, findings: Findings) -> Path:
     names = _listing(root)[0]
-    splits = {name: _SPLITS[folded(name)] for name in names if folded(name) in _SPLITS}
+    splits = {name: SPLITS[folded(name)] for name in names if folded(name) in SPLITS}
     others = [name for name in names if name not in splits]
     if not splits:
         return root
@@ -63,7 +63,9 @@ def _walk(root: Path, parts: tuple[str, ...], seen: set[Path], findings: Finding
     folder = root.joinpath(*parts)
     try:
         if folder.resolve() in seen:
-            raise BadRecordError("A link leads to a folder that was read already. Remove the link.")
+            # Of two ways to one folder, the order of their names must not choose the class and the person.
+            loop = any(folder.resolve() == root.joinpath(*parts[:depth]).resolve() for depth in range(len(parts)))
+            raise BadRecordError("A link leads to a folder that is read another way too. Remove the link.", loop)
         seen.add(folder.resolve())
         folders, files = _listing(folder)
     except (OSError, BadRecordError) as error:
@@ -80,7 +82,9 @@ def read_folder(collector: Collector, path: Path) -> None:
     options, findings = collector.options, collector.findings
     root = _choose_split(path, options.test, findings)
     by_folder = options.unit is not None and folded(options.unit) == "folder"
-    for parts in _walk(root, (), set(), findings):
+    files = list(_walk(root, (), set(), findings))
+    collector.expect(sum(is_image(root.joinpath(*parts)) for parts in files))
+    for parts in files:
         file = root.joinpath(*parts)
         if not is_image(file):
             findings.notice(f"Skipped {{count}} files that are not images ({file.suffix.lower() or 'no extension'}).")
@@ -97,9 +101,10 @@ def read_folder(collector: Collector, path: Path) -> None:
                     "person. Move the images, or give a CSV with the columns path, label and a unit.",
                     skippable=False,
                 )
-            if (by_folder or not options.unit) and not collector.wants(parts[1] if by_folder else None, place):
-                continue
-            x, tag = read_image(file, collector, None if by_folder else options.unit)
-            collector.add_one(x, parts[0], parts[1] if by_folder else tag, place)
+            if options.unit and not by_folder:
+                x, tag = read_image(file, collector, options.unit)
+                collector.add_one(x, parts[0], tag, place)
+            elif collector.shard.takes(person := parts[1] if by_folder else None, place):
+                collector.keep_one(read_image(file, collector)[0], parts[0], person, place)
             if len(parts) > 2 and not options.unit and not options.scoring:
                 findings.notice("{count} images are in subfolders of their class. If those are people: --unit folder.")

@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +22,27 @@ Row = tuple[int, list[str] | BadRecordError]
 
 
 @dataclass(frozen=True)
-class Grid:
-    """One way to read a file, or one `sheet`. `rows(final)` is lenient while the header is looked for."""
+class Columns:
+    """What a sound row looks like: its number of cells, its labels' places, and the declared classes, folded."""
 
-    rows: Callable[[bool], Iterable[Row]]
+    width: int
+    labels: tuple[int, ...]
+    classes: frozenset[str]
+
+    def fit(self, row: list[str]) -> bool:
+        return len(row) >= self.width and not any(cell.strip() for cell in row[self.width :])
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One way to read a file, or one `sheet`. `rows` gets the columns, or None while the header is looked for.
+
+    `patchy` are the folded names in the header that only some records have.
+    """
+
+    rows: Callable[[Columns | None], Iterable[Row]]
     sheet: str = ""
+    patchy: frozenset[str] = frozenset()
 
 
 class NotText(str):
@@ -71,15 +88,20 @@ def _parsed(text: str) -> Any:
 
 def json_lines(text: str) -> list[Grid]:
     """One object a line, or one list of them. The header is every key that occurs."""
-    if text.lstrip().startswith("[") and isinstance(whole := _parsed(text), list):
+    listed = text.lstrip().startswith("[")
+    if listed and isinstance(whole := _parsed(text), list):
         objects = [_object(number, found) for number, found in enumerate(whole, 1)]
+    elif listed and _parsed(text.lstrip().splitlines()[0]) is None:  # One broken record must not unmake the list.
+        raise ValueError("it starts as a JSON list, and is not a valid one")
     else:
         lines = enumerate(re.split(r"\r\n?|\n", text), 1)
         objects = [_object(number, _parsed(line)) for number, line in lines if line.strip()]
+    records = [found for _, found in objects if isinstance(found, dict)]
     header: dict[str, str] = {}
-    for _, found in objects:
-        for key in found if isinstance(found, dict) else ():
-            header.setdefault(folded(key), key)
+    counts: Counter[str] = Counter()
+    for key, count in Counter(key for found in records for key in found).items():
+        header[folded(key)] = folded(key) if folded(key) in header else key  # The first record's spelling does not win.
+        counts[folded(key)] += count
 
     def cells(found: dict[str, Any]) -> list[str] | BadRecordError:
         by_name = {folded(key): value for key, value in found.items()}
@@ -87,11 +109,11 @@ def json_lines(text: str) -> list[Grid]:
             return BadRecordError("It has two keys that differ only in letter case or spaces. Rename one.")
         return [as_text(by_name.get(name)) for name in header]
 
-    def rows(_: bool) -> Iterator[Row]:
+    def rows(_: object) -> Iterator[Row]:
         yield 0, list(header.values())
         yield from ((number, cells(found) if isinstance(found, dict) else found) for number, found in objects)
 
-    return [Grid(rows)]
+    return [Grid(rows, patchy=frozenset(name for name in header if counts[name] < len(records)))]
 
 
 def parquet(content: bytes) -> list[Grid]:
@@ -100,7 +122,7 @@ def parquet(content: bytes) -> list[Grid]:
     file = ParquetFile(io.BytesIO(content))
     check_unpacked(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
 
-    def rows(_: bool) -> Iterator[Row]:
+    def rows(_: object) -> Iterator[Row]:
         yield 0, file.schema_arrow.names
         batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(4096))
         yield from enumerate((list(map(as_text, row)) for batch in batches for row in zip(*batch, strict=True)), 1)
@@ -123,7 +145,7 @@ def workbook(content: bytes) -> list[Grid]:
         padded = isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format or "")
         return str(cell.value).zfill(len(cell.number_format)) if padded else unescape(as_text(cell.value))
 
-    def rows(sheet: Any, _: bool) -> Iterator[Row]:
+    def rows(sheet: Any, _: object) -> Iterator[Row]:
         sheet.reset_dimensions()  # Some programs state a size that would cut the sheet short.
         yield from enumerate((list(map(shown, row)) for row in sheet.iter_rows()), 1)
 

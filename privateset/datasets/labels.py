@@ -12,22 +12,16 @@ from torch import Tensor
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.options import MAX_CLASSES, in_order, name_fault
 from privateset.labelling import folded
-from privateset.processes import Team
 
 # A rarer label may be a typo or a person's name, so it is not published unless it is declared.
 MIN_UNITS = 20
 
 
-def _unit_key(unit: str) -> str:
+def unit_key(unit: str) -> str:
     """Ids that look alike are one person. Merging two people is safe, and splitting one is not."""
     if not unit.isascii():
         unit = "".join(c for c in unicodedata.normalize("NFKC", unit) if unicodedata.category(c) != "Cf")
     return " ".join(folded(unit).split())
-
-
-def is_ours(team: Team, unit: str | None, place: str) -> bool:
-    """Whether a record is in this process's shard. A person's records all go to one process."""
-    return team.size == 1 or team.owns(_unit_key(unit) if unit else place)
 
 
 class Units:
@@ -38,7 +32,7 @@ class Units:
 
     def add(self, units: Sequence[str] | None, records: int) -> None:
         """Add all the ids, or none and a `BadRecordError`."""
-        ids = [_unit_key(unit) for unit in units or ()]
+        ids = [unit_key(unit) for unit in units or ()]
         if "" in ids:
             raise BadRecordError(f"The {self._name} is empty. Say whose record each one is.")
         if self._name and len(ids) != records:
@@ -97,7 +91,9 @@ class Labels:
             trimmed = {unicodedata.normalize("NFC", spelling.strip()) for spelling in spellings}
             name = names.setdefault(key, trimmed.pop() if len(trimmed) == 1 else key)
             if len(spellings) > 1:
-                self._findings.notice(f"The labels {sorted(spellings)} were read as one class, {name!r}.")
+                hint = " That spelling is published, and one record can change it: --classes avoids this."
+                hint *= not self._declared
+                self._findings.notice(f"The labels {sorted(spellings)} were read as one class, {name!r}.{hint}")
         if absent := [name for key, name in names.items() if key not in variants]:
             self._findings.notice(f"No record has the class {', '.join(map(repr, absent))}.")
         return names

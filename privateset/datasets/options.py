@@ -27,7 +27,9 @@ def name_fault(name: str) -> str | None:
     """Why this text cannot name a class, if it cannot."""
     if not name.strip():
         return "is empty"
-    if any(unicodedata.category(letter) == "Cs" or letter == "\0" for letter in name):
+    if "\0" in name:
+        return "is not valid Unicode text: it holds a NUL character (code 0)"
+    if any(unicodedata.category(letter) == "Cs" for letter in name):
         return "is not valid Unicode text"
     return None
 
@@ -47,7 +49,7 @@ class ReadOptions:
 
     With `test`, the test split is read. With `scoring`, the records will score a release that has these `classes`.
     `values` are the declared values of label columns, by their folded names, if there are several columns.
-    Only the units that `team` gives this process are kept.
+    With `text_only`, images are refused. Only the units that `team` gives this process are kept.
     """
 
     size: tuple[int, int] | None = None
@@ -63,6 +65,7 @@ class ReadOptions:
     values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     test: bool = False
     scoring: bool = False
+    text_only: bool = False
     team: Team = field(default_factory=Team)
 
     @classmethod
@@ -101,6 +104,14 @@ class ReadOptions:
             no_labels,
             values,
         )
+
+    @property
+    def wants_text(self) -> bool:
+        return self.text_only or self.no_labels or self.text_column is not None
+
+    @property
+    def declares_classes(self) -> bool:
+        return self.classes is not None or 0 < len(self.label_columns) == len(self.values)
 
     def refuse_image_flags(self) -> None:
         if given := [f"--{name}" for name, value in self.preprocessing().items() if value]:

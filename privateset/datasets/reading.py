@@ -1,13 +1,13 @@
 """From `DATA`, in whatever container, to records."""
 
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from privateset.datasets import benchmarks, folders, idx, manifest, npz, objects, texts
 from privateset.datasets.collector import Collector
@@ -17,6 +17,7 @@ from privateset.datasets.tables import is_table, read_table
 from privateset.errors import InputError, reason
 from privateset.files import StrPath, is_clutter
 from privateset.labelling import folded
+from privateset.memory import needing_memory
 from privateset.privacy.records import Records, Texts
 
 Data = StrPath | tuple[Any, Any] | Dataset[Any]
@@ -72,16 +73,16 @@ def _table_at(text: str, test: bool) -> Path | None:
     return found[0]
 
 
-def _read_table(path: Path, options: ReadOptions, findings: Findings, text_only: bool) -> Records | Texts:
+def _read_table(path: Path, options: ReadOptions, findings: Findings) -> Records | Texts:
     """A table with a `path` column lists images, unless it is known to be text."""
     of_text, of_images = texts.columns_of(options), manifest.columns_of(options)
-    text_only = text_only or options.no_labels or options.text_column is not None
+    text_only = options.wants_text
     unlabelled = not options.label_columns and options.classes is None
     layouts = [of_images] * (not text_only) + [of_text] + [texts.columns_of(options, labelled=False)] * unlabelled
     needs = ", ".join(of_text) + f" (or for images {', '.join(of_images)})" * (not text_only)
     table = read_table(path, layouts, findings, needs)
-    if layouts[table.layout] is of_images:
-        manifest.read_manifest(collector := _image_collector(options, findings, text_only), table)
+    if layouts[table.layout] is of_images and ("text" not in table.header or table.has("path")):
+        manifest.read_manifest(collector := Collector(options, findings), table)
         return collector.finish()
     if layouts[table.layout] != of_text and sum(map(bool, table.names)) > len(layouts[table.layout]):
         raise InputError(
@@ -91,66 +92,31 @@ def _read_table(path: Path, options: ReadOptions, findings: Findings, text_only:
     return texts.read_texts(table, layouts[table.layout], options, findings)
 
 
-def _read_texts_given(data: Any, options: ReadOptions, findings: Findings) -> Texts | None:
-    """A pair or a Dataset, if its first record is a text."""
-    if isinstance(data, Dataset):
-        if isinstance(data, IterableDataset) or not (isinstance(data, Sized) and len(data)):
-            return None
-        first = objects.fetch(data, 0)
-        if not (isinstance(first, list | tuple) and first and isinstance(first[0], str)):
-            return None
-        names, items = getattr(data, "classes", None), [objects.fetch(data, index) for index in range(len(data))]
-        if names is not None and not isinstance(first[-1], str):
-            items = [(item[0], names[int(item[-1])]) if isinstance(item, list | tuple) else item for item in items]
-        return texts.read_items(items, True, options, findings)
-    x, y = data
-    if isinstance(x, str) or not (isinstance(x, Sized) and getattr(x, "ndim", 1) == 1 and len(x)):
-        return None
-    if not any(isinstance(text, str) for text in data[0]):
-        return None
-    if y is not None and not (isinstance(y, Sized) and len(y) == len(x)):
-        raise InputError(f"There are {len(x):,} texts, but not as many labels. Give one label for each, or None.")
-    labels = [None] * len(x) if y is None else getattr(y, "to_numpy", lambda: data[1])()
-    return texts.read_items(zip(data[0], labels, strict=True), y is not None, options, findings)
-
-
-def read_any(
-    data: Data, options: ReadOptions, most_places: int | None = 25, text_only: bool = False
-) -> Records | Texts:
-    """Read every record, or raise one `InputError` that lists every problem, with `most_places` places for each."""
-    path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-    findings = Findings("the data" if path is None else path, options.skip_bad, most_places, options.team)
-    if path is not None:
+def _read(data: Data, options: ReadOptions, findings: Findings) -> Records | Texts:
+    if isinstance(data, str | os.PathLike):
         if options.unit_ids is not None:
             raise InputError("With a path, unit must be 'folder' or a column's name, and not a list of ids.")
         try:
-            if table := _table_at(path, options.test):
-                return _read_table(table, options, findings, text_only)
-            _read_path(collector := _image_collector(options, findings, text_only), path)
+            if table := _table_at(findings.source, options.test):
+                return _read_table(table, options, findings)
+            _read_path(collector := Collector(options, findings), findings.source)
         except OSError as error:
-            raise InputError(f"Cannot read {error.filename or path}: {reason(error)}. Check the path.") from None
-    elif options.unit and options.unit_ids is None:
+            raise InputError(f"Cannot read {error.filename or data}: {reason(error)}. Check the path.") from None
+        return collector.finish()
+    if options.unit and options.unit_ids is None:
         raise InputError("With arrays or a Dataset, unit must be a list with one id for each record.")
-    elif not (isinstance(data, Dataset) or (isinstance(data, tuple | list) and len(data) == 2)):
+    if isinstance(data, Dataset):
+        return objects.read_dataset(data, options, findings)
+    if not (isinstance(data, tuple | list) and len(data) == 2):
         raise InputError(f"The data must be a path, (x, y) arrays or a torch Dataset, not a {type(data).__name__}.")
-    elif found := _read_texts_given(data, options, findings):
-        return found
-    elif isinstance(data, Dataset):
-        objects.read_dataset(collector := _image_collector(options, findings, text_only), data)
-    else:
-        objects.read_pair(collector := _image_collector(options, findings, text_only), *data)
-    return collector.finish()
+    return objects.read_pair(*data, options, findings)
 
 
-def _image_collector(options: ReadOptions, findings: Findings, text_only: bool) -> Collector:
-    if text_only or options.no_labels or options.text_column is not None:
-        raise InputError(
-            f"Text is needed here, and {findings.source} is not a table that exists (CSV, TSV, JSON Lines, Parquet or "
-            "xlsx). Check the path. For images, leave out the flags for text."
-        )
-    if len(options.label_columns) > 1:
-        raise InputError("--label-column can be given only once for images: an image has one label.")
-    return Collector(options, findings)
+def read_any(data: Data, options: ReadOptions, most_places: int | None = 25) -> Records | Texts:
+    """Read every record, or raise one `InputError` that lists every problem, with `most_places` places for each."""
+    source = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+    with needing_memory(f"Reading {source}", "Use a machine with more memory or, for images, a smaller --size."):
+        return _read(data, options, Findings(source, options.skip_bad, most_places, options.team))
 
 
 def read(data: Data, options: ReadOptions) -> Records:
@@ -184,7 +150,7 @@ def _table_of_labels(path: Path, options: ReadOptions, needed: bool) -> Texts | 
     used = [folded(name) for name in wanted]
     labels = used[: len(used) - bool(options.unit)] * needed
     collector = texts.TextCollector(options, findings, labels)
-    for number, cells in table.rows(used):
+    for number, cells in table.rows(used, used[: len(wanted) - bool(options.unit)], options):
         collector.add("-", [cells[name] for name in labels], options.unit and cells[used[-1]], f"row {number}")
     return collector.finish()
 
@@ -195,8 +161,8 @@ def read_labels(data: Data, options: ReadOptions, needed: bool) -> tuple[Tensor,
     if isinstance(data, str | os.PathLike) and options.unit_ids is None:
         table = _table_at(os.fspath(data), test=False)
         found = _table_of_labels(table, options, needed) if table else None
-    elif isinstance(data, Sized) and not isinstance(data, Dataset) and len(data) and all(map(np.isscalar, data)):
-        data = ["-"] * len(data), data if needed else None
+    elif objects.are_labels(data):
+        data = ["-"] * len(data), data if needed else None  # type: ignore[arg-type]
     found = found or read_any(data, options)
     if needed and len(found.classes) == 1:
         raise InputError("A histogram needs labels. Give them, or ask for a count.")
@@ -204,6 +170,6 @@ def read_labels(data: Data, options: ReadOptions, needed: bool) -> tuple[Tensor,
 
 
 def read_text(data: Data, options: ReadOptions) -> Texts:
-    found = read_any(data, options, text_only=True)
+    found = read_any(data, replace(options, text_only=True))
     assert isinstance(found, Texts)
     return found

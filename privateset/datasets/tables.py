@@ -5,15 +5,15 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from privateset.datasets import grids
 from privateset.datasets.delimited import decode, delimited
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.grids import Grid, NotText, Row
+from privateset.datasets.grids import Columns, Grid, NotText, Row
 from privateset.datasets.options import MAX_CELL, MAX_TABLE_BYTES, ReadOptions
-from privateset.errors import InputError, reason
+from privateset.errors import InputError, is_out_of_memory, reason
 from privateset.labelling import folded
 
 _TITLE_ROWS = 30
@@ -37,6 +37,8 @@ def _reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"Cannot read {path}: {reason(error)}. Check the file, or save it as a UTF-8 CSV.") from None
 
 
@@ -56,8 +58,8 @@ def _grids(path: Path, findings: Findings) -> list[Grid]:
     return delimited(path, content, findings)
 
 
-def _filled(grid: Grid, final: bool) -> Iterator[Row]:
-    return ((n, row) for n, row in grid.rows(final) if not isinstance(row, list) or any(map(str.strip, row)))
+def _filled(grid: Grid, columns: Columns | None) -> Iterator[Row]:
+    return ((n, row) for n, row in grid.rows(columns) if not isinstance(row, list) or any(map(str.strip, row)))
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,15 @@ class Table:
     def header(self) -> list[str]:
         return [folded(name) for name in self.names]
 
+    def has(self, name: str) -> bool:
+        """Whether there is a column that changes how the table is read. In JSON, all the records must agree on it."""
+        if name in self._grid.patchy:
+            raise InputError(
+                f"Only some records of {self.path} have the key {name!r}, which decides how all are read. Give it to "
+                "all or to none." + " If they are texts, add --text-column text." * (name == "path")
+            )
+        return name in self.header
+
     def unused(self, used: Sequence[str]) -> list[str]:
         return [name for name in self.header if name and name not in used]
 
@@ -83,16 +94,20 @@ class Table:
             hint = "" if options.unit or options.scoring else " If one says whose record it is, name it with --unit."
             self._findings.notice(f"These columns were not used: {', '.join(unused)}.{hint}")
 
-    def rows(self, used: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each sound row's number, and its cells in the `used` columns. The other rows go to the findings."""
+    def rows(
+        self, used: Sequence[str], labels: Sequence[str], options: ReadOptions
+    ) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each sound row's number and its cells in the `used` columns, `labels` among them. Others are findings."""
         header, findings = self.header, self._findings
         if twice := [name for name in used if header.count(name) > 1]:
             raise InputError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")
         findings.notice("Skipped {count} rows above the header.", self._above)
         places = {name: header.index(name) for name in used}
         width = max(index for index, name in enumerate(header) if name) + 1
+        declared = frozenset(map(folded, chain(options.classes or (), *options.values.values())))
+        columns = Columns(width, tuple(places[name] for name in labels), declared)
         with _reading(self.path):
-            for number, row in islice(_filled(self._grid, final=True), self._above + 1, None):
+            for number, row in islice(_filled(self._grid, columns), self._above + 1, None):
                 try:
                     if isinstance(row, BadRecordError):
                         raise row
@@ -126,21 +141,27 @@ def _check_cells(cells: dict[str, str]) -> None:
 
 
 def read_table(path: Path, layouts: Sequence[Sequence[str]], findings: Findings, needs: str) -> Table:
-    """Find the header: the first row that has all the columns of a layout, trying the `layouts` in turn."""
+    """Find the header: the first row that has all the columns of a layout, preferring the earlier `layouts`."""
     with _reading(path):
         heads = [
             (grid, above, [name.strip() for name in row], {folded(name) for name in row if len(name) < 1000})
             for grid in _grids(path, findings)
-            for above, (_, row) in enumerate(islice(_filled(grid, final=False), _TITLE_ROWS))
+            for above, (_, row) in enumerate(islice(_filled(grid, None), _TITLE_ROWS))
             if isinstance(row, list)
         ]
-    for layout, columns in enumerate(layouts):
-        found = [(grid, above, row) for grid, above, row, names in heads if set(map(folded, columns)) <= names]
-        if len(sheets := {grid.sheet for grid, _, _ in found}) > 1:
-            raise InputError(f"{path} has records on the sheets {', '.join(sorted(sheets))}. Keep them on one sheet.")
-        if found:
-            grid, above, row = min(found, key=lambda head: head[1])
-            return Table(path, row, layout, grid, above, findings)
+    found = [
+        Table(path, row, layout, grid, above, findings)
+        for layout, columns in enumerate(layouts)
+        for grid, above, row, names in heads
+        if set(map(folded, columns)) <= names
+    ]
+    # A record further down cannot replace the header. Only a title of one word, just above it, gives way.
+    found.sort(key=lambda table: (table._above + (len(layouts[table.layout]) == 1), table.layout))
+    if by_sheet := {table._grid.sheet: table for table in reversed(found)}:
+        best = min(by_sheet.values(), key=lambda table: table.layout)
+        if len(sheets := sorted(name for name, table in by_sheet.items() if table.layout == best.layout)) > 1:
+            raise InputError(f"{path} has records on the sheets {', '.join(sheets)}. Keep them on one sheet.")
+        return best
 
     def likeness(head: tuple[Grid, int, list[str], set[str]]) -> tuple[int, bool, int]:
         _, above, row, names = head

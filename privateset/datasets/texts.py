@@ -10,8 +10,9 @@ import torch
 
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import NotText, as_text
-from privateset.datasets.labels import Labels, Units, is_ours
+from privateset.datasets.labels import Labels, Units
 from privateset.datasets.options import MAX_CELL, MAX_CLASSES, ReadOptions
+from privateset.datasets.shards import Shard
 from privateset.datasets.tables import Table
 from privateset.errors import InputError
 from privateset.labelling import Labelling, folded
@@ -26,6 +27,7 @@ class TextCollector:
     def __init__(self, options: ReadOptions, findings: Findings, columns: Sequence[str]) -> None:
         options.refuse_image_flags()
         self._findings, self._texts, self._units = findings, list[str](), Units(options.unit)
+        self._shard = Shard(findings)
         self._labels = {
             name: Labels(
                 options.values.get(folded(name), options.classes), findings, options.scoring, name * (len(columns) > 1)
@@ -34,13 +36,17 @@ class TextCollector:
         }
 
     def add(self, text: str, labels: Sequence[str], unit: str | None, place: str) -> None:
-        if not is_ours(self._findings.team, unit, place):
+        if not self._shard.takes(unit, text):
             return
         with self._findings.record(place):
             if not text.strip():
                 raise BadRecordError("The text is empty. Give each record its text.")
-            if len(text) > MAX_CELL or re.search("[\0\ud800-\udfff]", text):
-                raise BadRecordError(f"The text is not valid Unicode of at most {MAX_CELL:,} characters. Correct it.")
+            if len(text) > MAX_CELL:
+                raise BadRecordError(f"The text has more than {MAX_CELL:,} characters. Shorten it.")
+            if "\0" in text:
+                raise BadRecordError("The text holds a NUL character (code 0). Remove it.")
+            if re.search("[\ud800-\udfff]", text):
+                raise BadRecordError("The text is not valid Unicode: it holds half of a surrogate pair. Correct it.")
             for column, label in zip(self._labels.values(), labels, strict=True):
                 column.check([label])
             self._units.add(None if unit is None else [unit], 1)
@@ -51,6 +57,7 @@ class TextCollector:
 
     def finish(self) -> Texts:
         """The texts, or an `InputError` that lists every problem."""
+        self._shard.check()
         owner, y, values = self._units.finish(), torch.zeros(len(self._texts), dtype=torch.int64), {}
         for name, column in self._labels.items():
             values[name], codes = column.finish(owner)
@@ -86,7 +93,7 @@ def read_texts(table: Table, wanted: Sequence[str], options: ReadOptions, findin
     table.note_unused(used, options)
     collector = TextCollector(options, findings, [table.names[table.header.index(name)] for name in labels])
     ours = is_release(table.path.parent)
-    for number, cells in table.rows(used):
+    for number, cells in table.rows(used, labels, options):
         if ours:
             cells = {name: from_cell(cell) for name, cell in cells.items()}
         collector.add(cells[text], [cells[name] for name in labels], unit and cells[unit], f"row {number}")

@@ -1,9 +1,11 @@
 """The public data that the `validation` schedule looks at. It gets no protection, so it must not be the records."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.errors import InputError
@@ -25,15 +27,15 @@ def check_other_path(validation: Data, data: Data) -> None:
 
 
 def _contents(records: Records | Texts) -> Sequence[int]:
-    return (
-        [hash(r) for r in records.texts]
-        if isinstance(records, Texts)
-        else [hash(r.tobytes()) for r in records.x.numpy()]
+    """A hash of each record, which is the same in every process."""
+    rows = (
+        map(str.encode, records.texts) if isinstance(records, Texts) else (row.tobytes() for row in records.x.numpy())
     )
+    return [int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in rows]
 
 
 def read_validation(validation: Data, held: Records | Texts, options: ReadOptions) -> Records | Texts:
-    """Read as the records were, with their classes. A copy of them, or of some, is refused."""
+    """Read as the records were, with their classes. Data that is mostly theirs, or holds most of them, is refused."""
     team, options = options.team, replace(options, unit=None, unit_ids=None, test=True, scoring=True, team=Team())
     public: Records | Texts
     if isinstance(held, Texts):
@@ -41,11 +43,17 @@ def read_validation(validation: Data, held: Records | Texts, options: ReadOption
         public = read_text(validation, replace(options, label_columns=tuple(held.labelling.columns), values=values))
     else:
         public = read_like(held.shape, validation, replace(options, classes=held.classes), "--public-validation")
-    private = set(_contents(held))
-    copies = team.gather({row for row, content in enumerate(_contents(public)) if content in private})
+    theirs, private = _contents(public), set(_contents(held))
+    shards = team.gather((private.intersection(theirs), len(private)))
+    copies = set[int]().union(*(found for found, _ in shards))
+    shared, distinct = sum(content in copies for content in theirs), sum(size for _, size in shards)
     # Some short texts and blank images are in any two sets.
-    if (shared := len(set[int]().union(*copies))) > len(public.y) / 2:
+    if shared > len(theirs) / 2 or len(copies) > distinct / 2:
         raise InputError(
-            f"{shared:,} of the {len(public.y):,} records of --public-validation are training records. {_FIX}"
+            f"{shared:,} of the {len(theirs):,} records of --public-validation are training records. {_FIX}"
+        )
+    if shared:
+        holder_log.warning(
+            f"{shared:,} records of --public-validation are training records too, and get no protection."
         )
     return public

@@ -100,3 +100,31 @@ def test_ids_that_look_alike_are_one_person(index):
     rows = [[path, label, forms[n % 5] + person[1:]] for n, (path, label, person) in enumerate(ROWS)]
     index.write_bytes(table([HEADER, *rows]))
     assert_holds(read_as(index, unit="patient"), GREY, NAMES, PEOPLE)
+
+
+@pytest.mark.parametrize("column", [1, 2], ids=["label", "unit"])
+def test_rows_that_claim_one_image_differently_cannot_be_skipped(cli, index, column):
+    claim = [*ROWS[0][:column], ROWS[1][column], *ROWS[0][column + 1 :]]
+    index.write_bytes(table([HEADER, claim, *ROWS]))
+    cli("inspect", index, "--unit", "patient", "--skip-bad").refused("row 3:", "another label or unit")
+
+
+@pytest.mark.parametrize(
+    ("layout", "sound"),
+    [
+        ("{person}", True),
+        ("images/{person}", True),
+        ("{split}/class-{label}/{person}", True),
+        ("{person}/study{n}", False),
+        ("{label}/{person}/study1", False),
+    ],
+)
+def test_the_unit_folder_must_be_the_person(cli, tmp_path, layout, sound):
+    pairs = enumerate(zip(NAMES, PEOPLE, strict=True))
+    folders = [layout.format(person=p, label=name, n=n, split=("train", "val")[n % 2]) for n, (name, p) in pairs]
+    files = tree(map(picture, GREY), folders)
+    write_files(tmp_path, files | {"index.csv": table([HEADER[:2], *zip(files, NAMES, strict=True)])})
+    if sound:
+        assert_holds(read_as(tmp_path / "index.csv", unit="folder"), GREY, NAMES, PEOPLE)
+    else:
+        cli("inspect", tmp_path / "index.csv", "--unit", "folder", "--skip-bad").refused("which folder", "column")

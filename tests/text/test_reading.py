@@ -245,3 +245,60 @@ def test_texts_can_be_given_in_python():
     for data, words in (((texts, labels[1:]), "not as many"), (([*texts[1:], None], labels), "record 71")):
         with pytest.raises(InputError, match=words):
             read(data)
+
+
+def unquoted(rows, delimiter):
+    return "".join(delimiter.join(row) + "\n" for row in rows).encode()
+
+
+NOTES = [[f"note {n}", "ab"[n % 2]] for n in range(200)]
+STRAY = [*NOTES[:9], ['"never closed', "b"], *NOTES[10:190], ['a screen of 15"', "a"], *NOTES[191:]]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+@pytest.mark.parametrize(("columns", "flags"), [(2, []), (2, ["--skip-bad"]), (2, ["--no-labels"]), (1, [])])
+def test_two_stray_quotes_swallow_no_rows(cli, saved, name, delimiter, columns, flags):
+    path = saved(unquoted([row[:columns] for row in (HEADER, *STRAY)], delimiter), name)
+    cli("inspect", path, *flags).refused("line 11", "line 192", "look like rows")
+
+
+def test_a_tsv_that_is_plainly_unquoted_keeps_every_row_and_every_person(saved):
+    rows = [*STRAY, ['"Great" film', "a"]]
+    people = [[*row, f'"p{n // 2}"' if n % 2 else f"p{n // 2}"] for n, row in enumerate(rows)]
+    path = saved(unquoted([[*HEADER, "who"], *people], "\t"), "a.tsv")
+    assert read(path) == rows
+    assert read_any(path, ReadOptions.checked(unit="who")).units == 101
+
+
+@pytest.mark.parametrize("options", [{}, {"no_labels": True}, {"skip_bad": True}])
+def test_a_letter_with_commas_and_line_breaks_is_one_record(saved, options):
+    rows = [["Hi, John\nmy card, the blue one\nRegards, Ann", "a"], ["Hello,\nthanks", "b"], *NOTES]
+    assert [row[0] for row in read(saved(table([HEADER, *rows])), **options)] == [text for text, _ in rows]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_the_encoding_is_found_wherever_the_first_accent_is(saved, encoding):
+    rows = [["<meta charset=koi8-r> " + "plain " * 50_000 + "text", "a"], *NOTES, ["Zoë’s café", "b"]]
+    assert read(saved(table([HEADER, *rows], encoding=encoding))) == rows
+
+
+def test_a_cell_at_the_limit_is_read_and_one_past_it_or_with_a_nul_is_named(cli, saved):
+    longest = ["a" * 10**7, "a"]
+    assert read(saved(table([HEADER, longest, *NOTES])))[0] == longest
+    path = saved(unquoted([HEADER, ["a" * (10**7 + 1), "a"], ["n\0l", "a"], *NOTES], ","))
+    cli("inspect", path).refused("more than 10,000,000", "row 2", "NUL", "row 3")
+    assert read(path, skip_bad=True) == NOTES
+
+
+def test_no_record_becomes_the_header_or_decides_the_kind(cli, saved):
+    rows = [*NOTES[:5], ["path", "label"], *NOTES[5:]]
+    assert read(saved(table([HEADER, *rows])), classes="a,b,label") == rows
+    path = saved(json_lines(NOTES) + b'{"path": "a.png", "label": "a"}', "a.jsonl")
+    cli("inspect", path, "--skip-bad").refused("Only some records", "--text-column")
+    assert read(path, text_column="text", skip_bad=True) == NOTES
+
+
+def test_the_first_record_does_not_choose_how_a_column_is_spelt(saved):
+    odd, usual = json_lines(NOTES[:1], ["text", "LABEL"]), json_lines(NOTES, ["text", "Label"])
+    first, last = (read_any(saved(both, "a.jsonl"), ReadOptions()).labelling for both in (odd + usual, usual + odd))
+    assert list(first.columns) == list(last.columns) == ["label"]
