@@ -1,7 +1,8 @@
 """What is trained in a frozen model: LoRA on its attention, and a vector for each label."""
 
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +16,17 @@ from privateset.models.language import LANGUAGE_MODEL, LanguageModel
 from privateset.models.pretrained import Pretrained, library
 
 RANK = 4
+_PROJECTION = re.compile(r"\.(\d+)\..*\b([qv](_lin|_proj)?|query|value(_proj)?|Wqkv|qkv(_proj)?|query_key_value)$")
 _SENTENCE = "This plain sentence shows how large the activations of a model are."
+
+
+def _projections(network: Any, layers: Sequence[int]) -> list[str]:
+    """The query and value layers, for a model that peft has no list for.
+
+    DeBERTa's `query_proj` is left out: with `share_att_key` it also reads the positions, which are no record's.
+    """
+    names = (name for name, module in network.named_modules() if isinstance(module, nn.Linear))
+    return [name for name in names if (found := _PROJECTION.search(name)) and int(found[1]) in layers]
 
 
 def add_lora(model: Pretrained, suggestion: str = LANGUAGE_MODEL) -> nn.ParameterList:
@@ -25,10 +36,13 @@ def add_lora(model: Pretrained, suggestion: str = LANGUAGE_MODEL) -> nn.Paramete
     Only the upper half of the layers is adapted, so that the backward pass can stop there.
     """
     peft, depth = library("peft"), model.network.config.num_hidden_layers
-    upper = list(range(depth // 2, depth))
+    upper, config = list(range(depth // 2, depth)), model.network.config
+    known = config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    usual = known and not getattr(config, "share_att_key", False)
+    chosen = {"layers_to_transform": upper} if usual else {"target_modules": _projections(model.network, upper)}
     try:
         with warnings.catch_warnings(action="ignore"):  # About GPT-2's transposed layers, which peft handles.
-            peft.get_peft_model(model.network, peft.LoraConfig(r=RANK, lora_alpha=RANK, layers_to_transform=upper))
+            peft.get_peft_model(model.network, peft.LoraConfig(r=RANK, lora_alpha=RANK, **chosen))
     except ValueError as error:
         raise InputError(f"peft cannot adapt --model {model.name}: {reason(error)}. Try {suggestion}.") from None
     named = model.network.eval().requires_grad_(False).named_parameters()

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from privateset.errors import InputError, reason
+from privateset.errors import InputError, is_out_of_memory, reason
 from privateset.files import StrPath, resolve
 from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
 from privateset.models.fused.classifier import quickest
@@ -63,7 +63,7 @@ class Architecture:
         except InputError:
             raise
         except Exception as error:
-            if self.factory is None:
+            if self.factory is None or is_out_of_memory(error):
                 raise
             raise InputError(
                 f"--arch {self.name} failed with {type(error).__name__}: {reason(error)}. {_CONTRACT}"

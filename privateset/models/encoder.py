@@ -1,17 +1,21 @@
 """A frozen public text encoder, from texts or from token embeddings to features of unit length."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.errors import InputError
+from privateset.devices import full_precision
+from privateset.errors import InputError, reason
 from privateset.files import StrPath
-from privateset.models.pretrained import PAD, Pretrained, quick_type
+from privateset.models.pooling import CONFIG, MEAN, POOLINGS, declared_pooling
+from privateset.models.pretrained import PAD, Pretrained, library, quick_type
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 READ_TOKENS = 128
@@ -35,9 +39,14 @@ def made_with(settings: Mapping[str, Any], model: StrPath | None) -> StrPath:
 
 
 class Encoder(Pretrained):
-    """`table` is its token embeddings (vocabulary, D), and `width` the length of its features."""
+    """`table` is its token embeddings (vocabulary, D), and `width` the length of its features.
 
-    def __init__(self, source: StrPath | None, device: torch.device, flag: str = "--model") -> None:
+    `pooling` is given for a release or a stopped run, which keep theirs. Otherwise it is as the model declares.
+    """
+
+    def __init__(
+        self, source: StrPath | None, device: torch.device, flag: str = "--model", pooling: str | None = None
+    ) -> None:
         super().__init__(source or ENCODER, "AutoModel", flag, device, torch.float32)
         if self.network.config.is_encoder_decoder:
             raise InputError(f"{flag} {self.name} has a decoder too. Use an encoder, such as {ENCODER}.")
@@ -48,6 +57,37 @@ class Encoder(Pretrained):
         ids, special = torch.tensor(framed["input_ids"]), framed["special_tokens_mask"]
         self._ends = self.table[ids[: special.index(0)]], self.table[ids[len(ids) - special[::-1].index(0) :]]
         self.specials = sum(special)
+        self.pooling = pooling or self._declared_pooling()
+        self._pool = POOLINGS[self.pooling].apply
+        self._check_isolated()
+
+    def _declared_pooling(self) -> str:
+        find = library("transformers").utils.cached_file
+        try:
+            path = find(self._where, CONFIG, _raise_exceptions_for_missing_entries=False)
+            return declared_pooling(json.loads(Path(path).read_bytes())) if path else MEAN
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"Cannot use the {CONFIG} of {self.flag} {self.name}: {reason(error)}.") from None
+
+    def _check_isolated(self) -> None:
+        """On invented tokens: a text's features must not depend on the others in its batch, or on those before it."""
+        ids = torch.arange(3 * 6).view(3, 6).mul(37).remainder(len(self.table))
+        try:
+            together, _, alone = self.of_tokens(ids)[:1], self.of_tokens(ids[1:, :1]), self.of_tokens(ids[:1])
+        except (RuntimeError, ValueError, TypeError, LookupError) as error:
+            raise InputError(
+                f"{self.flag} {self.name} fails on a short text: {reason(error)}. Try {ENCODER}."
+            ) from None
+        if not (together - alone).norm() <= 1e-4:
+            raise InputError(
+                f"{self.flag} {self.name} cannot be shown private records: one text's features depend on the other "
+                f"texts. Use another, such as {ENCODER}."
+            )
+
+    def settings(self) -> dict[str, Any]:
+        """For `recipe.json`."""
+        found = {"model": self.name, "model_is_folder": self.local, "fingerprint": self.fingerprint}
+        return found | {"pooling": self.pooling}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -63,11 +103,15 @@ class Encoder(Pretrained):
         return embeddings[:, len(self._ends[0]) : embeddings.shape[1] - len(self._ends[1])]
 
     def pooled(self, embeddings: Tensor, quick: bool = False) -> Tensor:
-        """The mean of the last layer over the framed tokens, with unit length. `quick` is for public input alone."""
+        """The last layer pooled over the framed tokens, with unit length. `quick` is for public input alone."""
         reduced = quick and quick_type(self.device) == torch.bfloat16
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=reduced):
-            hidden = self.network(inputs_embeds=self.framed(embeddings)).last_hidden_state
-        return F.normalize(hidden.float().mean(1))
+        with torch.autocast(self.device.type, torch.bfloat16) if reduced else full_precision(self.device):
+            hidden = self.forward(inputs_embeds=self.framed(embeddings)).last_hidden_state
+        return self.pool(hidden)
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        """Features from a last layer (N, L, D) with no padding."""
+        return F.normalize(self._pool(hidden.float()))
 
     @torch.no_grad()
     def of_tokens(self, tokens: Tensor, quick: bool = False) -> Tensor:

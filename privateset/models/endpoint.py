@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from privateset.errors import InputError
 from privateset.models.pretrained import library
-from privateset.models.writing import Prompt, tidy
+from privateset.models.writing import Prompt, tidy, without_reasoning
 
 KEY = "OPENAI_API_KEY"
 TIMEOUT = 120.0
@@ -17,6 +17,8 @@ RETRIES = 6
 AT_ONCE = 4
 # A server that ignores the limit on tokens is cut at this many characters for each.
 _TOKEN_CHARACTERS = 12
+# The codes with which a server refuses one prompt, and would still answer others.
+_FILTERED = ("content_filter", "content_policy_violation", "invalid_prompt")
 
 
 class EndpointError(RuntimeError):
@@ -48,8 +50,8 @@ class Endpoint:
         )
         self._limit = "max_tokens"
         self._model = model or self._only_model()
-        # A local server names its model by a path.
-        self.name = model or self._model.replace("\\", "/").rpartition("/")[2]
+        # A local server names its model by a path, whose folders are the holder's.
+        self.name = self._model.replace("\\", "/").rstrip("/").rpartition("/")[2]
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -91,13 +93,16 @@ class Endpoint:
             limit = self._limit
             try:
                 answer = self._client.chat.completions.create(**request, **{limit: tokens})
-            except self._openai.BadRequestError as error:  # Newer OpenAI models know the limit only by a newer name.
+            except self._openai.BadRequestError as error:
+                if error.code in _FILTERED:
+                    return ""
+                # Newer OpenAI models know the limit only by a newer name.
                 if limit != "max_tokens" or "max_completion_tokens" not in str(error):
                     raise
                 self._limit = "max_completion_tokens"
                 return self._ask(prompt, temperature)
             for choice in answer.choices[:1]:
-                reply, most = choice.message.content or "", tokens * _TOKEN_CHARACTERS
+                reply, most = without_reasoning(choice.message.content or ""), tokens * _TOKEN_CHARACTERS
                 return tidy(
                     reply[:most].replace("____", " "), cut=choice.finish_reason == "length" or len(reply) > most
                 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from privateset.errors import InputError
 from privateset.files import StrPath
 from privateset.models.pretrained import Pretrained, quick_type
-from privateset.models.writing import Prompt, tidy
+from privateset.models.writing import Prompt, tidy, without_reasoning
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOP_K = 50
@@ -29,7 +29,13 @@ class LanguageModel(Pretrained):
             raise InputError(f"--model {self.name} does not continue text. Use one that does, as {LANGUAGE_MODEL}.")
         self._chat = chat and bool(self.tokenizer.chat_template)
         self.batch = 128 if device.type == "cpu" else 256
-        self.end: int = self.tokenizer.eos_token_id
+        declared = self.network.generation_config.eos_token_id
+        ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        # A text stops at any of these. In training, it ends with the first.
+        self.ends: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
+        if not self.ends:
+            raise InputError(f"--model {self.name} has no token that ends a text. Use another, as {LANGUAGE_MODEL}.")
+        self.end = self.ends[0]
         accepted = inspect.signature(self.network.forward).parameters
         self._cache = "cache" if "cache" in accepted else "past_key_values"  # Renamed during transformers 5.
         # On a slice, the largest product of all would copy the vocabulary's matrix once for each row.
@@ -37,7 +43,8 @@ class LanguageModel(Pretrained):
 
     def _turn(self, text: str) -> str:
         def render(*messages: dict[str, str]) -> str:
-            return self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            return self.tokenizer.apply_chat_template(list(messages), **options)
 
         asked = {"role": "user", "content": text}
         try:  # Without a system message, many templates put in a long one of their own.
@@ -63,7 +70,7 @@ class LanguageModel(Pretrained):
 
     def _forward(self, ids: Tensor, mask: Tensor, **options: Any) -> Any:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self.network(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
+        return self.forward(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
 
     @torch.no_grad()
     def write(
@@ -85,13 +92,13 @@ class LanguageModel(Pretrained):
         logits = output.logits[kept, -1]
         while True:
             early = [len(written[row]) < LEAST_SHARE * prompts[row].tokens for row in rows]
-            logits[torch.tensor(early, device=self.device), self.end] = -torch.inf
+            logits[torch.tensor(early, device=self.device).nonzero(), self.ends] = -torch.inf
             best, among = logits.topk(TOP_K)
             tokens = among.gather(1, (best.float() / temperature).softmax(1).multinomial(1))
             for row, token in zip(rows, tokens[:, 0].tolist(), strict=True):
                 written[row].append(token)
             going = [
-                i for i, r in enumerate(rows) if written[r][-1] != self.end and len(written[r]) < prompts[r].tokens
+                i for i, r in enumerate(rows) if written[r][-1] not in self.ends and len(written[r]) < prompts[r].tokens
             ]
             if not going:
                 return [self._text(prompt, ids) for prompt, ids in zip(prompts, written, strict=True)]
@@ -104,7 +111,9 @@ class LanguageModel(Pretrained):
             logits = self._forward(tokens[going], mask, use_cache=True, **{self._cache: cache}).logits[:, -1]
 
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
-        text = prompt.opening + self.tokenizer.decode(ids, skip_special_tokens=True)
+        ended = ids[-1] in self.ends
+        reply = self.tokenizer.decode(ids[: len(ids) - ended], skip_special_tokens=True)
+        text = prompt.opening + without_reasoning(reply)
         if self._chat and text.count('"') % 2 and (quoted := tidy(text.rpartition('"')[0], cut=False)):
             return quoted
-        return tidy(text, cut=ids[-1] != self.end)
+        return tidy(text, cut=not ended)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,14 +31,16 @@ def library(name: str) -> Any:
 
 
 @contextmanager
-def quietly(transformers: Any) -> Iterator[None]:
-    """Without the library's report on unused weights, and its bar for reading them."""
+def quietly(transformers: Any, loading: bool = False) -> Iterator[None]:
+    """Without the library's messages and bars. About a record, a message could give away its length."""
     log = transformers.logging
-    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    level, bars = log.get_verbosity(), loading and log.is_progress_bar_enabled()
     log.set_verbosity_error()
-    log.disable_progress_bar()
+    if bars:
+        log.disable_progress_bar()
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         log.set_verbosity(level)
         if bars:
@@ -60,9 +63,9 @@ class Pretrained:
         transformers, folder = library("transformers"), Path(source).expanduser()
         self.local, self.device, self.flag = folder.is_dir(), device, flag
         self.name = folder.resolve().name if self.local else os.fspath(source)
-        where = folder if self.local else self.name
+        self._where = where = folder if self.local else self.name
         try:
-            with quietly(transformers), torch.random.fork_rng([]):
+            with quietly(transformers, loading=True), torch.random.fork_rng([]):
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(where, trust_remote_code=False)
                 network, report = getattr(transformers, kind).from_pretrained(
                     where, dtype=dtype, trust_remote_code=False, output_loading_info=True
@@ -76,7 +79,15 @@ class Pretrained:
             raise InputError(
                 f"{flag} {source} is not a model of the kind needed: it lacks {missing[0]}. Choose another."
             )
+        if getattr(network.config, "attention_type", None) == "block_sparse":
+            # BigBird would switch to this for good at the first short text, and so change the later ones.
+            for module in network.modules():
+                getattr(module, "set_attention_type", str)("original_full")
         self.network = network.eval().requires_grad_(False).to(device)
+
+    def forward(self, **inputs: Any) -> Any:
+        with quietly(library("transformers")):
+            return self.network(**inputs)
 
     def check_room(self, tokens: int, fix: str) -> None:
         """Refuse more tokens than the model has positions."""
@@ -88,7 +99,8 @@ class Pretrained:
         """Each text's first tokens. What looks like a special token in a text stays text."""
         cut = [text[: most * _TOKEN_CHARACTERS] for text in texts]
         options = {"add_special_tokens": False, "split_special_tokens": True, "truncation": True, "max_length": most}
-        return self.tokenizer(cut, **options)
+        with quietly(library("transformers")):
+            return self.tokenizer(cut, **options)
 
     def tokens(self, texts: Sequence[str], most: int) -> Tensor:
         """(N, most) token ids, filled with `PAD`."""

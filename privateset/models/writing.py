@@ -37,6 +37,11 @@ def insist(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask]) -
     return texts
 
 
+def without_reasoning(reply: str) -> str:
+    """A reasoning model thinks aloud first. Its template may have opened the tag, and its limit may cut it short."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def tidy(reply: str, cut: bool) -> str:
     """One line of printable text. A `cut` reply loses its broken word, or its broken sentence if that is short."""
     kept = (c for c in reply if c.isspace() or (unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufffd"))

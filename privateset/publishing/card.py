@@ -8,8 +8,10 @@ from torch import nn
 
 from privateset.devices import choose_device, seeded
 from privateset.models.architecture import Architecture
+from privateset.models.pooling import POOLINGS, pooling_of
 from privateset.models.scattering import MOST_SIDE
 from privateset.publishing.learners import LENGTH, LORA, PROBE, SCATTERING
+from privateset.readme import warned
 from privateset.training import GREY
 
 _KINDS = {
@@ -57,7 +59,8 @@ most = recipe["preprocessing"]["max_tokens"] + tokenizer.num_special_tokens_to_a
 @torch.no_grad()
 def logits(texts):
     given = (tokenizer(text, truncation=True, max_length=most, return_tensors="pt") for text in texts)
-    features = F.normalize(torch.cat([encoder(**tokens).last_hidden_state.mean(1) for tokens in given]))
+    states = (encoder(**tokens).last_hidden_state for tokens in given)
+    features = F.normalize(torch.cat([POOLED for hidden in states]))
     return F.linear({LENGTH} * features, weights["head.weight"], weights["head.bias"])
 """
 
@@ -108,7 +111,8 @@ def _loading(recipe: Mapping[str, Any]) -> tuple[str, str]:
     if name == SCATTERING:
         return _KINDS[name], _OPENING.format(imports="") + _SCATTERING
     if name in _KINDS:
-        return _KINDS[name], _OPENING.format(imports="from transformers import AutoModel, AutoTokenizer\n") + _ENCODER
+        code = _ENCODER.replace("POOLED", POOLINGS[pooling_of(recipe["settings"])].source)
+        return _KINDS[name], _OPENING.format(imports="from transformers import AutoModel, AutoTokenizer\n") + code
     with seeded(choose_device("cpu"), "card"):
         layers = _source(Architecture(name).build(tuple(recipe["shape"]), len(recipe["classes"])))
     code = _RESIDUAL * ("Residual" in layers) + _NETWORK.format(layers=layers)
@@ -129,7 +133,7 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> str:
 {kind}. It was made with privateset, by DP-SGD: {settings["epochs_run"]:,} epochs of {batching} batches, with the \
 `{settings["schedule"]}` schedule of noise.
 
-## The guarantee
+{warned(recipe.get("warnings", ()))}## The guarantee
 
 {guarantee}
 

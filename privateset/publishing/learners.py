@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privateset.errors import InputError
+from privateset.devices import full_precision, seeded
+from privateset.errors import InputError, is_out_of_memory, reason
 from privateset.models.adapters import add_lora
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
@@ -115,9 +117,9 @@ class ScatteringHead(Learner):
         rows, tile = torch.empty(len(records), *self.layout, dtype=torch.float16), 2 * images_at_once(records)
         for start in range(0, len(records), tile):
             part = records[start : start + tile].to(self._scattering.rows.device)
-            rows[start : start + tile].copy_(
-                LENGTH * self._scattering(part if part.is_floating_point() else part / 255)
-            )
+            with full_precision(part.device):
+                features = self._scattering(part if part.is_floating_point() else part / 255)
+            rows[start : start + tile].copy_(LENGTH * features)
         return rows
 
     def _parts(self) -> nn.Module:
@@ -142,13 +144,7 @@ class EncoderHead(Learner):
         super().load({name: value for name, value in weights.items() if not name.startswith("encoder.")})
 
     def settings(self) -> dict[str, Any]:
-        encoder = self.encoder
-        return {
-            "arch": self.name,
-            "model": encoder.name,
-            "model_is_folder": encoder.local,
-            "fingerprint": encoder.fingerprint,
-        }
+        return {"arch": self.name, **self.encoder.settings()}
 
 
 class _Adapted(nn.Module):
@@ -172,6 +168,28 @@ class AdaptedEncoder(EncoderHead):
         add_lora(encoder, ENCODER)
         self._head, self.layout = self.network, (read,)
         self.network = _Adapted(encoder, self._head)
+        self._check_gradients(classes)
+
+    def _check_gradients(self, classes: int) -> None:
+        """Refuse an encoder whose layers share weights or put the tokens first, where a row is not one record."""
+        encoder, y = self.encoder, torch.arange(2, device=self.encoder.device)
+        with seeded(encoder.device, "check"), full_precision(encoder.device), torch.enable_grad():
+            network = _Adapted(encoder, nn.Linear(encoder.width, classes, device=encoder.device))
+            ids = torch.randint(len(encoder.table), (2, 5)).to(encoder.device)
+            weights = list(trainable(network).values())
+            try:
+                slow = torch.autograd.grad(F.cross_entropy(network(ids[1:]), y[1:]), weights)
+                layers = layer_gradients(network, ids, y)
+                fast = [v.right[1] if v.left is None else v.left[1].outer(v.right[1]).flatten() for v in layers]
+                ours, theirs = torch.cat(fast), torch.cat([part.flatten() for part in slow])
+                if any(len(v.right) != 2 for v in layers) or (ours - theirs).norm() > 1e-3 * theirs.norm():
+                    raise ValueError("its layers do not keep one row for each text")
+            except (RuntimeError, ValueError, LookupError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise InputError(
+                    f"--arch lora cannot adapt --model {encoder.name}: {reason(error)}. Use --arch probe, or {ENCODER}."
+                ) from None
 
     def convert(self, records: list[str]) -> Tensor:
         return self.encoder.tokens(records, self.read)

@@ -19,6 +19,7 @@ from privateset.files import StrPath, staged, writing
 from privateset.labelling import Labelling, as_words, folded
 from privateset.models.encoder import READ_TOKENS, Encoder, made_with
 from privateset.models.language import LanguageModel
+from privateset.models.pooling import pooling_of
 from privateset.privacy.records import Texts
 from privateset.progress import bar
 from privateset.scoring import Score, score
@@ -96,6 +97,8 @@ class TextTrial:
     def load_encoder(self, model: StrPath | None, flag: str = "--model") -> Encoder:
         settings, learnt = self.coreset.recipe["settings"], bool(self.coreset.x.numel())
         encoder = Encoder(made_with(settings, model) if learnt else model, self.device, flag)
+        if learnt and encoder.fingerprint == settings["fingerprint"] and encoder.pooling != pooling_of(settings):
+            encoder = Encoder(made_with(settings, model), self.device, flag, pooling_of(settings))
         encoder.check_room(READ_TOKENS + encoder.specials, f"Choose another {flag}.")
         return encoder
 

@@ -94,7 +94,8 @@ class Classifiers:
             framed = [tuned.framed((tuned.table[s[s != PAD]] if s.ndim == 1 else s)[None])[0] for s in part]
             mask = pad_sequence([row.new_ones(len(row)) for row in framed], batch_first=True)
             output = tuned.network(inputs_embeds=pad_sequence(framed, batch_first=True), attention_mask=mask)
-            features = F.normalize((output.last_hidden_state * mask[..., None]).sum(1))
+            hidden = zip(output.last_hidden_state, framed, strict=True)
+            features = torch.cat([tuned.pool(states[None, : len(row)]) for states, row in hidden])
             _balanced_loss(probe(features), y, rows).backward()
         tuned.network.eval()
         return probe(tuned.of_tokens(self._test).to(device)).argmax(1).cpu()

@@ -92,3 +92,39 @@ def test_a_faulty_file_is_refused_by_both_commands(cli, data, release, tmp_path,
     (path := tmp_path / "net.py").write_text(f"from torch import nn\n{source}")
     cli("distill", data, "--eps", 1, "--arch", path, "--out", tmp_path / "out").refused("net.py", words)
     cli("evaluate", release, "--test", data, "--arch", path).refused("net.py", words)
+
+
+def calibrating(self, x):
+    if not hasattr(self, "centre"):
+        self.centre = float(x.detach().mean())
+    return x - self.centre
+
+
+def biding(self, x):
+    """It would switch only after more passes than a probe makes."""
+    self.means = [*getattr(self, "means", []), float(x.detach().mean())]
+    return x - (self.means[0] if len(self.means) > 100 else 0)
+
+
+def in_a_closure():
+    centres = []
+    return Layer(lambda _, x: x - (centres or centres.append(float(x.detach().mean())) or centres)[0])
+
+
+def remembering(layer):
+    return lambda shape, classes: nn.Sequential(nn.Flatten(), layer(), nn.Linear(256, classes))
+
+
+@pytest.mark.parametrize("layer", [lambda: Layer(calibrating), lambda: Layer(biding), in_a_closure])
+@pytest.mark.parametrize("job", [privateset.publish, privateset.distill])
+def test_a_network_that_calibrates_itself_on_its_input_is_refused(data, job, layer):
+    with pytest.raises(InputError, match="changes its state"):
+        job(data, 1, arch=remembering(layer))
+
+
+def test_a_network_may_keep_what_follows_from_the_shape_alone(data):
+    def cached(self, x):
+        self.ramp = getattr(self, "ramp", torch.linspace(0, 1, x.shape[1]))
+        return x + self.ramp
+
+    assert len(privateset.distill(data, 1, arch=remembering(lambda: Layer(cached)), spc=1, steps=1)) == 3
