@@ -79,11 +79,13 @@ def combine(releases: Sequence[Coreset | StrPath], *, disjoint: bool = False) ->
     statement = together([part._statement for part in parts], disjoint, public)
     if statement.private and statement.unit == RECORD and not disjoint:
         _log.info("The budgets are added. If no record went into two of the releases, --disjoint claims the largest.")
-    recipe = {
+    recipe: dict[str, Any] = {
         "version": VERSION,
         "method": "combine",
         "settings": {"disjoint": disjoint, "parts": [{"classes": part.classes, **part.recipe} for part in parts]},
         "preprocessing": {key: value for part in parts for key, value in _conversion(part).items() if value},
         "training": training.advice(x.shape[1]),
     }
+    if warnings := list(dict.fromkeys(text for part in parts for text in part._warnings)):
+        recipe["warnings"] = [f"In one of the combined releases: {text}" for text in warnings]
     return Coreset(x, y[order], classes, statement, recipe)

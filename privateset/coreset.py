@@ -1,7 +1,5 @@
 """A coreset with its privacy statement, and its form as a release folder."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from privateset import readme, release
-from privateset.errors import InputError, reason
+from privateset.errors import InputError
 from privateset.files import StrPath
 from privateset.labelling import Labelling, folded
 from privateset.privacy.statement import Statement
+from privateset.release import PREVIEW, README, SAMPLES, TABLE
 from privateset.spreadsheets import as_cell, write_rows
-
-SAMPLES, TABLE = "coreset.npz", "coreset.csv"
+from privateset.verification import checked
 
 
 class Coreset(release.Released, Dataset[tuple[Any, int]]):
@@ -65,10 +63,10 @@ class Coreset(release.Released, Dataset[tuple[Any, int]]):
             from privateset.pictures import draw_preview  # Slow to import, and loading a release does not need it.
 
             title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
-            draw_preview(self.x, self.y, self.classes, title, folder / "preview.png")
+            draw_preview(self.x, self.y, self.classes, title, folder / PREVIEW)
         np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
-        instructions = readme.instructions(text, self.recipe.get("settings", {}).get("preset"))
-        (folder / "README.md").write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
+        instructions = readme.instructions(text, self.recipe.get("settings", {}))
+        (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
 
 
 def describe(coreset: Coreset) -> str:
@@ -79,7 +77,9 @@ def describe(coreset: Coreset) -> str:
         if coreset.texts is None
         else "texts" + f" with embeddings of {shape}" * bool(coreset.x.numel())
     )
-    return readme.opening(f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee)
+    return readme.opening(
+        f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee, coreset._warnings
+    )
 
 
 def labelling_of(released: release.Released) -> Labelling:
@@ -99,37 +99,14 @@ def write_table(coreset: Coreset, path: Path) -> None:
 
 
 def load(path: StrPath) -> Coreset:
-    """Read a release folder, checking the hashes of the files that are read."""
-    manifest = release.Manifest.read(path)
-    if release.WEIGHTS in manifest.files:
+    """Read a release folder, once it has passed the checks of `privateset verify`."""
+    manifest, recipe = checked(path)
+    if recipe["method"] == "publish":
         raise InputError(
             f"{path} holds a model and no samples. Its README.md shows how to load it, as privateset.load_model does."
         )
-    try:
-        recipe = manifest.checked_recipe(SAMPLES)
-        with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
-            y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
-            texts = [str(text) for text in arrays["texts"]] if "texts" in arrays else None
-            x = torch.from_numpy(
-                arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0)))
-            )
-        if texts is None:
-            sound = x.ndim == 4
-        else:
-            sound = x.ndim == 3 and len(texts) == len(x) and list(Labelling(recipe["labels"]).classes) == classes
-        if not sound or y.shape != x.shape[:1] or not len(y) or y.min() < 0 or y.max() >= len(classes):
-            raise ValueError("its samples, labels and classes do not fit together")
-    except InputError:
-        raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise InputError(f"The release {path} is damaged: {reason(error)}. {release.GET_ANOTHER}") from None
+    with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
+        y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
+        texts = [str(text) for text in arrays["texts"]] if "labels" in recipe else None
+        x = torch.from_numpy(arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0))))
     return Coreset(x.float(), y, classes, manifest.statement, recipe, texts)

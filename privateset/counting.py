@@ -26,7 +26,7 @@ def _laplace(data: Data, eps: float, by_class: bool, options: dict[str, Any]) ->
     names, eps = classes if by_class else ("units",), job.budget.epsilon
     if not job.budget.private:
         log.warning(NOT_PRIVATE)
-    with job.begin(Records(torch.zeros(len(y), 1), y, classes, owner), {}, 0) as run:
+    with job.begin(Records(torch.zeros(len(y), 1), y, classes, owner), {}, 0, lambda: None) as run:
         run.data.plan(eps, 0.0, {"count": Event("laplace", math.nextafter(1 / eps, 9e9) * job.budget.private, 1.0, 1)})
         [noised] = run.data.release(histogram_query(len(names), 2**16), "count")
     return dict(zip(names, (noised[:, 0] / MARGIN).tolist(), strict=True))

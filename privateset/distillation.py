@@ -1,6 +1,5 @@
 """The main job: plan from the noisy size, and match."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,17 +14,16 @@ from privateset.datasets.reading import Data, read_any
 from privateset.files import StrPath
 from privateset.methods.matching import Matching, for_images
 from privateset.methods.recipes import START, STEPS, Recipe, Request, choose_recipe
-from privateset.methods.rehearsal import in_words, rehearse
+from privateset.methods.rehearsal import rehearse
 from privateset.models import generator
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.classifiers import Shape
 from privateset.privacy.door import PrivateData
 from privateset.privacy.records import Texts
 from privateset.privacy.size import Size
+from privateset.progress import announce
 from privateset.spending import Job, Run
 from privateset.text.distillation import TextDistiller, distill_text
-
-_log = logging.getLogger("privateset")
 
 
 @dataclass(frozen=True)
@@ -47,18 +45,13 @@ class Distiller:
         return self.request.spc * classes * math.prod(shape) + weights
 
     def rehearse(self, job: Job, shape: Shape, classes: tuple[str, ...], tasks: int = 1) -> None:
-        """Try a user's network, and time the paper preset, on invented records: the number of real ones is private."""
-        request = self.request
-        if request.preset == "paper" or any(arch.factory for arch in self.archs):
-            units = request.records or 10**6
-            size = Size(units, (units / len(classes),) * len(classes))
-            recipe = choose_recipe(request, size, shape, len(classes), job.budget.epsilon, job.budget.delta)
-            seconds = rehearse(recipe, self.archs, shape, classes, job.device, steps=2)
-            if request.preset == "paper":
-                _log.warning(
-                    "Estimated time: %s for %s steps on %s. Nothing is spent yet; --steps shortens the run.",
-                    *(in_words(tasks * seconds), f"{tasks * recipe.steps:,}", job.device),
-                )
+        """Try the method and time it, on invented records. The number of real ones is private, so it assumes many."""
+        units = self.request.records or 10**6
+        size = Size(units, (units / len(classes),) * len(classes))
+        recipe = choose_recipe(self.request, size, shape, len(classes), job.budget.epsilon, job.budget.delta)
+        seconds = rehearse(recipe, self.archs, shape, classes, job.device, steps=2)
+        fewer = ", or less with few records" * (not self.request.records)
+        announce(tasks * seconds, f"{tasks * recipe.steps:,} steps on {job.device}{fewer}; --steps shortens the run")
 
     def match(self, run: Run, door: PrivateData, recipe: Recipe, title: str = "", prefix: str = "") -> Tensor:
         """The samples for the records behind `door`, class by class."""
@@ -68,7 +61,8 @@ class Distiller:
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """For `recipe.json`."""
-        return recipe.in_use() | {"arch": [arch.name for arch in self.archs]}
+        names = [arch.name for arch in self.archs]
+        return recipe.in_use(names) | {"arch": names}
 
 
 def distill(
@@ -115,7 +109,7 @@ def distill(
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
-        StoppedError: A write failed after spending began. `resume=True` goes on from there.
+        StoppedError: The run failed after spending began. `resume=True` goes on from there.
     """
     job = Job(
         "distill",
@@ -155,14 +149,16 @@ def distill_job(
     archs, held = architectures(arch), read_any(data, job.options)
     if isinstance(held, Texts):
         return distill_text(
-            job, held, TextDistiller(request, held.labelling, arch, model, tokens, max_tokens, job.device)
+            job,
+            held,
+            TextDistiller(request, held.labelling, arch, model, tokens, max_tokens, job.device, job.pooling()),
         )
     refuse_text_flags(model=model, tokens=tokens, max_tokens=max_tokens)
     distiller = Distiller(request, archs)
     request.check_size(len(held.classes))
-    distiller.rehearse(job, held.shape, held.classes)
+    values = distiller.values(held.shape, len(held.classes))
 
-    with job.begin(held, distiller.flags(), distiller.values(held.shape, len(held.classes))) as run:
+    with job.begin(held, distiller.flags(), values, lambda: distiller.rehearse(job, held.shape, held.classes)) as run:
         if coreset := run.written():
             return coreset
         recipe = run.plan_matching(

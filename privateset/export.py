@@ -15,14 +15,15 @@ from PIL import Image
 from privateset.choices import EXPORTS
 from privateset.coreset import Coreset, describe, write_table
 from privateset.errors import InputError, check_choice
-from privateset.files import StrPath, resolve, staged, to_json, writing
-from privateset.release import check_outside_releases
+from privateset.files import StrPath, is_clutter, resolve, staged, to_json, writing
+from privateset.release import README, check_outside_releases
 from privateset.spreadsheets import as_cell, write_rows
 
 _log = logging.getLogger("privateset")
 
 # What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
+_MOST_BYTES, _CLASSES = 255, "classes.json"
 
 
 def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
@@ -34,13 +35,23 @@ def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
 
 def _begin_folder(coreset: Coreset, out: Path) -> None:
     out.mkdir()
-    (out / "README.md").write_text(describe(coreset), encoding="utf-8")
+    (out / README).write_text(describe(coreset), encoding="utf-8")
+
+
+def _folder_name(name: str, label: int) -> str:
+    """A class's name, as far as a file system allows. No escaped name has `%%`, so a shortened one is like no other."""
+    safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+    if len(safe.encode()) > _MOST_BYTES or safe.lower() in (README.lower(), _CLASSES) or is_clutter(safe):
+        return f"{safe.encode()[: _MOST_BYTES - 8].decode(errors='ignore')}%%{label}"
+    return safe
 
 
 def _images(coreset: Coreset, out: Path) -> None:
     _begin_folder(coreset, out)
+    folders = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
+    (out / _CLASSES).write_text(to_json(dict(zip(folders, coreset.classes, strict=True))), encoding="utf-8")
     for index, (pixels, label) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
-        folder = out / _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", coreset.classes[label])
+        folder = out / folders[label]
         folder.mkdir(exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index:05}.png")
 
@@ -51,7 +62,7 @@ def _idx(coreset: Coreset, out: Path) -> None:
     for name, array in (("images", _as_bytes(coreset)), ("labels", labels)):
         header = struct.pack(f">HBB{array.ndim}I", 0, 0x08 if array.itemsize == 1 else 0x0C, array.ndim, *array.shape)
         (out / f"train-{name}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
-    (out / "classes.json").write_text(to_json(coreset.classes), encoding="utf-8")
+    (out / _CLASSES).write_text(to_json(coreset.classes), encoding="utf-8")
 
 
 def _csv(coreset: Coreset, out: Path) -> None:

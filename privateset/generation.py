@@ -8,7 +8,8 @@ from privateset.coreset import Coreset
 from privateset.datasets.reading import Data, read
 from privateset.errors import InputError, check_choice, check_whole
 from privateset.methods import merf
-from privateset.progress import bar
+from privateset.methods.rehearsal import rehearse_merf
+from privateset.progress import announce, bar
 from privateset.spending import Job
 from privateset.text.generation import evolve, finetune
 
@@ -24,7 +25,7 @@ def generate(data: Data, eps: float, *, method: str, samples: int | None = None,
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
-        StoppedError: A write or the endpoint failed after spending began. `resume=True` goes on from there.
+        StoppedError: The run or its endpoint failed after spending began. `resume=True` goes on from there.
     """
     check_choice("--method", method, tuple(GENERATORS))
     own = {name: options.pop(name) for name in list(options) if any(name in names for names in GENERATORS.values())}
@@ -48,7 +49,11 @@ def _merf(job: Job, data: Data, samples: int | None) -> Coreset:
 
     # The samples are written once and never checkpointed, so they need a quarter of the room of learnt values.
     values = merf.values(len(held.classes)) + samples * math.prod(held.shape) // 4
-    with job.begin(held, {"method": "merf", "samples": samples}, values) as run:
+
+    def rehearsal() -> None:
+        announce(rehearse_merf(held.shape, held.classes, job.device, samples), f"the generator on {job.device}")
+
+    with job.begin(held, {"method": "merf", "samples": samples}, values, rehearsal) as run:
         if coreset := run.written():
             return coreset
         door, size = run.data, run.measure(by_class=True)

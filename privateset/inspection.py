@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from privateset.memory import needing_memory
 from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
 from privateset.methods.rehearsal import rehearse
 from privateset.models.architecture import Architecture
@@ -54,7 +55,11 @@ def image_planner(
         recipe = choose_recipe(request, size, records.shape, len(records.classes), eps, delta)
         a_unit = len(records.y) / size.units
         tried, steps = min(a_unit, 8), 3 if request.preset == "fast" else 2  # The time of larger units is extrapolated.
-        return recipe, rehearse(recipe, archs, records.shape, records.classes, device, steps, tried) * a_unit / tried
+        size_of = 16 * recipe.spc * len(records.classes) * records.x[0].numel() * (device.type == "cpu")
+        with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", size_of):
+            return recipe, rehearse(
+                recipe, archs, records.shape, records.classes, device, steps, tried
+            ) * a_unit / tried
 
     return plan
 

@@ -69,10 +69,10 @@ class Generated(Prior):
         return self.generator(self.codes, self.labels)
 
     @torch.enable_grad()
-    def fit(self, samples: Tensor) -> Self:
-        """Learn to draw `samples`."""
+    def fit(self, samples: Tensor, whole: bool = True) -> Self:
+        """Learn to draw `samples`. Unless `whole`, as when a checkpoint will replace the weights, only begin to."""
         optimiser = torch.optim.Adam(self.parameters(), 0.01)
-        for _ in range(FITTING_UPDATES):
+        for _ in range(FITTING_UPDATES if whole else 1):
             F.mse_loss(self(), samples).backward()
             optimiser.step()
             optimiser.zero_grad()

@@ -1,5 +1,10 @@
 """The README that travels with a release. It holds no text of the user's."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from privateset.models.pooling import POOLINGS, pooling_of
+
 _CHECKS = """\
 `recipe.json` says how it was made and how to train on it. `privacy.json` holds the accounting and the files' hashes,
 which `privateset verify` checks.
@@ -54,7 +59,8 @@ tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrai
 
 
 def features(**given):
-    return torch.nn.functional.normalize(encoder(**given).last_hidden_state.mean(1))
+    hidden = encoder(**given).last_hidden_state
+    return torch.nn.functional.normalize(POOLED)
 
 
 def of_texts(texts):
@@ -121,12 +127,17 @@ def from_embeddings(texts):
 """
 
 
-def opening(contents: str, classes: int, guarantee: str) -> str:
+def warned(warnings: Sequence[str]) -> str:
+    return "".join(f"**Warning.** {warning}\n\n" for warning in warnings)
+
+
+def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]) -> str:
     summary = f"{contents}{f' in {classes} classes' * (classes > 1)}, made with privateset."
-    return f"# A synthetic training set\n\n{summary}\n\n## The guarantee\n\n{guarantee}\n"
+    return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
 
 
-def instructions(text: bool, preset: str | None) -> str:
+def instructions(text: bool, settings: Mapping[str, Any]) -> str:
     """How to load and train. Of text releases, only those of `distill` have a `preset`."""
-    learnt = [_ENCODER, _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
+    preset, pooled = settings.get("preset"), POOLINGS[pooling_of(settings)].source
+    learnt = [_ENCODER.replace("POOLED", pooled), _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
     return "\n".join([*([_TEXTS, *learnt] if text else [_IMAGES]), _CHECKS])

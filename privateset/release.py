@@ -1,21 +1,32 @@
 """The release folder and its manifest, `privacy.json`: writing them, reading them, and checking the files."""
 
 import hashlib
-import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from privateset.errors import InputError, reason
-from privateset.files import StrPath, check_writable, is_clutter, resolve, staged, to_json, versioned_json, writing
+from privateset.files import (
+    StrPath,
+    check_writable,
+    is_draft,
+    is_fixed,
+    is_systems,
+    resolve,
+    staged,
+    to_json,
+    versioned_json,
+    writing,
+)
 from privateset.privacy.statement import NOT_PRIVATE, Statement
 
 FORMAT = 1
-MANIFEST, RECIPE, WEIGHTS = "privacy.json", "recipe.json", "model.safetensors"
+MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
+SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
 UNFINISHED = ".unfinished"
 GET_ANOTHER = "Get a fresh copy of the release."
 
@@ -55,6 +66,11 @@ class Released(ABC):
         """The guarantee in plain words."""
         return "\n\n".join(self._statement.in_words())
 
+    @property
+    def _warnings(self) -> list[str]:
+        """What the run found against itself, from the noisy size."""
+        return list(self.recipe.get("warnings", ()))
+
     def save(self, out: StrPath, *, overwrite: bool = False) -> None:
         """Write the release folder `out`. It appears complete or not at all."""
         folder = resolve(out)
@@ -71,7 +87,7 @@ class Released(ABC):
 def write_release(released: Released, out: Path, scratch: Path | None = None) -> None:
     """Write the folder, replacing whatever is at `out`."""
     warning = {} if released._statement.private else {"warning": NOT_PRIVATE}
-    with staged(out, scratch) as folder:
+    with staged(out, scratch, last=MANIFEST) as folder:
         folder.mkdir()
         released._fill(folder, warning)
         (folder / RECIPE).write_text(to_json(warning | released.recipe), encoding="utf-8")
@@ -92,7 +108,7 @@ class Manifest:
             raise InputError(f"{release} {cause}. Give the folder that `privateset distill --out` wrote.")
         with versioned_json(folder / MANIFEST, FORMAT, GET_ANOTHER) as value:
             files = dict(value["files"])
-            if not files or any(Path(name).name != name for name in files):
+            if not files or any(Path(name).name != name or not name.isprintable() for name in files):
                 raise ValueError("its files are not plain names")
             return cls(folder, Statement.from_json(value), files)
 
@@ -107,35 +123,32 @@ class Manifest:
             return f"{name} is missing or unreadable: {reason(error)}."
         return None
 
-    def checked_recipe(self, *others: str) -> dict[str, Any]:
-        """The recipe, once it and the `others` that will be read have the right hashes."""
-        for name in (*others, RECIPE):
-            if fault := self.fault(name):
-                raise InputError(f"In the release {self.folder}, {fault} {GET_ANOTHER}")
-        return dict(json.loads((self.folder / RECIPE).read_text(encoding="utf-8")))
-
     def strangers(self) -> list[str]:
         """What is in the folder without being part of the release."""
-        names = {path.name for path in self.folder.iterdir() if not is_clutter(path.name)}
-        return sorted(names - {MANIFEST, *self.files})
-
-    def faults(self) -> list[str]:
-        """Every failed check, of the files and of the accounting."""
-        found = [self.fault(name) for name in [*self.files, *self.strangers()]]
-        return [fault for fault in found if fault] + self.statement.faults()
+        return _others(self.folder, {MANIFEST, *self.files})
 
 
-def check_destination(out: Path, overwrite: bool) -> None:
-    """Refuse to replace anything unasked, and to replace anything but an empty folder or a release on its own."""
+def _others(folder: Path, own: Collection[str]) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.name not in own and not is_systems(path, own))
+
+
+def check_destination(out: Path, overwrite: bool, half_written: bool = False) -> None:
+    """Refuse to replace anything unasked, and to replace anything but an empty folder or a release on its own.
+
+    `half_written` says that a stopped run may have left some of its release there.
+    """
     if not out.exists():
         return
-    if not overwrite:
+
+    def others(*own: str) -> list[str]:
+        return [name for name in _others(out, own) if name != UNFINISHED and not is_draft(name)]
+
+    empty = out.is_dir() and not others(*(RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS) * half_written)
+    if not (overwrite or half_written or (empty and is_fixed(out))):
         raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace a release.")
-    if out.is_dir() and not any(out.iterdir()):
-        return
-    if not (out / MANIFEST).is_file():
+    if not empty and not (out / MANIFEST).is_file():
         raise InputError(f"{out} is not a release, and --overwrite replaces nothing else. Choose another --out.")
-    if strangers := Manifest.read(out).strangers():
+    if not empty and (strangers := others(MANIFEST, *Manifest.read(out).files)):
         raise InputError(
             f"--overwrite would delete {', '.join(strangers)} in {out}, which the release does not list. "
             "Move that away, or choose another --out."

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +13,31 @@ import torch
 from torch import Tensor
 
 from privateset import processes, training
-from privateset.checkpoint import RunFolder
+from privateset.checkpoint import RunFolder, check_unchanged
 from privateset.coreset import Coreset, load
 from privateset.datasets.options import Classes, Columns, ReadOptions
 from privateset.devices import choose_device
-from privateset.errors import InputError, StoppedError, check_whole, reason
-from privateset.files import StrPath, resolve
+from privateset.errors import InputError, StoppedError, check_whole, is_out_of_memory, reason
+from privateset.files import StrPath, is_out_of_room, resolve
+from privateset.memory import in_bytes, needing_memory
 from privateset.methods.recipes import STEPS, Recipe, cautions
 from privateset.methods.state import Method, State, prefixed, under
+from privateset.models.pooling import MEAN
 from privateset.privacy.account import Account
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event, Ledger, epsilon_to_json
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size, measure_size
-from privateset.privacy.statement import NOT_PRIVATE, RECORD, Statement
+from privateset.privacy.statement import NOT_PRIVATE, RECORD, SPELLING, Statement
 from privateset.progress import Progress
-from privateset.release import Manifest, Released, check_outside_releases, is_release, write_release
+from privateset.release import Released, check_outside_releases, write_release
 from privateset.version import VERSION
 
 log = logging.getLogger("privateset")
+
+_SPELLING = "how the labels are spelt in the data: one record in another letter case changes a class's published name"
+_SMALLER = "Ask for fewer or smaller samples or a smaller network, or use a machine with more memory."
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Job:
             raise InputError("resume and overwrite need out, the folder of the release.")
         self.folder = None if out is None else RunFolder(resolve(out), resume, overwrite)
         self.replaces = resume or overwrite
-        stopped = self.folder.check() if self.folder else None
+        self._stopped = stopped = self.folder.check() if self.folder else None
         self._whole = Budget(eps, delta, pure=True) if pure else self.budgets(times)
         self._account = self._open_account(ledger, total_eps)
         if self._account:
@@ -100,6 +104,13 @@ class Job:
     def budgets(self, times: int) -> Budget:
         """So many budgets together. ε is multiplied as it was typed, so that three of 0.1 fit in 0.3."""
         return Budget(float(times * Decimal(repr(self.budget.epsilon))), math.fsum([self.budget.delta] * times))
+
+    def cautions(self, size: Size, about: Records | PrivateData) -> list[str]:
+        return cautions(size, len(about.classes), self.budget.epsilon, self.budget.delta, about.is_text)
+
+    def pooling(self) -> str | None:
+        """That of a stopped run's text encoder, which it keeps whatever the model declares."""
+        return self._stopped.facts["settings"].get("--pooling", MEAN) if self._stopped else None
 
     def check_apart(self, path: StrPath, flag: str) -> None:
         """Refuse a file that would be sent with a release, or deleted with the unfinished run."""
@@ -129,10 +140,17 @@ class Job:
             "label_column": ",".join(self.options.label_columns) or None,
             "text_column": self.options.text_column,
             "skip_bad": self.options.skip_bad,
-            "ledger": self._account and str(self._account.path),
+            "ledger": self._ledger_setting(),
         }
         by_flag = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
         return {"command": self.command} | by_flag | {"shape": tuple(held.x.shape[1:]), "classes": held.classes}
+
+    def _ledger_setting(self) -> str | None:
+        """The ledger's path. One that holds the stopped run is that run's ledger, wherever it has been moved to."""
+        account, stopped = self._account, self._stopped
+        if account and stopped and account.holds(stopped.run):
+            return stopped.facts["settings"].get("--ledger")
+        return str(account.path) if account else None
 
     def _reserve(self, data: PrivateData) -> None:
         if self._account is None:
@@ -158,36 +176,85 @@ class Job:
     def _door(self, held: Records, journal: Journal | None) -> PrivateData:
         return PrivateData(held, self._whole, self.device, journal, team=self.team)
 
-    @contextmanager
-    def begin(self, held: Records, flags: Mapping[str, Any], values: int) -> Iterator["Run"]:
-        """Reserve the budget and open the door. The method has its own `flags`, and learns `values` numbers."""
-        folder, settings = self.folder, self._settings(held, flags)
+    def _rehearse(self, values: int, rehearsal: Callable[[], object]) -> None:
         # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
-        with folder.open(settings, 32 * values + 2**18) if folder else nullcontext() as journal:
-            data = self._door(held, self._in_step(journal, settings))
+        room = 32 * values + 2**18
+        if self.folder:
+            self.folder.check_room(room)
+        what = f"This run, with its {in_bytes(room)} of disk space for checkpoints," if self.folder else "This run"
+        # Each value has a gradient and two moments. The ballast stands for those moments and a checkpoint's copies.
+        with needing_memory(what, _SMALLER, (16 if self.device.type == "cpu" else 12) * values):
+            ballast = torch.ones(5 * values, device=self.device)
+            rehearsal()
+            del ballast
+
+    def _failure(self, error: Exception, spent: bool) -> Exception:
+        """What to raise for an error behind the door. `spent` says that this process has reserved or charged."""
+        folder, short = self.folder, is_out_of_memory(error)
+        if isinstance(error, StoppedError) or (isinstance(error, InputError) and not spent):
+            return error
+        if folder and self._stopped and not (spent or short or isinstance(error, OSError)):
+            return folder.misfit(error)
+        if short:
+            cause = "it ran out of memory"
+            fix = "Free some memory, or move to a machine with more" + ", or add --device cpu" * (
+                self.device.type != "cpu"
+            )
+        elif isinstance(error, OSError):
+            cause = f"a write failed: {reason(error)}"
+            fix = "Free some space" if is_out_of_room(error) else f"Make {error.filename or 'its folder'} writable"
+        else:
+            cause, fix = f"of this {type(error).__name__}: {reason(error)}", "Remove the cause"
+        if not (spent or self._stopped):
+            return InputError(f"The run could not start, because {cause}. Nothing was spent. {fix}.")
+        if folder is None:
+            return StoppedError(
+                f"The run stopped, because {cause}. What it spent stays spent. With out, it can resume."
+            )
+        return StoppedError(
+            f"The run stopped, because {cause}. What it has spent is on record in {folder.path}. "
+            f"{fix}, then run the same command with --resume."
+        )
+
+    @contextmanager
+    def begin(
+        self, held: Records, flags: Mapping[str, Any], values: int, rehearsal: Callable[[], object]
+    ) -> Iterator["Run"]:
+        """Rehearse, reserve the budget and open the door. The method has its own `flags`, and learns `values` numbers.
+
+        `rehearsal` tries the method at full size on invented records, and says how long it will take.
+        """
+        folder, settings = self.folder, self._settings(held, flags)
+        if self._stopped:
+            check_unchanged(self._stopped, settings)
+        for caution in self.cautions(Size(self.records), held) if self.records else ():
+            log.warning(caution)
+        self._rehearse(values, rehearsal)
+        with folder.open(settings) if folder else nullcontext() as journal:
+            with needing_memory(f"Holding the records on {self.device}", "Use --device cpu."):
+                data = self._door(held, self._in_step(journal, settings))
+            charges = data.journal.charges
             try:
                 self._reserve(data)
                 yield Run(self, data)
             except KeyboardInterrupt as interrupt:
-                if folder and data.journal.stages:
+                if folder and (data.journal.stages or data.journal.facts.get("reserved")):
                     interrupt.add_note(
                         f"What was spent stays spent. To finish the run, add --resume --out {folder.out}"
                     )
                 raise
-            except OSError as error:
-                if folder is None:
+            except Exception as error:
+                begun = not self._stopped and bool(data.journal.stages or data.journal.facts.get("reserved"))
+                if (failure := self._failure(error, data.journal.charges > charges or begun)) is error:
                     raise
-                raise StoppedError(
-                    f"The run stopped, because a write failed: {reason(error)}. What it has spent is on record in "
-                    f"{folder.path}. Free some space, then run the same command with --resume."
-                ) from error
+                raise failure from error
 
 
 class Run:
     """From here on there is only the door: all that is logged, saved or returned is covered by the guarantee."""
 
     def __init__(self, job: Job, data: PrivateData) -> None:
-        self.job, self.data = job, data
+        self.job, self.data, self._warnings = job, data, list[str]()
         self.state: dict[str, Tensor] = job.team.gather(job.folder.load() if job.folder else {})[0]
 
     def written(self) -> Coreset | None:
@@ -196,22 +263,18 @@ class Run:
 
     def finished(self) -> Path | None:
         """The release, if the run was stopped while it cleared up after itself."""
-        folder, journal = self.job.folder, self.data.journal
-        found = None
-        if folder and journal.facts.get("writing") and not self.state and is_release(folder.out):
-            stages = Manifest.read(folder.out).statement.stages
-            found = folder.out if stages == journal.ledger()[: len(stages)] else None
+        folder = self.job.folder
+        found = folder.out if folder and not self.state and folder.holds_release_of(self.data.journal) else None
         return self.job.team.gather(found)[0]
 
     def measure(self, by_class: bool) -> Size:
-        """The size, with warnings about it: before anything is spent, if it is declared."""
-        budget, declared, classes = self.job.budget, self.job.records, len(self.data.classes)
-        warnings = partial(cautions, classes=classes, eps=budget.epsilon, delta=budget.delta, text=self.data.is_text)
-        early = warnings(Size(declared)) if declared else []
-        for caution in early if budget.private else [NOT_PRIVATE]:
-            log.warning(caution)
-        size = measure_size(self.data, budget.epsilon, declared, by_class)
-        for caution in () if early else warnings(size):
+        """The size, with the warnings about it that were not given before spending."""
+        job = self.job
+        if not job.budget.private:
+            log.warning(NOT_PRIVATE)
+        size = measure_size(self.data, job.budget.epsilon, job.records, by_class)
+        self._warnings = job.cautions(size, self.data)
+        for caution in () if job.records and job.cautions(Size(job.records), self.data) else self._warnings:
             log.warning(caution)
         return size
 
@@ -234,7 +297,7 @@ class Run:
         size, journal = self.measure(by_class), self.data.journal
         if "recipe" not in journal.facts:
             journal.note(recipe=asdict(choose(size, self.data.left_of(self.job.budget.epsilon))))
-        recipe = Recipe(**journal.facts["recipe"])
+        recipe = Recipe.recalled(journal.facts["recipe"], len(self.data.classes))
         self.plan(STEPS, recipe.events, size)
         return recipe
 
@@ -263,12 +326,14 @@ class Run:
         job, data = self.job, self.data
         public = {
             "classes": list(data.classes),
+            **({} if job.options.declares_classes or len(data.classes) < 2 else {SPELLING: _SPELLING}),
             **about.public,
             "settings": "those in recipe.json, and the networks that it names",
             "layout": "the input's container, layout and encoding, and that it passes the input checks",
             **({} if job.records is None else {"records": job.records}),
         }
         recipe = {"version": VERSION, "method": method, "settings": {**settings, "seed": job.seed}, **about.recipe}
+        recipe |= {"warnings": self._warnings} if self._warnings else {}
         stages = data.journal.ledger() if stages is None else stages
         return Statement(job.budget.epsilon, job.budget.delta, job.unit, stages, public), recipe
 

@@ -63,9 +63,12 @@ def run(draws, number, point, count, *arguments):
 
         def wrapped(*values, **options):
             result = original(*values, **options)
+            # The rehearsal has no noise, no real record and no file.
+            if (label == "draw" and values[2] == 0) or (label == "answer" and not values[0].budget.private):
+                return result
+            if label == "journal" and values[0].path is None:
+                return result
             if label == "draw":
-                if values[2] == 0:  # The rehearsal has no noise, and no real record.
-                    return result
                 with Path(draws).open("a") as file:
                     file.write(f"{values[1]}\n")
             reached[label] += 1

@@ -1,15 +1,18 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 import privateset
+from privateset import devices
 from privateset.privacy import door
 from tests.support import ROOT, SMALL, stripes
 
@@ -59,13 +62,15 @@ def test_bad_input_exits_2_with_nothing_spent_or_written(cli, data, tmp_path, mo
 
 
 def test_cuda_is_refused_without_a_gpu_and_chosen_with_one(cli, data, tmp_path, monkeypatch):
-    from privateset.devices import choose_device
-
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     cli("distill", data, "--eps", 1, "--out", tmp_path / "out", "--device", "cuda").refused("--device cpu")
     for name, value in [("is_available", True), ("device_count", 1), ("current_device", 0)]:
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert choose_device("auto") == torch.device("cuda:0")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "ones", Mock(side_effect=RuntimeError("CUDA error: no kernel image is available")))
+        cli("distill", data, "--eps", 1, "--out", tmp_path / "out").refused("no kernel image", "--device cpu")
+    monkeypatch.setattr(devices, "_check_runs", lambda _: None)
+    assert devices.choose_device("auto") == torch.device("cuda:0")
 
 
 def test_missing_and_unknown_inputs_are_named(cli, tmp_path):
@@ -102,14 +107,19 @@ def test_too_little_signal_and_a_large_delta_are_called_out_before_spending(cli,
     assert all(words in warned for words in ("too little signal", "What would help", "Use --delta 0.0001"))
 
 
-def test_the_paper_preset_gives_its_time_before_spending(cli, data, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("privateset.spending.measure_size", lambda *_, **__: interrupt())
-    stopped = cli("distill", data, "--eps", 1, "--preset", "paper", "--arch", "mlp", "--out", tmp_path / "out")
-    assert "Estimated time" in stopped.err
-    assert "100,000 steps" in stopped.err
+@pytest.mark.parametrize(
+    ("command", "work"),
+    [
+        ("distill --preset paper --arch mlp", "100,000 steps"),
+        ("distill --steps 1000000", "1,000,000 steps"),
+        ("generate --method merf --samples 6", "the generator"),
+        ("publish --epochs 900", "900 epochs"),
+    ],
+)
+def test_a_run_gives_its_time_before_it_reserves_anything(cli, data, tmp_path, monkeypatch, command, work):
+    monkeypatch.setattr("privateset.spending.Job._reserve", Mock(side_effect=KeyboardInterrupt))
+    stopped = cli(*command.split(), data, "--eps", 1, "--out", tmp_path / "out", "--ledger", tmp_path / "l.json")
+    assert re.search(f"Estimated time: about .* for {work}", stopped.err)
     assert list(tmp_path.iterdir()) == []
 
 

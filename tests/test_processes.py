@@ -42,13 +42,14 @@ def watched(environment, report, arguments):
         if self.budget.private:
             seen["held"] = len(self._records.y), self._records.units
             seen["answers"] += answers
+            seen["records"] = [row.numpy().tobytes() for row in self._records.x]
         return answers
 
     door.PrivateData.release = watch
     folders.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
     with report.with_suffix(".log").open("w") as sys.stderr, report.with_suffix(".out").open("w") as sys.stdout:
         try:
-            seen["status"] = main(list(map(str, arguments)))
+            seen["status"] = main([str(word).format(rank=environment.get("RANK")) for word in arguments])
         except SystemExit as stopped:
             seen["status"] = stopped.code
     torch.save(seen, report)
@@ -56,6 +57,7 @@ def watched(environment, report, arguments):
 
 
 def run(folder, arguments, given):
+    """`{rank}` in an argument stands for each process's own."""
     reports = [folder / f"report{len(given)}-{rank}.pt" for rank in range(len(given))]
     processes = [FORKS.Process(target=watched, args=(*pair, arguments)) for pair in zip(given, reports, strict=True)]
     for process in processes:
@@ -123,7 +125,8 @@ def test_a_killed_process_stops_the_other_and_the_run_resumes(cli, data, tmp_pat
     assert ("--resume" in ended[1 - victim].stderr, "Traceback" in ended[1 - victim].stderr) == (True, False)
     leader, _ = run(tmp_path, [*command, "--resume"], environments())
     assert 0 <= assert_covered(cli, out, (tmp_path / "draws").read_text().split() + leader["draws"], 2) <= 1
-    assert len(leader["draws"]) == 2 * (6 + 20 - 10) - 2 * victim
+    # Whichever dies, the other notices as they exchange the samples, before a further step is charged.
+    assert len(leader["draws"]) == 2 * (6 + 20 - 10)
 
 
 def test_other_commands_that_spend_refuse_several_processes(cli, data, tmp_path, monkeypatch):
@@ -151,3 +154,21 @@ def test_torchrun_starts_a_run(data, tmp_path):
     done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=200)
     assert (done.returncode, json.loads(done.stdout)["epsilon"]) == (0, 8), done.stderr
     assert privateset.evaluate(tmp_path / "out", data)[0].accuracy > 95
+
+
+def test_a_records_process_follows_from_the_record_and_not_from_the_order(tmp_path):
+    x, y = stripes(61, shape=(8, 8))
+
+    def shards(*copies):
+        for rank, rows in enumerate(copies):
+            np.savez(tmp_path / f"{rank}.npz", x=x[rows], y=y[rows])
+        flags = ["--eps", 8, "--spc", 1, "--steps", 1, "--out", tmp_path / "out", "--overwrite"]
+        return run(tmp_path, ["distill", tmp_path / "{rank}.npz", *flags], environments())
+
+    fewer, more = (
+        [set(found["records"]) for found in shards(rows, rows[::-1])] for rows in (np.arange(1, 61), np.arange(61))
+    )
+    assert (len(fewer[0] | fewer[1]), fewer[0] & fewer[1]) == (60, set())
+    assert (fewer[0] - more[0], fewer[1] - more[1]) == (set(), set())
+    first, second = shards(np.arange(61), np.arange(1, 61))
+    assert (first["status"], second["status"], "same records" in first["log"]) == (2, 2, True)

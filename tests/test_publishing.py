@@ -245,3 +245,10 @@ def test_a_model_and_a_stopped_run_of_format_1_still_open(cli, four, tmp_path, m
     flags = ["--batching", "shuffle", "--schedule", "time", "--epochs", 6, "--records", 400, "--resume"]
     assert cli("publish", four, "--eps", 8, "--out", tmp_path / "out", *flags).status == 0
     assert (source.draws, len(plan_of(tmp_path / "out")[1])) == (["gaussian"] * 2, 6)
+
+
+@pytest.mark.parametrize("public", [slice(0, 150), slice(0, 30)], ids=["holds them", "is part of them"])
+def test_validation_data_that_overlaps_the_records_is_refused(public):
+    x, y = stripes(150)
+    with pytest.raises(privateset.InputError, match="are training records"):
+        privateset.publish((x[:60], y[:60]), 8, schedule="validation", public_validation=(x[public], y[public]))

@@ -3,6 +3,7 @@ import hashlib
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from PIL import Image
 
 import privateset
 from tests.datasets.expected import assert_holds, read_as
-from tests.support import FIXTURES, SMALL, contents, stripes
+from tests.support import FIXTURES, SMALL, contents, stripes, write_files
 
 
 @pytest.fixture
@@ -100,6 +101,7 @@ def test_verify_fails_changed_missing_and_added_files(cli, copy):
         (lambda v: v.update(epsilon="small"), "damaged"),
         (lambda v: v.update(epsilon=float("nan")), "damaged"),
         (lambda v: last_event(v).update(count=-1), "damaged"),
+        (lambda v: v.update(unit=float("nan")), "damaged"),
         (lambda v: v["files"].update({"../other": "0"}), "damaged"),
     ],
 )
@@ -176,3 +178,113 @@ def test_overwrite_replaces_a_release_and_nothing_else(cli, copy, data, tmp_path
     for out, words in [(copy, "notes.txt"), (tmp_path, "not a release"), (copy / "README.md", "inside the release")]:
         cli("distill", data, "--eps", 1, "--out", out, "--overwrite").refused(words)
     assert contents(tmp_path) == before
+
+
+def reseal(folder):
+    """As someone would who knows that the files are hashed."""
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents(folder).items()}
+    edit(folder, lambda v: v.update(files={name: hashes[name] for name in v["files"] if name in hashes}))
+
+
+def with_nan(folder):
+    arrays = dict(np.load(folder / "coreset.npz"))
+    np.savez(folder / "coreset.npz", **arrays | {"x": arrays["x"] * np.nan})
+
+
+def edited(change):
+    return lambda folder: edit(folder, change)
+
+
+FALSE_CLAIMS = {
+    "another unit": (edited(lambda v: v.update(unit="patient")), "README.md"),
+    "a smaller ε": (edited(lambda v: v.update(epsilon=0.1)), "add up to ε = 8"),
+    "other classes": (edited(lambda v: v["public"].update(classes=["a", "b", "c"])), "do not fit"),
+    "no samples": (lambda folder: (folder / "coreset.npz").unlink(), "coreset.npz"),
+    "no README": (lambda folder: (folder / "README.md").unlink(), "README.md"),
+    "NaN": (with_nan, "NaN"),
+    "no branches": (edited(lambda v: v["stages"][1].update(branches=[])), "no event"),
+    "no main stage": (edited(lambda v: v["stages"].pop()), "no event"),
+    "repeated branches": (
+        edited(lambda v: v["stages"][1]["branches"].extend(v["stages"][1]["branches"])),
+        "2 branches",
+    ),
+    "countless steps": (edited(lambda v: last_event(v).update(count=10**9)), "stage 2"),
+}
+
+
+@pytest.mark.parametrize("name", FALSE_CLAIMS)
+def test_whatever_reads_a_release_refuses_one_that_says_more_than_is_true(cli, copy, data, name):
+    change, words = FALSE_CLAIMS[name]
+    change(copy)
+    reseal(copy)
+    failed, out = cli("verify", copy), copy.parent / "new"
+    assert (failed.status, words in failed.out) == (1, True)
+    cli("export", copy, "--to", "images", "--out", out).refused(words)
+    cli("evaluate", copy, "--test", data).refused(words)
+    cli("combine", FIXTURES / "release-1", copy, "--out", out).refused(words)
+    with pytest.raises(privateset.InputError, match="fails verification"):
+        privateset.load(copy)
+
+
+def test_a_person_cannot_have_parallel_branches(release):
+    statement = privateset.load(release)._statement
+    stages = tuple(replace(stage, branches=stage.branches * 5) for stage in statement.stages)
+    assert replace(statement, stages=stages).faults() == []
+    assert "a person may be in all" in replace(statement, stages=stages, unit="patient").faults()[0]
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if (path / "privacy.json").exists()))
+def test_every_release_of_an_earlier_version_verifies(cli, name):
+    assert cli("verify", FIXTURES / name, "--json").json["faults"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "excused"),
+    [
+        *((name, True) for name in ("Thumbs.db", "._README.md", "__MACOSX/._coreset.npz", "@eaDir/preview.png/a.jpg")),
+        *((name, False) for name in (".patients.csv", ".backup/a.csv", "._patients.csv", "__MACOSX/patients.csv")),
+    ],
+)
+def test_only_a_systems_own_files_are_excused(cli, copy, name, excused):
+    write_files(copy, {name: b"name,diagnosis"})
+    assert cli("verify", copy).status == (0 if excused else 1)
+    assert len(privateset.load(copy)) == 6
+
+
+def test_any_class_name_can_be_exported_as_a_folder(cli, tmp_path):
+    names = ["a" * 300, "a" * 300 + "b", "胸" * 86, "README.md", "classes.json", "Thumbs.db"]
+    (x, y), out = stripes(120, classes=6), tmp_path / "export"
+    coreset = privateset.distill((x, np.array(names)[y]), 5, spc=1, steps=1, out=tmp_path / "release")
+    assert cli("export", tmp_path / "release", "--to", "images", "--out", out).status == 0
+    folders = json.loads((out / "classes.json").read_text(encoding="utf-8"))
+    found = {name: [int(file.stem) for file in (out / folder).iterdir()] for folder, name in folders.items()}
+    assert found == {name: [coreset.classes.index(name)] for name in names}
+
+
+@pytest.mark.parametrize("command", ["distill --spc 1 --steps 1", "publish --epochs 1 --batching shuffle"])
+def test_a_weak_signal_is_in_the_release(cli, data, release, tmp_path, command):
+    # Between the thresholds for text and for images, whatever features the images become.
+    run = cli(*command.split(), data, "--eps", 1, "--records", 600, "--out", tmp_path / "out")
+    files = contents(tmp_path / "out")
+    assert "too little signal" in json.loads(files["recipe.json"])["warnings"][0]
+    assert files["README.md"].index(b"too little signal") < files["README.md"].index(b"The guarantee")
+    assert run.out.startswith("Warning: There is too little signal")
+    assert cli("inspect", data, "--eps", 1, *SMALL).out.startswith("Warning: There is too little signal")
+    assert "warnings" not in privateset.load(release).recipe
+
+
+def test_the_spelling_of_classes_is_public_unless_they_are_declared(cli, tmp_path):
+    x, y = stripes(60, classes=2)
+    np.savez(path := tmp_path / "a.npz", x=x, y=["CAT", *np.array(["Cat", "Dog"])[y[1:]]])
+    assert "--classes avoids this" in cli("inspect", path).err
+    found, declared = (privateset.distill(path, 8, spc=1, steps=1, classes=names) for names in (None, "Cat,Dog"))
+    assert (found.classes, "their spelling" in found.guarantee) == (["Dog", "cat"], True)
+    assert (declared.classes, "their spelling" in declared.guarantee) == (["Cat", "Dog"], False)
+
+
+@pytest.mark.parametrize(("arch", "listed"), [("convnet", 3), ("convnet,mlp", 2), ("mlp", 0)])
+def test_the_recipe_lists_only_settings_that_were_used(data, arch, listed):
+    settings = privateset.distill(data, 8, arch=arch, spc=1, steps=1).recipe["settings"]
+    assert [name for name in ("blur", "life", "mlp_weight") if name in settings] == ["blur", "life", "mlp_weight"][
+        :listed
+    ]

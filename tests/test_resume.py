@@ -1,6 +1,7 @@
 """Test 6 of docs/privacy.md: after a kill or a full disk, the ledger covers every draw."""
 
 import errno
+import io
 import json
 import os
 import resource
@@ -228,3 +229,72 @@ def test_deleting_the_checkpoint_refunds_nothing(cli, stopped, source):
     (stopped[0] / "checkpoint.npz").unlink()
     assert cli(*stopped[1]).status == 0
     assert source.draws == ["gaussian"] * 12
+
+
+def without(name):
+    def change(content):
+        np.savez(buffer := io.BytesIO(), **{k: v for k, v in np.load(io.BytesIO(content)).items() if k != name})
+        return buffer.getvalue()
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("checkpoint.npz", lambda content: content.replace(b"{'descr'", b"{'dEscr(", 1)),
+        ("checkpoint.npz", without("prior/values")),
+        ("checkpoint.npz", without("optimiser/0/exp_avg")),
+        *(
+            ("journal.json", lambda content, key=key: content.replace(b'"%s":' % key, b'"%sx":' % key))
+            for key in (b"recipe", b"size", b"units", b"bound", b"charged", b"settings", b"steps")
+        ),
+        ("journal.json", lambda content: content.replace(b'"bound": 0.5', b'"bound": "0.5"')),
+    ],
+)
+def test_a_run_with_a_part_missing_or_misspelt_spends_no_more(cli, stopped, source, name, change):
+    folder, command = stopped
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    cli(*command).refused("damaged", "elete")
+    assert source.draws == []
+
+
+def test_a_second_start_is_told_that_the_first_is_going(cli, stopped):
+    with FileLock(stopped[0] / "lock"):
+        cli(*stopped[1][:-1]).refused("Another run is writing")
+
+
+def test_a_run_resumes_where_its_folder_and_ledger_were_moved_to(cli, data, tmp_path, monkeypatch):
+    def command(home, ledger="ledger.json"):
+        return (
+            "distill",
+            data,
+            "--eps",
+            2,
+            *SMALL,
+            "--out",
+            tmp_path / home / "out",
+            "--ledger",
+            tmp_path / home / ledger,
+        )
+
+    stop_at_checkpoint(monkeypatch, 3)
+    assert cli(*command("old")).status == 130
+    (tmp_path / "old").rename(tmp_path / "new")
+    cli(*command("new", "another.json"), "--resume").refused("--ledger was")
+    assert cli(*command("new"), "--resume").status == 0
+    assert len(json.loads((tmp_path / "new" / "ledger.json").read_text())["releases"]) == 1
+
+
+def test_what_a_finished_run_left_is_explained_or_cleared(cli, stopped, tmp_path, monkeypatch, source):
+    folder, command = stopped
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "_discard", lambda *_: None)
+        assert cli(*command).status == 0
+    source.draws.clear()
+    cli(*command[:-1]).refused("as it wrote its release", "spends nothing more")
+    assert "--resume finishes and clears it" in cli("verify", tmp_path / "out").err
+    assert (cli(*command).status, folder.exists(), source.draws) == (0, False, [])
+    folder.mkdir()
+    cli(*command[:-1]).refused("already exists")
+    assert not folder.exists()

@@ -18,7 +18,7 @@ from privateset.choices import AUDITED, PRESETS
 from privateset.datasets.options import MAX_CLASSES
 from privateset.devices import seeded
 from privateset.distillation import distill_job
-from privateset.errors import InputError, check_choice, check_whole
+from privateset.errors import InputError, StoppedError, check_choice, check_whole
 from privateset.generation import generate_job
 from privateset.methods.recipes import Request
 from privateset.privacy.door import PrivateData
@@ -56,7 +56,7 @@ class Finding:
         return "passed" if self.best_possible > self.epsilon_claimed else "no power"
 
 
-class _PlanSpentError(Exception):
+class _PlanSpentError(StoppedError):
     """Ends the job after its last query. What follows is a function of the answers, and may take minutes."""
 
 

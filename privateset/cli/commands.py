@@ -1,7 +1,9 @@
 """One function a command, from parsed flags to a report. Each imports what it needs, so light ones start at once."""
 
+import logging
 import math
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import fields
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from privateset.cli.scores import scored
 from privateset.errors import InputError
 from privateset.files import resolve
 from privateset.privacy.ledger import Budget, epsilon_to_json, total
-from privateset.release import Manifest, free_picture
+from privateset.release import UNFINISHED, Manifest, free_picture
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -27,11 +29,21 @@ def check_arch(arch: str) -> None:
     architectures(arch)
 
 
+def _warned(warnings: Sequence[str]) -> list[str]:
+    return [paragraphs(f"Warning: {text}") for text in warnings]
+
+
 def released(coreset: "Coreset", out: str) -> Report:
-    data = {"out": out, "epsilon": epsilon_to_json(coreset.epsilon), "delta": coreset.delta, "samples": len(coreset)}
+    data: dict[str, Any] = {
+        "out": out,
+        "epsilon": epsilon_to_json(coreset.epsilon),
+        "delta": coreset.delta,
+        "samples": len(coreset),
+    }
     preview = "preview.png" if coreset.texts is None else "coreset.csv"
     text = f"{paragraphs(coreset.guarantee)}\n\nWrote {len(coreset)} samples to {out}. Its {preview} shows them."
-    return Report(data | {"classes": coreset.classes, "guarantee": coreset.guarantee}, text)
+    data |= {"classes": coreset.classes, "guarantee": coreset.guarantee, "warnings": coreset._warnings}
+    return Report(data, "\n\n".join([*_warned(coreset._warnings), text]))
 
 
 def distill(args: Namespace) -> Report:
@@ -46,7 +58,12 @@ def publish(args: Namespace) -> Report:
     model = privateset.publish(**keywords(args))
     data = {"out": args.out, "epsilon": epsilon_to_json(model.epsilon), "delta": model.delta, "classes": model.classes}
     text = f"{paragraphs(model.guarantee)}\n\nWrote the model to {args.out}. Its README.md shows how to load it."
-    return Report(data | {"epochs": model.recipe["settings"]["epochs_run"], "guarantee": model.guarantee}, text)
+    data |= {
+        "epochs": model.recipe["settings"]["epochs_run"],
+        "guarantee": model.guarantee,
+        "warnings": model._warnings,
+    }
+    return Report(data, "\n\n".join([*_warned(model._warnings), text]))
 
 
 def continual(args: Namespace) -> Report:
@@ -94,9 +111,9 @@ def inspect(args: Namespace) -> Report:
     from privateset.devices import choose_device
     from privateset.inspection import foresee, image_planner, summarise, text_planner
     from privateset.methods.recipes import Request
-    from privateset.methods.rehearsal import in_words
     from privateset.models.architecture import architectures
     from privateset.privacy.records import Texts
+    from privateset.progress import in_words
     from privateset.text.distillation import TextDistiller
 
     allowed = None if args.eps is None else Budget(args.eps, args.delta)
@@ -129,7 +146,7 @@ def inspect(args: Namespace) -> Report:
             f"of {plan['noise_multiplier']:.3g}. Estimated time: {in_words(plan['seconds'])} on {device}. "
             "A run plans from a noisy size, so its figures will differ a little."
         )
-        parts += [paragraphs(summary), *(paragraphs(f"Warning: {text}") for text in plan["warnings"])]
+        parts = [*_warned(plan["warnings"]), *parts, paragraphs(summary)]
     parts.append("Nothing was spent. These figures are exact, and so not private: keep them with the data.")
     return Report(data | {"private": False}, "\n\n".join(parts))
 
@@ -143,8 +160,14 @@ def export(args: Namespace) -> Report:
 
 
 def verify(args: Namespace) -> Report:
+    from privateset import verification
+
     manifest = Manifest.read(args.release)
-    statement, faults = manifest.statement, manifest.faults()
+    statement, faults = manifest.statement, verification.faults(manifest)
+    if (left := manifest.folder.with_name(manifest.folder.name + UNFINISHED)).exists():
+        logging.getLogger("privateset").warning(
+            f"{left} is not part of the release. Its run is going, or was stopped: --resume finishes and clears it."
+        )
     epsilon, delta = total(statement.stages) if statement.private else (math.inf, statement.delta)
     data = {"verified": not faults, "epsilon": epsilon_to_json(epsilon), "delta": delta, "unit": statement.unit}
     if faults:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from privateset.errors import InputError, StoppedError, reason
+from privateset.memory import needing_memory
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def guarded(run: Callable[[], int]) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False  # Libraries that we import add handlers of their own to the root logger.
     try:
-        return run()
+        with needing_memory("This command", "Use a machine with more memory, or smaller settings."):
+            return run()
     except (InputError, StoppedError) as error:
         log.error("Error: %s", error)
         return 2 if isinstance(error, InputError) else 3

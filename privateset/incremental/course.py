@@ -16,11 +16,11 @@ from privateset.distillation import Distiller
 from privateset.errors import InputError, check_choice
 from privateset.files import StrPath, check_writable, resolve, staged
 from privateset.incremental.examiner import Examiner, read_test
-from privateset.incremental.learners import Learners
+from privateset.incremental.learners import MERF_SAMPLES, Learners
 from privateset.incremental.tasks import split
 from privateset.methods import merf
 from privateset.methods.recipes import Request
-from privateset.methods.rehearsal import rehearse_descent
+from privateset.methods.rehearsal import rehearse_descent, rehearse_merf
 from privateset.models.architecture import Arch, architectures
 from privateset.spending import Job
 from privateset.training import protocol_for
@@ -104,7 +104,7 @@ def continual(
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
-        StoppedError: A write failed after spending began. `resume=True` goes on from there.
+        StoppedError: The run failed after spending began. `resume=True` goes on from there.
     """
     others = _baselines(baselines)
     job = Job("continual", eps, 1 + len(others), **shared)
@@ -122,14 +122,12 @@ def continual(
     groups = split(classes, tasks, order)
     names = [[classes[label] for label in task] for task in groups]
     examiner = Examiner(job, read_test(job, test, held, groups), groups, learner, protocol_for(protocol, shape[0]))
-    distiller.rehearse(job, shape, tuple(names[0]), len(groups))
     flags = distiller.flags() | {"tasks": names, "baselines": others}
     values = sum(distiller.values(shape, len(task)) for task in groups) + merf.values(len(classes)) * ("merf" in others)
     with seeded(job.device, job.seed, "learner"):
         learner.check(shape, len(classes))
         network = learner.build(shape, len(classes), examiner.protocol.narrow).to(job.device)
     if "dpsgd" in others:
-        rehearse_descent(learner, shape, classes, job.device)
         flags |= {"eval_arch": learner.label, "protocol": protocol}
         values += len(groups) * sum(weight.numel() for weight in network.parameters())
     if others and job.budget.private:
@@ -139,7 +137,15 @@ def continual(
             f"all. The release on its own has ε = {job.budget.epsilon:g}."
         )
 
-    with job.begin(held, flags, values) as run:
+    def rehearsal() -> None:
+        task = tuple(classes[: max(map(len, groups))])
+        if "dpsgd" in others:
+            rehearse_descent(learner, shape, classes, job.device)
+        if "merf" in others:
+            rehearse_merf(shape, task, job.device, MERF_SAMPLES * spc * len(task))
+        distiller.rehearse(job, shape, task, len(groups))
+
+    with job.begin(held, flags, values, rehearsal) as run:
         if coreset := run.written():
             samples = [torch.cat([coreset.x[coreset.y == label] for label in task]) for task in groups]
             return Course(coreset, names, examiner.replay("replay", samples), {}, picture)

@@ -53,7 +53,9 @@ class Learners:
                 for task in tasks
             ]
             data.journal.note(recipes=list(map(asdict, chosen)))
-        return [Recipe(**fields) for fields in data.journal.facts["recipes"]]
+        return [
+            Recipe.recalled(facts, len(task)) for facts, task in zip(data.journal.facts["recipes"], tasks, strict=True)
+        ]
 
     def distil(self, distiller: Distiller, recipes: Sequence[Recipe]) -> list[Tensor]:
         doors = self._doors("replay", 1, lambda index, eps: recipes[index].events(eps, self.run.job.budget.delta))

@@ -84,7 +84,7 @@ class Epochs:
         self._weights = nn.ParameterList(trainable(network).values())
         self._optimiser = torch.optim.Adam(self._weights, betas=(0.8, 0.99), fused=data.device.type != "meta")
         restore("weights", self._weights, self._optimiser, state)
-        self._accuracies: list[float] = state["accuracies"].tolist() if "accuracies" in state else []
+        self._accuracies: list[float] = state["accuracies"].tolist() if state else []
         self._each = timetable.batches if timetable.shuffled else 1
         self.steps = sum(self._each * data.used(phase) for phase in self._phases)
 
@@ -124,6 +124,7 @@ class Epochs:
                 self._optimiser.param_groups[0]["lr"] = timetable.learning_rate * min(1, max(0, 2 * (1 - done)))
                 # Adam ignores the gradient's scale, so the sum needs no dividing.
                 follow(data.release(self._query(), phase)[0], weights, self._optimiser)
+                data.agree(weights)
                 self.steps, done = self.steps + 1, done + pace[phase]
                 if self._validate and self.steps % timetable.batches == 0:
                     self._accuracies.append(self._validate())

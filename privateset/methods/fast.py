@@ -42,12 +42,12 @@ class LastLayerMatching:
         self._mlp: MlpPupil | None = None
 
     def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
-        recipe = self._recipe
+        recipe, clustered = self._recipe, centres is not None
         if centres is None:
             centres = kmeans.first_centres(self._classes, self._shape, self._device)
         start = kmeans.as_samples(centres, recipe.spc, self._shape)
         if recipe.prior == "generator":
-            prior: Prior = Generated(self._shape, self._classes, recipe.spc).to(self._device).fit(start)
+            prior: Prior = Generated(self._shape, self._classes, recipe.spc).to(self._device).fit(start, clustered)
         else:
             prior = Pixels(start, colour=recipe.colour)
         return prior, torch.optim.Adam(prior.parameters())

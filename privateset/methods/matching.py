@@ -66,6 +66,7 @@ class Matching:
         splits_left = math.ceil(math.log2(spc / centres.shape[1]))
         if splits_left and (splitting or splits_left >= data.remaining(START) - 1):
             centres = kmeans.split(centres, counts, spc)
+        data.agree([centres])
         self._state["centres"] = centres
 
     def _step(self, prior: Prior, step: int) -> None:
@@ -77,6 +78,7 @@ class Matching:
         self._optimiser.param_groups[0]["lr"] = self.objective.learning_rate(step)
         self._optimiser.step()
         prior.project()
+        self._data.agree(parameters)
 
     def state(self) -> State:
         return dict(self._state) if self._prior is None else snapshot("prior", self._prior, self._optimiser)

@@ -107,7 +107,7 @@ class Merf:
     def state(self) -> State:
         return self._sums
 
-    def _fit(self, counts: Sequence[float], on_update: Callable[[], object]) -> Generator:
+    def _fit(self, counts: Sequence[float], on_update: Callable[[], object], updates: int) -> Generator:
         data, classes = self._data, len(counts)
         keep_freed_memory()
         blocks = [block for block in range(BLOCKS) if f"block {block}" in self._sums]
@@ -122,9 +122,9 @@ class Merf:
 
         generator = Generator(working_shape(data.shape), classes).to(data.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimiser = torch.optim.Adam(generator.parameters(), LEARNING_RATE)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, UPDATES)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
         each = max(4, min(BATCH_SIZE // classes, 32))
-        for _ in range(UPDATES):
+        for _ in range(updates):
             chosen = torch.randperm(classes)[: BATCH_SIZE // each].to(data.device)
             x = generator(torch.randn(len(chosen) * each, CODE).to(data.device), chosen.repeat_interleave(each))
             means = fourier_features(x, frequencies).view(len(chosen), each, -1).mean(1)
@@ -137,12 +137,14 @@ class Merf:
             on_update()
         return generator.eval()
 
-    def sample(self, labels: Tensor, counts: Sequence[float], on_update: Callable[[], object]) -> Tensor:
+    def sample(
+        self, labels: Tensor, counts: Sequence[float], on_update: Callable[[], object], updates: int = 0
+    ) -> Tensor:
         """Fit a generator and draw an image for each label, on the CPU. `counts` are the classes' noisy sizes."""
         device, shape = self._data.device, self._data.shape
         with seeded(device, self._seed, "generator"):
             with torch.enable_grad():
-                generator = self._fit(counts, on_update)
+                generator = self._fit(counts, on_update, updates or UPDATES)
             codes = TRUNCATION * torch.randn(len(labels), CODE)
             with torch.no_grad():
                 drawn = [

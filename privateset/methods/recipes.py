@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from privateset.choices import DISTANCES, PRESETS, PRIORS
 from privateset.errors import InputError, check_choice, check_whole
+from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.ledger import Event
@@ -105,10 +106,20 @@ class Recipe:
     distance: str = _only("paper", "rows")
     shared_augment: bool = _only("paper", False)
 
-    def in_use(self) -> dict[str, Any]:
-        """The settings that this preset reads."""
+    @classmethod
+    def recalled(cls, facts: Mapping[str, Any], classes: int) -> "Recipe":
+        recipe = recalled(cls, facts)
+        lists = [recipe.class_shares, *[recipe.class_weights] * (not recipe.tokens)] * (recipe.preset == "fast")
+        if any(len(values) != classes for values in lists):
+            raise ValueError("its recipe is for other classes")
+        return recipe
+
+    def in_use(self, archs: Sequence[str] = ("convnet",)) -> dict[str, Any]:
+        """The settings that this preset reads, with this prior and these architectures."""
         used = [f.name for f in fields(self) if f.metadata.get("preset") in (None, self.preset)]
-        unread = _IMAGES_ONLY if self.tokens else ("tokens",)
+        unread = [*_IMAGES_ONLY] if self.tokens else ["tokens"]
+        unread += ["life", "blur"] * ("convnet" not in archs) + ["mlp_weight"] * (list(archs) != ["convnet"])
+        unread += ["colour"] * (self.prior == "generator")
         return {name: getattr(self, name) for name in used if name not in unread}
 
     def images_a_step(self, classes: int, records_a_unit: float = 1) -> float:

@@ -3,42 +3,54 @@
 import math
 import time
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 
 from privateset.devices import seeded
+from privateset.methods import merf
 from privateset.methods.dpsgd import Descent, DpSgd
 from privateset.methods.matching import Matching, for_images
-from privateset.methods.recipes import STEPS, Recipe
-from privateset.models.architecture import Architecture
+from privateset.methods.recipes import Recipe
+from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.isolation import check_isolated
+
+# A query takes its records a tile at a time, so a larger batch needs more time and no more memory.
+MOST_RECORDS = 1024
 
 
 def probe_network(arch: Architecture, shape: Shape, classes: int) -> None:
     """Refuse a user's network that cannot be shown records."""
     if arch.factory is not None:
         arch.check(shape, classes)
-        check_isolated(arch.build(shape, classes), shape, arch.name)
+        check_isolated(lambda: arch.build(shape, classes), shape, arch.name)
 
 
 def _stage(
-    arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device, records: int, steps: int
+    arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device, records: int, **phases: int
 ) -> PrivateData:
-    """Probe a user's network, and plan noiseless steps on invented records."""
+    """Probe a user's network, and plan noiseless queries on invented records."""
     probe_network(arch, shape, len(classes))
     pattern = torch.arange(math.prod(shape)).mul(37).remainder(256).view(shape) / 255
-    return stand_in(pattern, classes, records, device, {STEPS: steps})
+    return stand_in(pattern, classes, records, device, phases)
+
+
+def rehearse_merf(shape: Shape, classes: tuple[str, ...], device: torch.device, samples: int) -> float:
+    """Embed, fit a little and draw all the samples. Returns the seconds that the whole fit would take."""
+    fitted, counts = merf.Merf(_stage(CONVNET, shape, classes, device, 2, embedding=1), 0, {}), [1.0] * len(classes)
+    next(fitted.run())
+    times: list[float] = []
+    fitted.sample(merf.apportion(samples, counts), counts, lambda: times.append(time.perf_counter()), updates=3)
+    return merf.UPDATES * min(b - a for a, b in pairwise(times))
 
 
 def rehearse_descent(arch: Architecture, shape: Shape, classes: tuple[str, ...], device: torch.device) -> None:
-    """Take one step of DP-SGD with a user's network."""
-    if arch.factory is not None:
-        with arch.blamed(), seeded(device, "rehearsal"):
-            data, network = _stage(arch, shape, classes, device, 2, 1), arch.build(shape, len(classes)).to(device)
-            next(DpSgd(data, Descent(2), network, False, range(len(classes)), {}).run())
+    """Take one step of DP-SGD."""
+    with arch.blamed(), seeded(device, "rehearsal"):
+        data, network = _stage(arch, shape, classes, device, 2, steps=1), arch.build(shape, len(classes)).to(device)
+        next(DpSgd(data, Descent(2), network, arch.factory is None, range(len(classes)), {}).run())
 
 
 def seconds_a_step(matching: Matching) -> float:
@@ -59,16 +71,12 @@ def rehearse(
     records_a_unit: float = 1.0,
 ) -> float:
     """Take `steps` steps with each architecture. Returns the seconds that the recipe's would take."""
-    seconds = []
+    seconds, batch = [], math.ceil(recipe.expected_batch_size * records_a_unit)
+    if recipe.start_rounds:
+        data = _stage(CONVNET, shape, classes, device, len(classes), start=2)
+        list(islice(Matching(data, recipe, for_images(data, recipe, archs), seed=0).run(), 2))
     for arch in archs:
         with arch.blamed(), seeded(device, "rehearsal"):
-            data = _stage(arch, shape, classes, device, math.ceil(recipe.expected_batch_size * records_a_unit), steps)
+            data = _stage(arch, shape, classes, device, min(batch, MOST_RECORDS), steps=steps)
             seconds.append(seconds_a_step(Matching(data, recipe, for_images(data, recipe, [arch]), seed=0)))
-    return recipe.steps * sum(seconds) / len(seconds)
-
-
-def in_words(seconds: float) -> str:
-    for name, length in (("hours", 3600), ("minutes", 60)):
-        if seconds >= 1.5 * length:
-            return f"about {seconds / length:,.0f} {name}"
-    return f"about {max(10, round(seconds, -1)):.0f} seconds"
+    return recipe.steps * max(1, batch / MOST_RECORDS) * sum(seconds) / len(seconds)

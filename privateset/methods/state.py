@@ -1,12 +1,15 @@
 """Checkpoints as flat dictionaries of tensors, with a prefix for each thing that they hold."""
 
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from dataclasses import fields
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 State = Mapping[str, Tensor]
+_Plan = TypeVar("_Plan")
+_JSON_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
 
 class Method(Protocol):
@@ -35,8 +38,26 @@ def snapshot(name: str, module: nn.Module, optimiser: torch.optim.Optimizer) -> 
 
 
 def restore(name: str, module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
-    """Undo `snapshot`, if `state` holds one."""
-    if saved := under(f"{name}/", state):
-        module.load_state_dict(saved)
-        moments = {index: under(f"optimiser/{index}/", state) for index, _ in enumerate(module.parameters())}
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+    """Undo `snapshot`, if `state` holds one. Raises if a part is missing, which the optimiser would only find later."""
+    if not (under(f"{name}/", state) or under("optimiser/", state)):
+        return
+    module.load_state_dict(under(f"{name}/", state))
+    moments = {index: under(f"optimiser/{index}/", state) for index, _ in enumerate(module.parameters())}
+    for index, weight in enumerate(module.parameters()):
+        adam = {"step": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
+        shapes = adam if isinstance(optimiser, torch.optim.Adam) else {"momentum_buffer": weight.shape}
+        if weight.requires_grad and {key: value.shape for key, value in moments[index].items()} != shapes:
+            raise ValueError(f"optimiser/{index} is not whole")
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+
+
+def recalled(kind: type[_Plan], facts: Mapping[str, Any]) -> _Plan:
+    """A dataclass of settings from a journal. Raises for a damaged one, which would otherwise fail after a charge."""
+    plan: Any = kind(**facts)
+    for field in fields(plan):
+        value = getattr(plan, field.name)
+        allowed = _JSON_TYPES.get(field.type, (list, tuple))
+        numbers = value if isinstance(value, list | tuple) else [] if isinstance(value, str) else [value]
+        if type(value) not in allowed or not all(0 <= number <= 1e15 for number in numbers):
+            raise ValueError(f"its {field.name} cannot be {value!r}")
+    return plan

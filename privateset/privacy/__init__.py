@@ -1,1 +1,1 @@
-"""All that a privacy reviewer must read. Start at `door`; docs/privacy.md gives the claim."""
+"""The door and the accounting. Start at `door`; docs/privacy.md gives the claim, and all else that it rests on."""

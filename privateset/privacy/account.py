@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from privateset.errors import InputError
-from privateset.files import versioned_json, write_json, writing
+from privateset.files import to_json, versioned_json, write_json, writing
 from privateset.privacy.ledger import Budget, is_number
 
 FORMAT = 1
@@ -41,11 +41,19 @@ class Account:
         if not self.path.exists():
             return self.unit, None, []
         with versioned_json(self.path, FORMAT, "Restore it from a backup: a new one would forget the past.") as value:
-            unit, limit, releases = str(value["unit"]), value["total_epsilon"], list(value["releases"])
+            unit, limit, releases = value["unit"], value["total_epsilon"], value["releases"]
+            if not (isinstance(unit, str) and isinstance(releases, list)):
+                raise ValueError("its unit is not text, or its releases are not a list")
+            to_json(value).encode()  # What could not be written back is refused now.
             amounts = [release[key] for release in releases for key in ("epsilon", "delta")]
-            if not all(is_number(a) and 0 <= a < float("inf") for a in [*amounts, 0 if limit is None else limit]):
+            if not all(
+                is_number(a) and 0 <= float(a) < float("inf") for a in [*amounts, 0 if limit is None else limit]
+            ):
                 raise ValueError("an amount is not a number of at least 0")
             return unit, limit, releases
+
+    def holds(self, run: str) -> bool:
+        return any(release.get("run") == run for release in self._read()[2])
 
     def with_run(self, run: str) -> dict[str, Any]:
         """The file as it would be with `run` in it, or a refusal. A run that is there already is not added again."""

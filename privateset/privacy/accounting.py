@@ -13,6 +13,9 @@ from privateset.privacy.ledger import Event, Stage
 
 # Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
 MIN_MULTIPLIER = 0.1
+# The privacy loss distribution of many steps is slow to find. Past the second number it is never tried.
+MANY_STEPS, MOST_STEPS = 10**5, 10**7
+_ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
 def _as_library_event(events: Sequence[Event]) -> dpa.DpEvent:
@@ -79,8 +82,14 @@ def epsilon(events: Sequence[Event], delta: float, scale: float | None = None) -
     unsampled = len(gaussian) == len(events) and all(event.sample_rate == 1 for event in events)
     if unsampled or min(event.noise_multiplier for event in events) < MIN_MULTIPLIER:
         return loose
-    # A grid far finer than the true ε would exhaust memory, so a first estimate overrules a wrong `scale`.
     steps = sum(event.count for event in events)
+    if steps > MANY_STEPS and len(gaussian) == len(events):
+        renyi = float(dpa.rdp.RdpAccountant(_ORDERS).compose(_as_library_event(events)).get_epsilon(delta))
+        if steps > MOST_STEPS or (scale is not None and renyi > 100 * max(1, scale)):
+            return min(loose, renyi)
+    elif steps > MANY_STEPS:
+        return loose
+    # A grid far finer than the true ε would exhaust memory, so a first estimate overrules a wrong `scale`.
     sampled = math.fsum(e.count * e.sample_rate / e.noise_multiplier**2 for e in events)
     rough = _on_grid(tuple(events), delta, max(_grid(sampled), 0.1 / math.sqrt(steps)))
     grid = _grid(min(rough, loose) if scale is None or rough > 100 * max(1, scale) else scale)

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from privateset.devices import seeded
+from privateset.devices import full_precision, seeded
+from privateset.errors import is_out_of_memory
 from privateset.privacy import accounting
 from privateset.privacy.clipping import ClippedSum
 from privateset.privacy.journal import Journal
@@ -69,7 +70,7 @@ class PrivateData:
 
     @property
     def is_text(self) -> bool:
-        return len(self.layout) == 1
+        return self._records.is_text
 
     def left_of(self, epsilon: float) -> float:
         """What the stages so far leave of `epsilon`, rounded so that they and it never add up to more."""
@@ -228,21 +229,26 @@ class PrivateData:
             answers.append(self._team.share(noised))
         return tuple(answers)
 
+    def agree(self, tensors: Iterable[Tensor]) -> None:
+        """Give every process the leader's values of these public tensors. On unlike processors they drift apart."""
+        for tensor in tensors if self._team.size > 1 else ():
+            tensor.data.copy_(self._team.share(tensor.detach().contiguous()))
+
     def _clipped_sums(self, query: Query, chosen: Tensor) -> list[Tensor]:
         """Out of memory, the same batch is taken again in smaller tiles."""
         while True:
             tile = max(1, query.tile // self._shrink)
             try:
                 return self._in_tiles(replace(query, tile=tile), chosen)
-            except torch.OutOfMemoryError:
-                if tile == 1:
+            except (RuntimeError, MemoryError) as error:
+                if tile == 1 or not is_out_of_memory(error):
                     raise
                 self._shrink *= 2
 
     def _in_tiles(self, query: Query, chosen: Tensor) -> list[Tensor]:
         sums = [ClippedSum(part, query.mechanism, self.device) for part in query.parts]
         # The generators are put back afterwards, so that not even a faulty query can leave the batch's size in them.
-        with torch.no_grad(), seeded(self.device, "query"):
+        with torch.no_grad(), seeded(self.device, "query"), full_precision(self.device):
             for units in self._records.tiles(chosen, query.tile):
                 in_pieces = self._records.exceeds(units, query.tile)
                 for batch, owner in self._records.batches(units, query.tile, self.device):

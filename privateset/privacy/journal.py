@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from privateset.files import versioned_json, write_json
+from privateset.files import to_json, versioned_json, write_json
 from privateset.privacy.ledger import Event, Ledger, Stage
 
 FORMAT = 1
+_FACTS = {"settings", "reserved", "size", "recipe", "recipes", "timetable", "writing"}
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,17 @@ class Journal:
         with versioned_json(path, FORMAT, fix) as value:
             journal = cls(path, value["facts"])
             journal.run = value["run"]
+            if unknown := sorted(journal.facts.keys() - _FACTS):
+                raise ValueError(f"it has the unknown key {unknown[0]!r}")
+            if not (isinstance(journal.run, str) and isinstance(journal.facts.setdefault("settings", {}), dict)):
+                raise ValueError("its run has no id, or its settings are not an object")
+            to_json(value).encode()  # What could not be written back is refused now.
             journal.stages = [Stage.from_json(stage) for stage in value["stages"]]
             journal._phases = {name: _Phase(**phase) for name, phase in value["phases"].items()}
             places = [(i, j) for i, stage in enumerate(journal.stages) for j in range(sum(map(len, stage.branches)))]
             if sorted((phase.stage, phase.position) for phase in journal._phases.values()) != places or not all(
-                0 <= journal.charged(name) <= journal.event(name).count for name in journal._phases
+                type(journal.charged(name)) is int and 0 <= journal.charged(name) <= journal.event(name).count
+                for name in journal._phases
             ):
                 raise ValueError("its charges do not fit its plan")
         return journal
@@ -86,6 +93,10 @@ class Journal:
         """Pay for `count` more draws. When this returns, the charge is on disk."""
         self._phases[phase] = replace(self._phases[phase], charged=self.charged(phase) + count)
         self.save()
+
+    @property
+    def charges(self) -> int:
+        return sum(phase.charged for phase in self._phases.values())
 
     def ledger(self) -> Ledger:
         """The stages, with each event's count as charged."""

@@ -65,10 +65,12 @@ class Event:
     def __post_init__(self) -> None:
         if not (
             self.mechanism in ("gaussian", "laplace")
-            and 0 <= self.noise_multiplier < math.inf
+            and is_number(self.noise_multiplier)
+            and is_number(self.sample_rate)
+            and 0 <= float(self.noise_multiplier) < math.inf
             and 0 <= self.sample_rate <= 1
             and type(self.count) is int
-            and self.count >= 0
+            and 0 <= self.count < 2**63
         ):
             raise ValueError(f"impossible event: {self}")
 

@@ -38,6 +38,7 @@ class Records(_Owned):
     y: Tensor
     classes: tuple[str, ...]
     owner: Tensor | None = None
+    is_text: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -62,9 +63,8 @@ class Records(_Owned):
         local = torch.full((len(self.classes),), -1).index_put((torch.tensor(labels),), torch.arange(len(labels)))
         kept = local[self.y] >= 0
         owner = None if self.owner is None else self.owner[kept].unique(return_inverse=True)[1]
-        return Records(
-            self.x[kept.to(self.x.device)], local[self.y[kept]], tuple(self.classes[label] for label in labels), owner
-        )
+        classes = tuple(self.classes[label] for label in labels)
+        return replace(self, x=self.x[kept.to(self.x.device)], y=local[self.y[kept]], classes=classes, owner=owner)
 
     def exceeds(self, units: Tensor, size: int) -> bool:
         """Whether `units` is one unit, with more than `size` records."""
@@ -113,4 +113,4 @@ class Texts(_Owned):
 
     def converted(self, convert: Callable[[list[str]], Tensor]) -> Records:
         """For the door. Each row of the result must depend on its own text alone, and have a public length."""
-        return Records(convert(self.texts), self.y, self.classes, self.owner)
+        return Records(convert(self.texts), self.y, self.classes, self.owner, is_text=True)

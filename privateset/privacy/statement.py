@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, total
+from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, is_number, total
 
 RECORD = "record"
 # The key in `public` of the declaration that releases have no record in common.
 DISJOINT = "disjoint"
+# The key in `public` that says that the names are spelt as in the data.
+SPELLING = "spelling"
 NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee. Treat it like the real records."
 
 
@@ -39,8 +41,10 @@ class Statement:
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Statement":
-        if not 0 <= value["delta"] < 1:
+        if not (is_number(value["delta"]) and 0 <= value["delta"] < 1):
             raise ValueError(f"{value['delta']!r} is not a δ")
+        if not isinstance(value["unit"], str):
+            raise ValueError(f"{value['unit']!r} is not a unit")
         stages = tuple(Stage.from_json(stage) for stage in value["stages"])
         return cls(epsilon_from_json(value["epsilon"]), value["delta"], value["unit"], stages, dict(value["public"]))
 
@@ -48,21 +52,30 @@ class Statement:
         """Recompute ε from the events, and list every way in which they fail to support the claim."""
         from privateset.privacy import accounting  # Slow to import, and loading a release does not need it.
 
-        faults = [
-            f"The events of stage {number} cost ε = {accounting.stage_epsilon(stage):.6g}, "
-            f"more than its budget of {stage.epsilon:.6g}."
-            for number, stage in enumerate(self.stages, 1)
-            if not accounting.within_budget(stage)
-        ]
-        if self.private and not any(e.count for stage in self.stages for branch in stage.branches for e in branch):
-            faults.append("The ledger lists no event, so nothing supports the claim.")
+        faults = []
+        for number, stage in enumerate(self.stages, 1):
+            if not (stage.branches and all(stage.branches)):
+                faults.append(f"Stage {number} has a budget and no event, so nothing supports it.")
+            if len(stage.branches) > 1 and self.unit != RECORD:
+                faults.append(f"Stage {number} has branches for disjoint units, but a person may be in all of them.")
+            try:
+                if not accounting.within_budget(stage):
+                    cost = f"ε = {accounting.stage_epsilon(stage):.6g}"
+                    faults.append(
+                        f"The events of stage {number} cost {cost}, more than its budget of {stage.epsilon:.6g}."
+                    )
+            except (ArithmeticError, ValueError, RuntimeError, MemoryError):
+                faults.append(f"The events of stage {number} are beyond what can be accounted for.")
         for name, spent, claimed in zip("εδ", total(self.stages), (self.epsilon, self.delta), strict=True):
             if spent > claimed * (1 + 1e-9):
                 faults.append(f"The stages add up to {name} = {spent:.6g}, more than the {claimed:.6g} claimed.")
         return faults
 
     def in_words(self) -> list[str]:
-        """The guarantee, as paragraphs. They hold no text of the user's."""
+        """The guarantee, as paragraphs. They hold no text of the user's.
+
+        A release's README must say exactly this, so new words may only come with a new key in `public`.
+        """
         if not self.private:
             return [NOT_PRIVATE]
         who = "one record" if self.unit == RECORD else "one person with all their records"
@@ -82,9 +95,10 @@ class Statement:
             )
         if self.unit == RECORD:
             paragraphs.append("A person with several records is protected less than that.")
+        spelt = " and their spelling" * (SPELLING in self.public)
         given = "the pretrained models" if "models" in self.public else "the image shape"
         paragraphs.append(
-            f"The class names, {given}, the input's layout and the settings are assumed public: the claim "
+            f"The class names{spelt}, {given}, the input's layout and the settings are assumed public: the claim "
             "compares datasets that agree on them and pass the input checks. It does not cover settings chosen by "
             "looking at results on the private data, nor hide what is true of the population as a whole. Further "
             "releases from the same data add their ε and δ to these."

@@ -14,13 +14,15 @@ from privateset.datasets.reading import Data, read_any
 from privateset.devices import seeded
 from privateset.errors import InputError, check_whole
 from privateset.files import StrPath
+from privateset.memory import needing_memory
 from privateset.methods.epochs import Epochs, Timetable, level_name
-from privateset.methods.rehearsal import in_words, probe_network
+from privateset.methods.rehearsal import probe_network
+from privateset.methods.state import recalled
 from privateset.models.architecture import Arch
 from privateset.models.encoder import READ_TOKENS, Encoder
 from privateset.privacy.door import stand_in
 from privateset.privacy.records import Records, Texts
-from privateset.progress import bar, spent
+from privateset.progress import announce, bar, spent
 from privateset.publishing import learners
 from privateset.publishing.learners import BOUND, LORA, PROBE, SCATTERING, Learner
 from privateset.publishing.model import Model, load_model, one_architecture
@@ -49,7 +51,7 @@ class Design:
                 raise InputError(f"The data is text, so --arch must be {PROBE} or {LORA}, not {self.arch!r}.")
             read = check_whole("--max-tokens", READ_TOKENS if self.max_tokens is None else self.max_tokens, most=8192)
             kind = learners.AdaptedEncoder if name == LORA else learners.EncoderHead
-            return kind(Encoder(self.model, job.device), read, classes)
+            return kind(Encoder(self.model, job.device, pooling=job.pooling()), read, classes)
         refuse_text_flags(model=self.model, max_tokens=self.max_tokens)
         if self.arch is None or name == SCATTERING:
             return learners.ScatteringHead(held.shape, classes, job.device)
@@ -66,18 +68,16 @@ def raw(records: Records | Texts) -> Any:
 
 def _rehearse(job: Job, learner: Learner, classes: tuple[str, ...], epochs: int | None) -> None:
     """Ask for gradients on invented records, so that a fault shows, and the time is known, before any spending."""
-    times, count = [], min(64, learner.query().tile)
+    times, count = [], 64 if learner.name == LORA else learner.query().tile
     door = stand_in(learner.example(), classes, count, job.device, {"steps": 2})
-    for _ in range(2):
-        began = time.perf_counter()
-        door.release(learner.query(), "steps")[0].sum().item()  # Waits for a GPU to finish.
-        times.append(time.perf_counter() - began)
-    if isinstance(learner, learners.Network | learners.AdaptedEncoder):  # A head alone takes seconds.
-        epochs, records = epochs or learner.defaults.epochs, job.records or 10_000
-        _log.warning(
-            f"Estimated time: {in_words(min(times) / count * records * epochs)} for {epochs} epochs over "
-            f"{'' if job.records else 'each '}{records:,} records on {job.device}. Nothing is spent yet."
-        )
+    with learner.arch.blamed() if isinstance(learner, learners.Network) else nullcontext():
+        for _ in range(2):
+            began = time.perf_counter()
+            door.release(learner.query(), "steps")[0].sum().item()  # Waits for a GPU to finish.
+            times.append(time.perf_counter() - began)
+    epochs, records = epochs or learner.defaults.epochs, job.records or 10_000
+    work = f"{epochs:,} epochs over {'' if job.records else 'each '}{records:,} records on {job.device}"
+    announce(min(times) / count * records * epochs, work)
 
 
 def _plan(run: Run, regimen: Regimen, learner: Learner) -> Timetable:
@@ -86,7 +86,7 @@ def _plan(run: Run, regimen: Regimen, learner: Learner) -> Timetable:
     left = data.left_of(budget.epsilon)
     if "timetable" not in data.journal.facts:
         data.journal.note(timetable=asdict(regimen.timetable(learner.defaults, units, left, budget.delta)))
-    timetable = Timetable(**data.journal.facts["timetable"])
+    timetable = recalled(Timetable, data.journal.facts["timetable"])
     if not data.planned(level_name(0)):
         data.plan(left, budget.delta, timetable.events(left, budget.delta), timetable.adaptive)
     last = timetable.noise.at(timetable.epochs - 1)
@@ -143,17 +143,17 @@ def train(job: Job, data: Data, design: Design, regimen: Regimen, validation: Da
     else:
         _log.info("Computing the records' features." if learner.name != LORA else "Reading the texts.")
     with learner.arch.blamed() if isinstance(learner, learners.Network) else nullcontext():
-        _rehearse(job, learner, held.classes, regimen.epochs)
         values = sum(weight.numel() for weight in learner.weights().values())
-    records = Records(learner.convert(raw(held)), held.y, held.classes, held.owner)
-    rows: Tensor | None = None if public is None else learner.convert(raw(public))
+    with needing_memory("Holding the records' features", "Use a smaller --size, or a machine with more memory."):
+        records = Records(learner.convert(raw(held)), held.y, held.classes, held.owner, isinstance(held, Texts))
+        rows: Tensor | None = None if public is None else learner.convert(raw(public))
 
     def accuracy() -> float:
         assert public is not None and rows is not None
         # All go by the leader's figure, as round-off must not give two processes two schedules.
         return job.team.gather(float((learner.logits(rows).argmax(1) == public.y).float().mean()))[0]
 
-    with job.begin(records, flags, values) as run:
+    with job.begin(records, flags, values, lambda: _rehearse(job, learner, held.classes, regimen.epochs)) as run:
         if folder := run.finished():
             return load_model(folder)
         timetable = _plan(run, regimen, learner)
@@ -188,7 +188,7 @@ def publish(
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
-        StoppedError: A write failed after spending began. `resume=True` goes on from there.
+        StoppedError: The run failed after spending began. `resume=True` goes on from there.
     """
     regimen = Regimen(schedule, batching, epochs, batch_size, sigma, learning_rate)
     return train(Job("publish", eps, **options), data, Design(arch, model, max_tokens), regimen, public_validation)

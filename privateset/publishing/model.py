@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -14,10 +13,12 @@ from privateset.errors import InputError, reason
 from privateset.files import StrPath
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.encoder import Encoder, made_with
+from privateset.models.pooling import pooling_of
 from privateset.privacy.statement import Statement
 from privateset.publishing.card import card
 from privateset.publishing.learners import SCATTERING, EncoderHead, Learner, Network, ScatteringHead
-from privateset.release import GET_ANOTHER, WEIGHTS, Manifest, Released
+from privateset.release import GET_ANOTHER, README, WEIGHTS, Released
+from privateset.verification import checked
 
 
 def one_architecture(arch: Arch) -> Architecture:
@@ -54,7 +55,7 @@ class Model(Released):
         if arch is not None and not yours and arch != name:
             raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
         if self._is_text:
-            encoder = Encoder(made_with(settings, model), device)
+            encoder = Encoder(made_with(settings, model), device, pooling=pooling_of(settings))
             if encoder.fingerprint != settings["fingerprint"]:
                 raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
             return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)
@@ -111,26 +112,20 @@ class Model(Released):
 
     def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
         (folder / WEIGHTS).write_bytes(save(self.weights, dict(warning) or None))
-        (folder / "README.md").write_text(card(self.recipe, self.guarantee), encoding="utf-8")
+        (folder / README).write_text(card(self.recipe, self.guarantee), encoding="utf-8")
 
 
 def load_model(
     path: StrPath, *, arch: Arch | None = None, model: StrPath | None = None, device: str | torch.device | None = None
 ) -> Model:
-    """Read the release of `publish`, checking the hashes of the files that are read.
+    """Read the release of `publish`, once it has passed the checks of `privateset verify`.
 
     `arch` is needed for your own network, and `model` for an encoder that was given as a folder.
     """
-    manifest = Manifest.read(path)
-    if WEIGHTS not in manifest.files:
+    manifest, recipe = checked(path)
+    if recipe["method"] != "publish":
         raise InputError(f"{path} holds samples and no model. Read it with privateset.load.")
-    try:
-        recipe = manifest.checked_recipe(WEIGHTS)
-        found = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
-    except InputError:
-        raise
-    except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-        raise InputError(f"The release {path} is damaged: {reason(error)}. {GET_ANOTHER}") from None
+    found = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
     if (arch, model, device) != (None, None, None):
         found._ready(arch, model, choose_device(device or "auto"))
     return found

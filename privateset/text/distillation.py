@@ -15,7 +15,7 @@ from privateset.labelling import Labelling, as_words
 from privateset.methods.matching import Matching
 from privateset.methods.objective import Objective
 from privateset.methods.recipes import STEPS, Recipe, Request, text_recipe
-from privateset.methods.rehearsal import in_words, seconds_a_step
+from privateset.methods.rehearsal import MOST_RECORDS, seconds_a_step
 from privateset.methods.text.decoding import fitting_words, nearest_words
 from privateset.methods.text.objectives import CnnMatching, ProbeMatching
 from privateset.models.encoder import READ_TOKENS, Encoder
@@ -23,7 +23,7 @@ from privateset.models.textcnn import CNN_TOKENS
 from privateset.privacy.door import stand_in
 from privateset.privacy.records import Texts
 from privateset.privacy.size import Size
-from privateset.progress import bar
+from privateset.progress import announce, bar
 from privateset.spending import Job
 from privateset.text.releasing import contents
 
@@ -44,6 +44,7 @@ class TextDistiller:
         tokens: int | None,
         max_tokens: int | None,
         device: torch.device,
+        pooling: str | None = None,
     ) -> None:
         if not labelling.columns:
             raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
@@ -57,13 +58,14 @@ class TextDistiller:
         self.tokens = check_whole("--tokens", TOKENS if tokens is None else tokens, most=128)
         usual = READ_TOKENS if self.fast else CNN_TOKENS
         self.read = check_whole("--max-tokens", usual if max_tokens is None else max_tokens, most=8192)
-        self.encoder = Encoder(model, device)
+        self.encoder = Encoder(model, device, pooling=pooling)
         self.encoder.check_room(max(self.read, self.tokens) + self.encoder.specials, "Lower --max-tokens or --tokens.")
         _ = self.encoder.words  # A model that cannot be decoded into is refused before anything is spent.
 
     def flags(self) -> dict[str, Any]:
         """What a resumed run must leave as it was."""
         own = {"model": f"{self.encoder.name} {self.encoder.fingerprint}", "tokens": self.tokens}
+        own["pooling"] = self.encoder.pooling
         return {k: v for k, v in asdict(self.request).items() if k != "people"} | own | {"max_tokens": self.read}
 
     def convert(self, texts: list[str]) -> Tensor:
@@ -78,23 +80,25 @@ class TextDistiller:
     def seconds(self, recipe: Recipe) -> float:
         """How long the recipe's steps would take, from two on invented records."""
         record = torch.ones(self.encoder.width) if self.fast else self.encoder.words[0][: self.read].int()
-        count, device = math.ceil(recipe.expected_batch_size), self.encoder.device
-        door = stand_in(record, tuple(self._names), count, device, {STEPS: 2})
-        return recipe.steps * seconds_a_step(Matching(door, recipe, self.objective(recipe), seed=0))
+        batch = math.ceil(recipe.expected_batch_size)
+        count = min(batch, 16 * MOST_RECORDS if self.fast else MOST_RECORDS)
+        door = stand_in(record, tuple(self._names), count, self.encoder.device, {STEPS: 2})
+        return recipe.steps * batch / count * seconds_a_step(Matching(door, recipe, self.objective(recipe), seed=0))
 
 
 def distill_text(job: Job, texts: Texts, distiller: TextDistiller) -> Coreset:
     request, encoder, classes = distiller.request, distiller.encoder, len(texts.classes)
-    if not distiller.fast:
-        draft = distiller.recipe(Size(request.records or 10**6))
-        _log.warning(
-            f"Estimated time: {in_words(distiller.seconds(draft))} or less, for {draft.steps:,} steps on {job.device}. "
-            "Nothing is spent yet; --steps shortens the run."
-        )
+
+    def rehearsal() -> None:
+        draft = distiller.recipe(Size(request.records or 10**6, (1.0,) * classes))
+        # Decoding takes about as long as the fast preset's usual steps.
+        seconds = distiller.seconds(draft) * (1 + distiller.fast * 80 / draft.steps)
+        announce(seconds, f"{draft.steps:,} steps on {job.device}; --steps shortens the run")
+
     _log.info(f"Reading the texts with {encoder.name}.")
     held = texts.converted(distiller.convert)
     values = request.spc * classes * (distiller.tokens + encoder.specials) * encoder.table.shape[1]
-    with job.begin(held, distiller.flags(), values) as run:
+    with job.begin(held, distiller.flags(), values, rehearsal) as run:
         if coreset := run.written():
             return coreset
         recipe = run.plan_matching(distiller.fast, lambda size, _: distiller.recipe(size))
@@ -107,8 +111,10 @@ def distill_text(job: Job, texts: Texts, distiller: TextDistiller) -> Coreset:
         else:
             decoded = nearest_words(encoder, samples)
         model = {"model": encoder.name}
-        settings = recipe.in_use() | model | {"model_is_folder": encoder.local, "fingerprint": encoder.fingerprint}
-        advice = "logistic regression on the encoder's mean token" if distiller.fast else "a text CNN, from scratch"
+        settings = recipe.in_use() | encoder.settings()
+        advice = (
+            "logistic regression on the encoder's pooled features" if distiller.fast else "a text CNN, from scratch"
+        )
         about = contents(job, texts.labelling, model, distiller.read, f"{advice}: README.md has the code")
         labels = torch.arange(classes).repeat_interleave(recipe.spc)
         return run.release(encoder.framed(samples), labels, "distill", settings, about=about, texts=decoded)

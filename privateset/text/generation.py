@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,16 +17,16 @@ from privateset.devices import seeded
 from privateset.errors import InputError, StoppedError, check_choice, check_number, check_whole
 from privateset.methods.merf import apportion
 from privateset.methods.recipes import STEPS
-from privateset.methods.rehearsal import in_words
-from privateset.methods.text.evolution import VOTES, Author, Breeding, Evolution, SilentModelError
+from privateset.methods.text.evolution import VOTES, Author, Breeding, Evolution, SilentModelError, vote_query
 from privateset.methods.text.finetune import MOST_EPOCHS, VISITS, Finetuning, Student, Tuning, sample
 from privateset.methods.text.prompts import class_prompts
 from privateset.models.encoder import READ_TOKENS, Encoder
 from privateset.models.endpoint import TIMEOUT, Endpoint, EndpointError
 from privateset.models.language import LanguageModel
-from privateset.privacy.records import Texts
+from privateset.privacy.door import stand_in
+from privateset.privacy.records import Records, Texts
 from privateset.privacy.size import Size
-from privateset.progress import bar, spent
+from privateset.progress import announce, bar, spent
 from privateset.spending import Job, Run
 from privateset.text.releasing import contents
 
@@ -74,20 +74,34 @@ def _release(
     run: Run, texts: Texts, written: Sequence[str], labels: Tensor, flags: Mapping[str, Any], read: int
 ) -> Coreset:
     models = {name: flags[name] for name in ("model", "encoder") if name in flags}
-    settings = {name: value for name, value in flags.items() if name != "method"}
+    unused = ["method", *["variations"] * (flags.get("selection") == "resample")]
+    settings = {name: value for name, value in flags.items() if name not in unused}
     about = contents(run.job, texts.labelling, models, read, _ADVICE)
     return run.release(torch.zeros(len(labels), 0, 0), labels, flags["method"], settings, about=about, texts=written)
 
 
-def _finetune_seconds(student: Student, visits: float, samples: int) -> float:
-    """From an invented document of the greatest length, and a few texts."""
-    tokens, times = torch.arange(student.tuning.max_tokens, device=student.model.device) + 100, []
+def _rehearse_finetuning(job: Job, student: Student, classes: tuple[str, ...], samples: int) -> None:
+    """Train on an invented document of the greatest length, and begin a full batch of texts."""
+    tuning, times = student.tuning, []
+    door = stand_in(
+        torch.arange(100, 100 + tuning.max_tokens).int() % len(student.model.tokenizer),
+        classes,
+        1,
+        job.device,
+        {STEPS: 2},
+    )
     for _ in range(2):
         began = time.perf_counter()
-        torch.autograd.grad(student.loss(tokens, 0, len(student.prompts) - 1), list(student.weights.parameters()))
+        door.release(student.query(1), STEPS)[0].sum().item()  # Waits for a GPU to finish.
         times.append(time.perf_counter() - began)
+    with seeded(job.device, "rehearsal"):
+        student.model.write([replace(student.prompts[0], tokens=2)] * min(samples, student.model.batch), 1.0)
+    # The number of records is private, and the default's work has a bound that does not need it.
+    visits = tuning.visits(job.records or (VISITS if tuning.epochs is None else 1000))
+    assumed = f"with {VISITS // MOST_EPOCHS} records or more" if tuning.epochs is None else "with each 1,000 records"
     # A written token takes about half of a trained one, in a large batch.
-    return min(times) * (visits + samples / (2 + 2 * bool(student.tuning.prompt_variance)))
+    seconds = min(times) * (visits + samples / (2 + 2 * bool(tuning.prompt_variance)))
+    announce(seconds, f"{samples:,} texts on {job.device}" + f", {assumed}" * (not job.records))
 
 
 def finetune(job: Job, data: Data, samples: int | None, given: Mapping[str, Any]) -> Coreset:
@@ -97,18 +111,12 @@ def finetune(job: Job, data: Data, samples: int | None, given: Mapping[str, Any]
     model = LanguageModel(given.get("model"), job.device)
     with seeded(job.device, job.seed, "adapters"), torch.enable_grad():
         student = Student(model, texts.labelling, prompts, tuning)
-        # The number of records is private, and the default's work has a bound that does not need it.
-        known = job.records or (VISITS if tuning.epochs is None else 1000)
-        estimate = in_words(_finetune_seconds(student, tuning.visits(known), samples))
-    assumed = f"with {VISITS // MOST_EPOCHS} records or more" if tuning.epochs is None else "for each 1,000 records"
-    scope = "" if job.records else f" {assumed}"
-    _log.warning(f"Estimated time: {estimate}{scope}, for {samples:,} texts on {job.device}. Nothing is spent yet.")
     held = texts.converted(lambda rows: model.tokens(rows, tuning.max_tokens))
     flags = {"method": "finetune", "samples": samples, "model": model.name, "template": given.get("template")}
     flags |= asdict(tuning)
     values = sum(weight.numel() for weight in student.weights.parameters()) + samples * tuning.max_tokens * 2
 
-    with job.begin(held, flags, values) as run:
+    with job.begin(held, flags, values, lambda: _rehearse_finetuning(job, student, held.classes, samples)) as run:
         if coreset := run.written():
             return coreset
         size = run.measure(by_class=len(held.classes) > 1)
@@ -135,18 +143,31 @@ def _author(job: Job, prompts: Sequence[str], breeding: Breeding, given: Mapping
     return Author(local, prompts, breeding), local.name
 
 
-def _try_out(job: Job, author: Author, calls: int, remote: bool) -> None:
-    """Write a few texts before anything is spent, to find a model that fails and to time one that works."""
+def _rehearse_evolution(job: Job, author: Author, held: Records, samples: int, remote: bool) -> None:
+    """Write a text of each class, to find a prompt or a model that fails and to time one that works. Then vote."""
+    calls, classes = author.breeding.calls(samples), len(held.classes)
+    count = classes if remote else max(classes, min(16, calls))
     if remote:
         _log.warning(
-            f"This run makes {calls:,} calls to the server, after one to try it, and more if replies are empty."
+            f"This run makes {calls:,} calls to the server, after {count} to try it, and more if replies are empty."
         )
-    count, began = 1 if remote else min(16, calls), time.perf_counter()
-    with seeded(job.device, job.seed, "trial"):
-        author.write([(0, "")] * count)
+    began = time.perf_counter()
+    try:
+        with seeded(job.device, job.seed, "trial"):
+            order = torch.arange(count).remainder(classes)
+            # A server that fails is sent one call, and not a batch of them.
+            for labels in (order[: int(remote)], *order[int(remote) :].split(author.writer.batch)):
+                author.write([(label, "") for label in labels.tolist()])
+    except EndpointError as error:
+        raise InputError(str(error)) from None
+    except SilentModelError as error:
+        raise InputError(f"In a trial, {error}. Change --template or --model, or raise --max-tokens.") from None
     # Calls run side by side, and a full batch takes under half as long a text as this one.
-    estimate = in_words((time.perf_counter() - began) / count * calls / 2)
-    _log.warning(f"Estimated time: {estimate} for the model to write {calls:,} texts. Nothing is spent yet.")
+    seconds = (time.perf_counter() - began) / count * calls / 2
+    candidates = torch.ones(samples * (1 + author.breeding.variations), held.x.shape[1], device=job.device)
+    query = vote_query(candidates, torch.arange(len(candidates), device=job.device) % classes)
+    stand_in(candidates[0], held.classes, 2, job.device, {VOTES: 1}).release(query, VOTES)
+    announce(seconds, f"the model to write {calls:,} texts")
 
 
 def evolve(job: Job, data: Data, samples: int | None, given: Mapping[str, Any]) -> Coreset:
@@ -159,17 +180,18 @@ def evolve(job: Job, data: Data, samples: int | None, given: Mapping[str, Any]) 
     encoder.check_room(READ_TOKENS + encoder.specials, "Choose another --encoder.")
     try:
         author, name = _author(job, prompts, breeding, given)
-        _try_out(job, author, calls, "endpoint" in given)
     except EndpointError as error:
         raise InputError(str(error)) from None
-    except SilentModelError as error:
-        raise InputError(f"In a trial, {error}. Change --template or --model, or raise --max-tokens.") from None
     _log.info(f"Reading the texts with {encoder.name}.")
     held = texts.converted(encoder.features if breeding.rounds else lambda rows: torch.zeros(len(rows), 1))
     flags = {"method": "evolve", "samples": samples, "model": name, "encoder": encoder.name}
     flags |= {"endpoint": "endpoint" in given, "template": given.get("template"), **asdict(breeding)}
 
-    with job.begin(held, flags, samples * (2 + breeding.variations) * breeding.max_tokens) as run:
+    values, remote = samples * (2 + breeding.variations) * breeding.max_tokens, "endpoint" in given
+    # A resumed run must ask for the same model, by its whole name.
+    kept = flags | {"model": os.fspath(given["model"])} if remote and "model" in given else flags
+
+    with job.begin(held, kept, values, lambda: _rehearse_evolution(job, author, held, samples, remote)) as run:
         if coreset := run.written():
             return coreset
         size = run.measure(by_class=len(held.classes) > 1)

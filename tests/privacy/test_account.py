@@ -90,3 +90,11 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
         Account(ledger, None, Budget(2.5, 1e-5), "record").reserve("new")
     assert Account(ledger, None, Budget(2, 1e-5), "record").reserve("new") == (10, 2e-5)
     assert json.loads(ledger.read_text())["releases"][:-1] == before
+
+
+@pytest.mark.parametrize("releases", ["{}", '""', "[" * 100_000], ids=["an object", "text", "deep"])
+def test_a_ledger_whose_releases_are_no_list_is_not_taken_for_empty(cli, data, tmp_path, releases):
+    content = f'{{"format": 1, "unit": "record", "total_epsilon": null, "releases": {releases}}}'
+    (ledger := tmp_path / "ledger.json").write_text(content)
+    cli("count", data, "--eps", 1, "--ledger", ledger).refused("damaged")
+    assert ledger.read_text() == content

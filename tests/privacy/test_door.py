@@ -174,3 +174,18 @@ def test_out_of_memory_means_smaller_tiles_of_the_same_batch():
     records = random_records(60, torch.arange(60) // 5)
     cramped, roomy = (door(records, multiplier=1.0, rate=0.5, source=SeededSource()) for _ in range(2))
     torch.testing.assert_close(cramped.release(Query(PIXELS.parts, vectors), "query"), roomy.release(PIXELS, "query"))
+
+
+def test_records_are_computed_on_in_full_precision_whatever_the_caller_chose():
+    def tf32():
+        cudnn = torch.backends.cudnn
+        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+    def vectors(batch):
+        seen.append((tf32(), (batch.x[:, 0] @ batch.x[:, 0]).dtype))
+        return [Vectors(None, batch.x.flatten(1))]
+
+    seen = []
+    with torch.autocast("cpu"):
+        door(random_records(2)).release(Query((Part((1, 64), 1.0),), vectors), "query")
+    assert (seen, tf32()) == ([(False, torch.float32)], True)

@@ -117,11 +117,12 @@ def test_one_seed_gives_two_noises(data, preset):
 
 @pytest.mark.parametrize("unit", [None, "patient"])
 def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, monkeypatch, unit):
-    source, journal = SeededSource(), door_module.Journal()
+    source, journals = SeededSource(), []
     monkeypatch.setattr(door_module, "Source", lambda: source)
-    monkeypatch.setattr(door_module, "Journal", lambda: journal)
+    monkeypatch.setattr(door_module, "Journal", lambda new=door_module.Journal: journals.append(new()) or journals[-1])
     options = {"tasks": 2, "spc": 1, "steps": 3, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
     privateset.continual(four, four, 1, **options)
+    journal = journals[-1]  # The others are the rehearsal's.
     size, replay, descent, merf = (sum(e.count for b in stage.branches for e in b) for stage in journal.ledger())
     assert (size, replay, merf) == (2, 2 * (6 + 3), 2 * 8)
     assert [source.draws.count(kind) for kind in ("laplace", "gaussian")] == [size, 2 * (2 * 6 + 3) + descent + merf]

@@ -11,6 +11,8 @@ from tests.support import contents, table
 from tests.text.support import HEADER, TOPICS, any_ticket, reply, serving, tickets
 
 KEY = "sk-PLANTEDKEY"
+# Each class's prompt is tried before anything is spent.
+TRIAL = len(TOPICS)
 ASK = [Prompt("Write.", 10)]
 
 
@@ -44,7 +46,7 @@ def test_no_record_reaches_the_server_and_the_calls_are_as_announced(evolve, tmp
     assert run.status == 0, run.err
     assert "zebra" not in server.heard.lower()
     assert "makes 84 calls" in run.err
-    assert len(server.requests) == 1 + 12 * (1 + 3 * 2)
+    assert len(server.requests) == TRIAL + 12 * (1 + 3 * 2)
     assert f"Bearer {KEY}" in server.heard
     assert server.requests[0]["messages"][0]["content"].startswith("About k1 {} ")
     assert ("____" if variation == "blanks" else "Rephrase") in server.heard
@@ -57,19 +59,19 @@ def test_no_record_reaches_the_server_and_the_calls_are_as_announced(evolve, tmp
 def test_the_older_method_resamples_and_no_rounds_cast_no_vote(evolve, cli, tmp_path):
     with serving() as server:
         assert evolve(server, "--selection", "resample").status == 0
-        assert len(server.requests) == 1 + 12 * 3
+        assert len(server.requests) == TRIAL + 12 * 3
         assert evolve(server, "--rounds", 0, "--overwrite").status == 0
     assert cli("verify", tmp_path / "out", "--json").json["epsilon"] == pytest.approx(0.03 * 8)
 
 
 def test_a_server_that_fails_stops_the_run_and_resume_asks_only_for_the_rest(evolve, tmp_path, monkeypatch):
     monkeypatch.setattr(endpoint, "AT_ONCE", 1)  # So that no call is still under way when the run stops.
-    with serving(lambda request, n: any_ticket(request, n) if n <= 1 + 12 + 24 + 16 else (500, {})) as server:
+    with serving(lambda request, n: any_ticket(request, n) if n <= TRIAL + 12 + 24 + 16 else (500, {})) as server:
         stopped = evolve(server)
         assert (stopped.status, "--resume" in stopped.err, "Traceback" in stopped.err) == (3, True, False)
     with serving() as moved:
         assert evolve(moved, "--resume").status == 0
-    assert len(moved.requests) == 1 + 8 + 24
+    assert len(moved.requests) == TRIAL + 8 + 24
     assert privateset.load(tmp_path / "out")._statement.stages[-1].branches[0][0].count == 3
 
 
@@ -152,3 +154,42 @@ def test_a_server_may_insist_on_the_newer_name_of_the_limit():
 def test_a_bad_url_is_refused(url):
     with pytest.raises(privateset.InputError, match="--endpoint must be a URL"):
         Endpoint(url, "m", 1)
+
+
+FILTERED = 400, {"error": {"code": "content_filter", "message": "The prompt was filtered."}}
+
+
+def test_a_filtered_variation_keeps_its_parent_and_a_filtered_class_is_found_before_spending(evolve, tmp_path):
+    def refusing(word):
+        return serving(
+            lambda request, n: FILTERED if word in request["messages"][0]["content"] else any_ticket(request, n)
+        )
+
+    with refusing("k3") as server:
+        evolve(server).refused("k3", "--template")
+    assert list(tmp_path.iterdir()) == []
+    with refusing("Rephrase") as server:
+        assert evolve(server, "--variation", "paraphrase", "--rounds", 1).status == 0
+    assert len(privateset.load(tmp_path / "out")) == 12
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (f"<think>{'Let me see. ' * 99}</think>\n\nThe fee was high.", "The fee was high."),
+        ("Let me see.</think>The fee was high.", "The fee was high."),
+        ("<think>Let me", ""),
+    ],
+    ids=range(3),
+)
+def test_reasoning_is_left_out(content, text):
+    with serving(lambda *_: reply(content)) as server:
+        assert Endpoint(server.url, "m", 30).write(ASK, 1) == [text]
+
+
+def test_a_release_has_neither_the_models_folders_nor_unused_settings(evolve, tmp_path):
+    with serving() as server:
+        assert evolve(server, "--model", "/zebraquartz/w.gguf", "--selection", "resample", "--rounds", 1).status == 0
+    assert {request["model"] for request in server.requests} == {"/zebraquartz/w.gguf"}
+    assert not any(b"zebraquartz" in content for content in contents(tmp_path / "out").values())
+    assert "variations" not in privateset.load(tmp_path / "out").recipe["settings"]
