@@ -112,6 +112,8 @@ def joined(device: str) -> Iterator[Team]:
     try:
         yield team
         team.gather(None)  # None reports success before the leader has written the release.
+        with suppress(RuntimeError):
+            dist.barrier()  # Torch 2.6 deadlocks if a thread still holds that call's tensors as the group ends.
         dist.destroy_process_group()
     except InputError as error:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
