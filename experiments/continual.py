@@ -1,6 +1,6 @@
 """Five tasks of two classes at ε = 10, with both baselines: `python experiments/continual.py`."""
 
-from privateset.choices import LEARNERS
+from privateset.system.options import LEARNERS
 
 from harness.command import main
 from harness.plots import panels

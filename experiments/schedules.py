@@ -3,8 +3,8 @@
 import statistics
 from pathlib import Path
 
-from privateset.choices import SCHEDULES
 from privateset.privacy.schedules import PUBLISHED
+from privateset.system.options import SCHEDULES
 
 from harness.command import main
 from harness.tables import Cell, Release, Results, Table, published

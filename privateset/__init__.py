@@ -6,20 +6,20 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from privateset.errors import InputError, StoppedError
-from privateset.version import VERSION as __version__
+from privateset.system.errors import InputError, StoppedError
+from privateset.system.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from privateset.combination import combine
-    from privateset.coreset import Coreset, load
-    from privateset.counting import count, histogram
-    from privateset.distillation import distill
-    from privateset.evaluation import evaluate
-    from privateset.generation import generate
-    from privateset.incremental.course import Course, continual
-    from privateset.publishing.job import publish
-    from privateset.publishing.model import Model, load_model
-    from privateset.scoring import Score
+    from privateset.evaluation.evaluate import evaluate
+    from privateset.evaluation.scoring import Score
+    from privateset.jobs.continual.course import Course, continual
+    from privateset.jobs.count import count, histogram
+    from privateset.jobs.distill import distill
+    from privateset.jobs.generate import generate
+    from privateset.jobs.publish import publish
+    from privateset.releases.combination import combine
+    from privateset.releases.coreset import Coreset, load
+    from privateset.releases.model import Model, load_model
 
 __all__ = [
     "Coreset",
@@ -43,20 +43,20 @@ __all__ = [
 
 # Imported on first use, so that `--help` and `budget` do not wait for torch.
 _HOMES = {
-    "Coreset": "coreset",
-    "load": "coreset",
-    "distill": "distillation",
-    "generate": "generation",
-    "Course": "incremental.course",
-    "continual": "incremental.course",
-    "combine": "combination",
-    "publish": "publishing.job",
-    "Model": "publishing.model",
-    "load_model": "publishing.model",
-    "count": "counting",
-    "histogram": "counting",
-    "Score": "scoring",
-    "evaluate": "evaluation",
+    "Coreset": "releases.coreset",
+    "load": "releases.coreset",
+    "distill": "jobs.distill",
+    "generate": "jobs.generate",
+    "Course": "jobs.continual.course",
+    "continual": "jobs.continual.course",
+    "combine": "releases.combination",
+    "publish": "jobs.publish",
+    "Model": "releases.model",
+    "load_model": "releases.model",
+    "count": "jobs.count",
+    "histogram": "jobs.count",
+    "Score": "evaluation.scoring",
+    "evaluate": "evaluation.evaluate",
 }
 
 

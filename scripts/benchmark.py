@@ -25,19 +25,19 @@ from baselines import Step
 import privateset
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
-from privateset.devices import choose_device
-from privateset.evaluation import Trial
-from privateset.methods.epochs import Epochs, Timetable
-from privateset.methods.matching import Matching, for_images
-from privateset.methods.recipes import STEPS, Recipe, Request, choose_recipe
+from privateset.evaluation.evaluate import Trial
+from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
+from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.recipes import STEPS, MatchingOptions, Recipe, choose_recipe
 from privateset.models.architecture import CONVNET, Architecture
+from privateset.models.predictors import Network
+from privateset.models.training import FIXED, Normaliser, protocol_for
 from privateset.privacy.door import PrivateData
 from privateset.privacy.gradients import gradient_query
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size
-from privateset.publishing.learners import Network
-from privateset.training import FIXED, Normaliser, protocol_for
+from privateset.system.devices import choose_device
 
 Results = Iterator[dict[str, Any]]
 SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
@@ -76,7 +76,7 @@ def _matching(recipe: Recipe, device: torch.device) -> Step:
 
 def fast_step(device: torch.device) -> Results:
     """`same` does the baseline's work. `default` adds the MLP and the blurred features. The baseline is on the CPU."""
-    recipe = choose_recipe(Request(batch_size=512), SIZE, SHAPE, 10, 10, 1e-5)
+    recipe = choose_recipe(MatchingOptions(batch_size=512), SIZE, SHAPE, 10, 10, 1e-5)
     samples, square = torch.randn(100, *SHAPE, requires_grad=True), torch.randn(1536, 1536, device=device)
     found = seconds(
         {
@@ -102,7 +102,7 @@ def fast_step(device: torch.device) -> Results:
 
 
 def paper_step(device: torch.device) -> Results:
-    recipe = replace(choose_recipe(Request("paper"), SIZE, SHAPE, 10, 10, 1e-5), batches=10**6)
+    recipe = replace(choose_recipe(MatchingOptions("paper"), SIZE, SHAPE, 10, 10, 1e-5), batches=10**6)
     records, network = read("mnist", ReadOptions()), CONVNET.build(SHAPE, 10).to(device)
     plain = baselines.PaperStep(network, copy.deepcopy(network), torch.randn(100, *SHAPE).to(device))
     batch = replace(records, x=records.x[:256], y=records.y[:256])
@@ -140,7 +140,7 @@ def epoch(device: torch.device) -> Results:
     for name, count in (("mlp", 20_000), ("lenet", 3000), ("convnet-32", 1000)):
         some, arch = replace(records, x=records.x[:count], y=records.y[:count]), Architecture(name)
         timetable, learner = (
-            Timetable("uniform", "poisson", count // 500, 99, 1.0, 1e-3),
+            EpochPlan("uniform", "poisson", count // 500, 99, 1.0, 1e-3),
             Network(arch, SHAPE, 10, device),
         )
         data = _door(some, device, timetable.events(math.inf, 1e-5))
@@ -188,7 +188,7 @@ def start_up(device: torch.device) -> Results:
 # Runs the command line, then reports its peak memory and the bytes of each sum that the door handed to the link.
 _MEASURED = """
 import json, resource, sys
-from privateset import processes
+from privateset.system import processes
 from privateset.cli.main import main
 from privateset.privacy.door import PrivateData
 sizes, release = [], PrivateData.release

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 import privateset
-from privateset import distillation
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
+from privateset.jobs import distill as distillation
 from privateset.privacy.door import PrivateData
 
 STEPS = 60

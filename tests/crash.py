@@ -13,15 +13,17 @@ from types import SimpleNamespace
 
 import torch
 
-from privateset import checkpoint, release, spending
 from privateset.cli.main import main
+from privateset.jobs import checkpoint
+from privateset.jobs import run as spending
 from privateset.privacy import account, door, journal
+from privateset.releases import release
 from tests.support import shorten
 
 # Importing takes far longer than a short run, so the processes are forked from one that has done it.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["tests.crash", "privateset.incremental.course", "privateset.pictures", "torch._dynamo", "peft"]
+    ["tests.crash", "privateset.jobs.continual.course", "privateset.reports.pictures", "torch._dynamo", "peft"]
 )
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from privateset import priors, training
 from privateset.methods import merf
+from privateset.methods.matching import priors
+from privateset.models import training
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.noise import Source

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from privateset.augment import DSA, OPERATIONS, paper_augmentation
+from privateset.models.augment import DSA, OPERATIONS, paper_augmentation
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import privateset
-from privateset.incremental.tasks import mean_over_tasks, split
+from privateset.jobs.continual.tasks import mean_over_tasks, split
 from privateset.privacy import accounting, door
 from privateset.privacy.ledger import Event
 from tests.support import FIXTURES, ROOT, SeededSource, stripes

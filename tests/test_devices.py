@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import privateset
-from privateset.methods.epochs import Epochs, Timetable
-from privateset.methods.matching import Matching, for_images
-from privateset.methods.recipes import STEPS
+from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
+from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.recipes import STEPS
 from privateset.models.architecture import Architecture
+from privateset.models.predictors import Network, ScatteringHead
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.query import Part
-from privateset.publishing.learners import Network, ScatteringHead
 from tests.privacy.test_noise import zeros_query
 from tests.privacy.test_queries import FAST, PAPER, PEOPLE, SHAPE, with_unit
 from tests.support import CPU, SeededSource, random_records
@@ -44,7 +44,7 @@ def method(name, records, device, multiplier=1.0, rate=0.7):
         data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", multiplier, rate, 9)})
         return data, Matching(data, recipe, for_images(data, recipe, [Architecture(arch)]), seed=0).run()
     learner = learner if name == "publish" else Network(Architecture("convnet-8"), SHAPE, 3, device)
-    timetable = Timetable("uniform", "poisson" if name == "publish" else "shuffle", 1 + (rate < 1), 9, multiplier, 0.01)
+    timetable = EpochPlan("uniform", "poisson" if name == "publish" else "shuffle", 1 + (rate < 1), 9, multiplier, 0.01)
     data.plan(math.inf, 1e-5, timetable.events(math.inf, 1e-5))
     return data, Epochs(data, timetable, learner.network, learner.query, None, {}).run()
 

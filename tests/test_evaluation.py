@@ -9,7 +9,8 @@ from PIL import Image
 from torch import nn
 
 import privateset
-from privateset import evaluation, training
+from privateset.evaluation import evaluate as evaluation
+from privateset.models import training
 from tests.support import stripes
 
 

@@ -14,10 +14,11 @@ import pytest
 import torch
 
 import privateset
-from privateset import files, memory
-from privateset.methods import kmeans, merf
-from privateset.methods.matching import Matching
+from privateset.methods import merf
+from privateset.methods.matching import kmeans
+from privateset.methods.matching.loop import Matching
 from privateset.privacy import door
+from privateset.system import files, memory
 from tests.support import ROOT, SMALL, contents
 
 RELEASE = ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json"]

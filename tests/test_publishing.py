@@ -10,10 +10,10 @@ import torch
 from safetensors import safe_open
 
 import privateset
-from privateset.methods.epochs import stalled
-from privateset.models.scattering import Scattering
-from privateset.publishing.learners import Learner
-from privateset.release import Manifest, seal
+from privateset.methods.dpsgd.epochs import stalled
+from privateset.models.encoders.scattering import Scattering
+from privateset.models.predictors import Predictor
+from privateset.releases.release import Manifest, seal
 from tests.crash import crash
 from tests.support import FIXTURES, ROOT, contents, stripes
 from tests.test_resume import stop_at_checkpoint
@@ -143,7 +143,7 @@ def test_the_validation_schedule_follows_the_public_data_under_a_filter(
             truth = torch.arange(len(rows)) % 3
             return torch.eye(3)[(truth + (torch.arange(len(rows)) >= gain * next(looks))) % 3]
 
-        monkeypatch.setattr(Learner, "logits", logits)
+        monkeypatch.setattr(Predictor, "logits", logits)
         source.draws.clear()
         flags = ["--schedule", "validation", "--public-validation", public, "--batching", batching, "--epochs", 22]
         done = cli("publish", data, "--eps", 2, "--out", tmp_path / name, *flags, "--records", 600, "--batch-size", 300)

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 
 import privateset
-from privateset.checkpoint import RunFolder
+from privateset.jobs.checkpoint import RunFolder
 from privateset.privacy.journal import Journal
 from tests.crash import crash
 from tests.support import FIXTURES, SMALL, contents

@@ -14,8 +14,8 @@ import privateset
 from privateset.audit.one_run import audit
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
-from privateset.files import write_json
-from privateset.release import UNFINISHED
+from privateset.releases.release import UNFINISHED
+from privateset.system.files import write_json
 
 from harness.faults import planted
 from harness.tables import TEXTS, Cell, Release
@@ -115,7 +115,7 @@ class Bench:
     def _machine(self) -> dict[str, Any]:
         import torch
 
-        from privateset.devices import choose_device
+        from privateset.system.devices import choose_device
 
         device = choose_device(self.device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -12,14 +12,14 @@ import torch
 import privateset
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_text
-from privateset.devices import choose_device, seeded
-from privateset.methods.text.evolution import Author, Breeding
+from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.text_models import Classifiers
+from privateset.methods.text.evolution import Author, EvolutionOptions
 from privateset.methods.text.prompts import class_prompts
-from privateset.models.encoder import READ_TOKENS, Encoder
+from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
 from privateset.privacy.records import Texts
-from privateset.scoring import Score, score
-from privateset.text.learners import Classifiers
+from privateset.system.devices import choose_device, seeded
 
 from harness.tables import Release
 
@@ -80,7 +80,7 @@ class TextBench:
 
     def varied(self) -> privateset.Coreset:
         """The random API's texts, varied for as many rounds as usual with no votes."""
-        given, breeding = self.arguments(), Breeding()
+        given, breeding = self.arguments(), EvolutionOptions()
         coreset = privateset.generate(**given, eps=self._release.eps, rounds=0, seed=self._seed, device=self._device)
         model = LanguageModel(None, choose_device(self._device), chat=True)
         author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), breeding)
@@ -95,7 +95,7 @@ class TextBench:
 
     def real(self, arch: str) -> dict[str, float]:
         """With no privacy, on all the records or on `spc` random ones a class."""
-        encoder, train, test = Encoder(None, choose_device(self._device)), self._read(False), self._read(True)
+        encoder, train, test = TextEncoder(None, choose_device(self._device)), self._read(False), self._read(True)
         learn = getattr(Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS)), arch)
         tokens, spc, scores = encoder.tokens(train.texts, READ_TOKENS), self._options.get("spc"), []
         for place, (column, values) in enumerate(train.labelling.columns.items()):

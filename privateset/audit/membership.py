@@ -11,20 +11,20 @@ from scipy.stats import binom, binomtest
 from torch import Tensor
 
 from privateset.audit.bounds import most_found
-from privateset.coreset import Coreset, labelling_of
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
-from privateset.devices import seeded
-from privateset.errors import InputError
-from privateset.files import StrPath
+from privateset.evaluation.text import TextTrial, scored_columns
 from privateset.models.architecture import Arch
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
+from privateset.models.predictors import ScatteringHead
 from privateset.models.probe import Probe
-from privateset.plots import draw_roc
 from privateset.privacy.records import Records, Texts
-from privateset.publishing.learners import ScatteringHead
-from privateset.publishing.model import Model
-from privateset.text.evaluation import TextTrial, scored_columns
+from privateset.releases.coreset import Coreset, labelling_of
+from privateset.releases.model import Model
+from privateset.reports.plots import draw_roc
+from privateset.system.devices import seeded
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath
 
 # At most and at least so many records of each side are attacked.
 MOST, LEAST = 5000, 20
@@ -129,7 +129,7 @@ class Membership:
             self._records = [
                 side.texts[row] for side, some in zip((members, others), rows, strict=True) for row in some
             ]
-            self._embed = Encoder(model, device).features
+            self._embed = TextEncoder(model, device).features
         else:
             assert isinstance(members, Records)
             assert isinstance(others, Records)

@@ -14,21 +14,21 @@ from torch import Tensor
 from privateset.audit import canaries
 from privateset.audit.attacker import Attacker
 from privateset.audit.bounds import lower_bound
-from privateset.choices import AUDITED, PRESETS
 from privateset.datasets.options import MAX_CLASSES
-from privateset.devices import seeded
-from privateset.distillation import distill_job
-from privateset.errors import InputError, StoppedError, check_choice, check_whole
-from privateset.generation import generate_job
-from privateset.methods.recipes import Request
+from privateset.jobs.distill import distill_job
+from privateset.jobs.generate import generate_job
+from privateset.jobs.publish import Design, train
+from privateset.jobs.run import Job, log
+from privateset.methods.dpsgd.planning import PublishOptions
+from privateset.methods.matching.recipes import MatchingOptions
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.noise import Source
 from privateset.privacy.query import Query
 from privateset.privacy.records import Records, as_pixels
-from privateset.publishing.job import Design, train
-from privateset.publishing.planning import Regimen
-from privateset.spending import Job, log
+from privateset.system.devices import seeded
+from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
+from privateset.system.options import AUDITED, PRESETS
 
 CANARIES = 1000
 # The attack does not weaken with fewer steps, as the same ε is spread over them. Every canary is in every batch,
@@ -89,10 +89,10 @@ def _run(job: Job, method: str, preset: str, count: int, scratch: Path) -> None:
     if method == "distill":
         # One network's whole gradients overlap too much for a sure attack. The paper preset changes it every 10 steps.
         steps, arch = (STEPS, "convnet") if preset == "fast" else (10 * STEPS, "mlp")
-        request = Request(preset, spc=1, steps=steps, batch_size=EVERYONE, seed=job.seed)
+        request = MatchingOptions(preset, spc=1, steps=steps, batch_size=EVERYONE, seed=job.seed)
         distill_job(job, (canaries.images(count), labels), request, arch)
     elif method == "publish":
-        train(job, (canaries.images(count), labels), Design(), Regimen(epochs=STEPS, batch_size=EVERYONE))
+        train(job, (canaries.images(count), labels), Design(), PublishOptions(epochs=STEPS, batch_size=EVERYONE))
     elif method == "merf":
         generate_job(job, (canaries.images(count), labels), method, count, {})
     else:

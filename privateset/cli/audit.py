@@ -7,13 +7,13 @@ from typing import Any
 
 from privateset.audit import membership, one_run
 from privateset.cli.console import Report, paragraphs, table
-from privateset.devices import choose_device, seeded
-from privateset.errors import InputError, check_whole
-from privateset.evaluation import open_release, options_for
-from privateset.files import resolve
+from privateset.evaluation.evaluate import open_release, options_for
 from privateset.privacy.ledger import epsilon_to_json
 from privateset.privacy.statement import RECORD
-from privateset.release import free_picture, new_picture
+from privateset.releases.release import free_picture, new_picture
+from privateset.system.devices import choose_device, seeded
+from privateset.system.errors import InputError, check_whole
+from privateset.system.files import resolve
 
 _OF_METHOD = ("method", "eps", "delta", "preset", "canaries")
 _READING = ("size", "channels", "range", "label_column", "text_column", "skip_bad")

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from privateset.choices import MOST_EPOCHS
 from privateset.cli.console import Report, paragraphs
-from privateset.errors import InputError, check_number, check_whole
 from privateset.privacy import accounting
 from privateset.privacy.ledger import Budget, Event, check_delta
 from privateset.privacy.schedules import PUBLISHED, Schedule
-from privateset.release import new_picture
+from privateset.releases.release import new_picture
+from privateset.system.errors import InputError, check_number, check_whole
+from privateset.system.options import MOST_EPOCHS
 
 # What a plot of shuffled batches compares with, unless --sample-rate is given.
 USUAL_RATE = 0.01
@@ -77,7 +77,7 @@ def _sampled(schedule: Schedule, rate: float) -> Schedule:
 
 
 def _plot(schedule: Schedule, epochs: int, rate: float, delta: float, path: Path) -> None:
-    from privateset.plots import draw_costs
+    from privateset.reports.plots import draw_costs
 
     marks = sorted({math.ceil(epochs * (point / _POINTS) ** 2) for point in range(1, _POINTS + 1)})
     shuffled, sampled = _sampled(schedule, 1), _sampled(schedule, rate)

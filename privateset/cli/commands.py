@@ -9,14 +9,14 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 import privateset
-from privateset.choices import LEARNERS
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
-from privateset.errors import InputError
-from privateset.files import resolve
 from privateset.privacy.ledger import Budget, epsilon_to_json, total
-from privateset.release import UNFINISHED, Manifest, free_picture
+from privateset.releases.release import UNFINISHED, Manifest, free_picture
+from privateset.system.errors import InputError
+from privateset.system.files import resolve
+from privateset.system.options import LEARNERS
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -94,7 +94,7 @@ def combine(args: Namespace) -> Report:
 
 
 def evaluate(args: Namespace) -> Report:
-    from privateset.evaluation import open_release
+    from privateset.evaluation.evaluate import open_release
 
     coreset, options = open_release(args.release), keywords(args, "release")
     if coreset.recipe.get("method") in ("finetune", "evolve") and args.lengths is None:
@@ -108,17 +108,17 @@ def evaluate(args: Namespace) -> Report:
 def inspect(args: Namespace) -> Report:
     from privateset.datasets.options import ReadOptions, refuse_text_flags
     from privateset.datasets.reading import read_any
-    from privateset.devices import choose_device
-    from privateset.inspection import foresee, image_planner, summarise, text_planner
-    from privateset.methods.recipes import Request
+    from privateset.jobs.inspect import foresee, image_planner, summarise, text_planner
+    from privateset.jobs.progress import in_words
+    from privateset.methods.matching.recipes import MatchingOptions
+    from privateset.methods.text.embeddings import TextDistiller
     from privateset.models.architecture import architectures
     from privateset.privacy.records import Texts
-    from privateset.progress import in_words
-    from privateset.text.distillation import TextDistiller
+    from privateset.system.devices import choose_device
 
     allowed = None if args.eps is None else Budget(args.eps, args.delta)
     chosen = {**vars(args), "people": args.unit is not None}
-    request = Request(**{field.name: chosen[field.name] for field in fields(Request)})
+    request = MatchingOptions(**{field.name: chosen[field.name] for field in fields(MatchingOptions)})
     archs, device = architectures(args.arch), choose_device(args.device)
     reading = args.classes, args.unit, args.label_column, args.skip_bad, args.text_column, args.no_labels
     records = read_any(args.data, ReadOptions.checked(args.size, args.channels, args.range, *reading), most_places=None)
@@ -152,7 +152,7 @@ def inspect(args: Namespace) -> Report:
 
 
 def export(args: Namespace) -> Report:
-    from privateset.export import export
+    from privateset.releases.export import export
 
     coreset = privateset.load(args.release)
     export(coreset, args.to, args.out)
@@ -160,7 +160,7 @@ def export(args: Namespace) -> Report:
 
 
 def verify(args: Namespace) -> Report:
-    from privateset import verification
+    from privateset.releases import verification
 
     manifest = Manifest.read(args.release)
     statement, faults = manifest.statement, verification.faults(manifest)

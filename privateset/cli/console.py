@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privateset.errors import InputError, StoppedError, reason
-from privateset.memory import needing_memory
+from privateset.system.errors import InputError, StoppedError, reason
+from privateset.system.memory import needing_memory
 
 
 @dataclass(frozen=True)

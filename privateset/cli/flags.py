@@ -6,8 +6,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from privateset.choices import BATCHINGS, DISTANCES, PRESETS, PRIORS, PROTOCOLS, SCHEDULES, SELECTIONS, VARIATIONS
-from privateset.errors import InputError
+from privateset.system.errors import InputError
+from privateset.system.options import (
+    BATCHINGS,
+    DISTANCES,
+    PRESETS,
+    PRIORS,
+    PROTOCOLS,
+    SCHEDULES,
+    SELECTIONS,
+    VARIATIONS,
+)
 
 DATA = (
     "a table of text and label (CSV, TSV, JSON Lines, Parquet, xlsx); or images: class folders, a CSV of path and "

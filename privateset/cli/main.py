@@ -6,11 +6,11 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from privateset.choices import AUDITED, BASELINES, EXPORTS, GENERATORS, PRESETS
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
-from privateset.errors import InputError
-from privateset.version import VERSION
+from privateset.system.errors import InputError
+from privateset.system.options import AUDITED, BASELINES, EXPORTS, GENERATORS, PRESETS
+from privateset.system.version import VERSION
 
 
 def _parser() -> flags.Parser:
@@ -151,7 +151,7 @@ def _team(args: Namespace) -> Iterator[bool]:
     if args.command not in ("distill", "publish"):
         raise InputError(f"Each of the {size} processes would spend --eps. Run {args.command} without torchrun.")
 
-    from privateset.processes import joined
+    from privateset.system.processes import joined
 
     with joined(args.device) as team:
         log.setLevel(logging.INFO if team.leads else logging.ERROR)

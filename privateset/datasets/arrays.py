@@ -12,7 +12,7 @@ from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import MAX_ARRAY_BYTES
 from privateset.datasets.pixels import Array, channels_last, check_sides, conform, to_bytes
-from privateset.errors import InputError
+from privateset.system.errors import InputError
 
 _CHUNK_VALUES = 2**20
 

@@ -10,7 +10,7 @@ import numpy as np
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
 from privateset.datasets.idx import read_idx
-from privateset.errors import InputError, reason
+from privateset.system.errors import InputError, reason
 
 BENCHMARKS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 CIFAR_FOLDERS = {"cifar-10-batches-py": "CIFAR10", "cifar-100-python": "CIFAR100"}

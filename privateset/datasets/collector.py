@@ -12,9 +12,9 @@ from privateset.datasets.labels import Labels, Units
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Bytes
 from privateset.datasets.shards import Shard
-from privateset.errors import InputError
-from privateset.memory import memory_limit, too_little_memory
 from privateset.privacy.records import Records
+from privateset.system.errors import InputError
+from privateset.system.memory import memory_limit, too_little_memory
 
 
 class Collector:

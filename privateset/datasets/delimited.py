@@ -12,8 +12,8 @@ import chardet
 
 from privateset.datasets.findings import Findings
 from privateset.datasets.grids import Columns, Grid, Row
-from privateset.errors import InputError
-from privateset.labelling import folded
+from privateset.system.errors import InputError
+from privateset.system.labelling import folded
 
 _DELIMITERS = ",;\t|"
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")

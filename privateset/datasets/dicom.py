@@ -9,8 +9,8 @@ import numpy as np
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.pixels import Array, Bytes, check_sides, conform, to_bytes
-from privateset.errors import InputError, reason
-from privateset.labelling import folded
+from privateset.system.errors import InputError, reason
+from privateset.system.labelling import folded
 
 
 def is_dicom(path: Path) -> bool:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from privateset.errors import InputError
-from privateset.processes import Team
+from privateset.system.errors import InputError
+from privateset.system.processes import Team
 
 # Messages on this logger depend on the records, so they are not covered by the guarantee.
 holder_log = logging.getLogger("privateset.input")

@@ -7,10 +7,10 @@ from pathlib import Path
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import is_image, read_image
-from privateset.errors import InputError, reason
-from privateset.files import is_clutter
-from privateset.labelling import folded
-from privateset.release import UNFINISHED, is_release
+from privateset.releases.release import UNFINISHED, is_release
+from privateset.system.errors import InputError, reason
+from privateset.system.files import is_clutter
+from privateset.system.labelling import folded
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")

@@ -15,7 +15,7 @@ from typing import Any
 
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import MAX_TABLE_BYTES
-from privateset.labelling import folded
+from privateset.system.labelling import folded
 
 # A row's number as an editor shows it, and its cells or why it has none.
 Row = tuple[int, list[str] | BadRecordError]

@@ -13,8 +13,8 @@ import numpy as np
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
 from privateset.datasets.pixels import Array
-from privateset.errors import InputError, reason
-from privateset.files import is_clutter
+from privateset.system.errors import InputError, reason
+from privateset.system.files import is_clutter
 
 _NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_]\w+(?:\.gz)?", re.I)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -11,7 +11,7 @@ from privateset.datasets.dicom import is_dicom, read_dicom
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import MAX_IMAGE_PIXELS
 from privateset.datasets.pixels import Bytes, check_sides, conform, to_bytes
-from privateset.errors import reason
+from privateset.system.errors import reason
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
 _EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm")

@@ -16,8 +16,8 @@ from torch.utils.data import Dataset, IterableDataset
 
 from privateset.datasets.arrays import as_array
 from privateset.datasets.findings import BadRecordError
-from privateset.devices import seed_all
-from privateset.errors import InputError, is_out_of_memory, reason
+from privateset.system.devices import seed_all
+from privateset.system.errors import InputError, is_out_of_memory, reason
 
 _END = object()
 

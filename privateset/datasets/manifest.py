@@ -11,8 +11,8 @@ from privateset.datasets.images import read_image
 from privateset.datasets.labels import unit_key
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.tables import Table
-from privateset.errors import InputError
-from privateset.labelling import folded
+from privateset.system.errors import InputError
+from privateset.system.labelling import folded
 
 
 def _locate(folder: Path, cell: str) -> Path:

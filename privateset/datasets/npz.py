@@ -11,8 +11,8 @@ import numpy as np
 
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
-from privateset.errors import InputError, reason
-from privateset.labelling import folded
+from privateset.system.errors import InputError, reason
+from privateset.system.labelling import folded
 
 
 def _spellings(names: Sequence[str], split: str) -> list[str]:

@@ -15,9 +15,9 @@ from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import from_pillow
 from privateset.datasets.items import items_of
 from privateset.datasets.options import ReadOptions
-from privateset.devices import generators_kept
-from privateset.errors import InputError
 from privateset.privacy.records import Records, Texts
+from privateset.system.devices import generators_kept
+from privateset.system.errors import InputError
 
 
 def _class_names(dataset: Any) -> Sequence[object] | None:

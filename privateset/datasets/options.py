@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from privateset.errors import InputError, check_choice, check_whole
-from privateset.labelling import folded
 from privateset.privacy.ledger import is_number
-from privateset.processes import Team
+from privateset.system.errors import InputError, check_choice, check_whole
+from privateset.system.labelling import folded
+from privateset.system.processes import Team
 
 MIN_SIDE, MAX_SIDE = 8, 256
 MAX_IMAGE_PIXELS = 80_000_000

@@ -14,11 +14,11 @@ from privateset.datasets.collector import Collector
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.tables import is_table, read_table
-from privateset.errors import InputError, reason
-from privateset.files import StrPath, is_clutter
-from privateset.labelling import folded
-from privateset.memory import needing_memory
 from privateset.privacy.records import Records, Texts
+from privateset.system.errors import InputError, reason
+from privateset.system.files import StrPath, is_clutter
+from privateset.system.labelling import folded
+from privateset.system.memory import needing_memory
 
 Data = StrPath | tuple[Any, Any] | Dataset[Any]
 

@@ -13,8 +13,8 @@ from privateset.datasets.delimited import decode, delimited
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import Columns, Grid, NotText, Row
 from privateset.datasets.options import MAX_CELL, MAX_TABLE_BYTES, ReadOptions
-from privateset.errors import InputError, is_out_of_memory, reason
-from privateset.labelling import folded
+from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.labelling import folded
 
 _TITLE_ROWS = 30
 _JSON = (".jsonl", ".ndjson", ".json")

@@ -14,11 +14,11 @@ from privateset.datasets.labels import Labels, Units
 from privateset.datasets.options import MAX_CELL, MAX_CLASSES, ReadOptions
 from privateset.datasets.shards import Shard
 from privateset.datasets.tables import Table
-from privateset.errors import InputError
-from privateset.labelling import Labelling, folded
 from privateset.privacy.records import Texts
-from privateset.release import is_release
-from privateset.spreadsheets import from_cell
+from privateset.releases.release import is_release
+from privateset.system.errors import InputError
+from privateset.system.labelling import Labelling, folded
+from privateset.system.spreadsheets import from_cell
 
 
 class TextCollector:

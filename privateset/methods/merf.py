@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.devices import keep_freed_memory, seeded
-from privateset.errors import InputError
-from privateset.methods.kmeans import working_shape
-from privateset.methods.state import State
+from privateset.methods.matching.kmeans import working_shape
+from privateset.methods.method import State
 from privateset.models.classifiers import Shape
 from privateset.models.generator import CODE, Generator
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import keep_freed_memory, seeded
+from privateset.system.errors import InputError
 
 EMBEDDING = "embedding"
 # The embedding is released in blocks of frequencies. Together they cost what one query would, and a crash loses one.

@@ -7,15 +7,15 @@ from itertools import islice, pairwise
 
 import torch
 
-from privateset.devices import seeded
 from privateset.methods import merf
-from privateset.methods.dpsgd import Descent, DpSgd
-from privateset.methods.matching import Matching, for_images
-from privateset.methods.recipes import Recipe
+from privateset.methods.dpsgd.descent import Descent, DpSgd
+from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.recipes import Recipe
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.isolation import check_isolated
+from privateset.system.devices import seeded
 
 # A query takes its records a tile at a time, so a larger batch needs more time and no more memory.
 MOST_RECORDS = 1024

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privateset.errors import InputError, reason
-from privateset.labelling import Labelling
 from privateset.models.language import LANGUAGE_MODEL, LanguageModel
 from privateset.models.pretrained import Pretrained, library
+from privateset.system.errors import InputError, reason
+from privateset.system.labelling import Labelling
 
 RANK = 4
 _PROJECTION = re.compile(r"\.(\d+)\..*\b([qv](_lin|_proj)?|query|value(_proj)?|Wqkv|qkv(_proj)?|query_key_value)$")

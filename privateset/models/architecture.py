@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from privateset.errors import InputError, is_out_of_memory, reason
-from privateset.files import StrPath, resolve
 from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
 from privateset.models.fused.classifier import quickest
+from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.files import StrPath, resolve
 
 Factory = Callable[[Shape, int], nn.Module]
 Arch = StrPath | Factory | Sequence[StrPath | Factory]

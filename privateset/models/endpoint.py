@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from privateset.errors import InputError
 from privateset.models.pretrained import library
 from privateset.models.writing import Prompt, tidy, without_reasoning
+from privateset.system.errors import InputError
 
 KEY = "OPENAI_API_KEY"
 TIMEOUT = 120.0

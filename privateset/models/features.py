@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.devices import send
 from privateset.models.classifiers import first_padding
 from privateset.models.fused.body import Body
+from privateset.system.devices import send
 
 WIDTHS = (16, 32, 64)
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.errors import InputError
-from privateset.files import StrPath
 from privateset.models.pretrained import Pretrained, quick_type
 from privateset.models.writing import Prompt, tidy, without_reasoning
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOP_K = 50

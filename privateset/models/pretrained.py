@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from privateset.errors import InputError, reason
-from privateset.files import StrPath
+from privateset.system.errors import InputError, reason
+from privateset.system.files import StrPath
 
 # Fills a row of token ids after its text.
 PAD = -1

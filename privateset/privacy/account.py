@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from privateset.errors import InputError
-from privateset.files import to_json, versioned_json, write_json, writing
 from privateset.privacy.ledger import Budget, is_number
+from privateset.system.errors import InputError
+from privateset.system.files import to_json, versioned_json, write_json, writing
 
 FORMAT = 1
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import dp_accounting as dpa
 import numpy as np
 
-from privateset.errors import InputError
 from privateset.privacy.ledger import Event, Stage
+from privateset.system.errors import InputError
 
 # Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
 MIN_MULTIPLIER = 0.1

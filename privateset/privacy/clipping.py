@@ -5,8 +5,8 @@ from bisect import bisect_left, bisect_right
 import torch
 from torch import Tensor
 
-from privateset.devices import send
 from privateset.privacy.query import Layers, Part, Vectors
+from privateset.system.devices import send
 
 # Units are clipped to this fraction of the bound, which leaves room for round-off.
 MARGIN = 1 - 1e-4

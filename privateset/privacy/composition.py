@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from privateset.errors import InputError
 from privateset.privacy import accounting
 from privateset.privacy.ledger import Ledger, Stage, total
 from privateset.privacy.statement import DISJOINT, Statement
+from privateset.system.errors import InputError
 
 
 def _as_branches(stages: Sequence[Stage]) -> Stage:

@@ -8,8 +8,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from privateset.devices import full_precision, seeded
-from privateset.errors import is_out_of_memory
 from privateset.privacy import accounting
 from privateset.privacy.clipping import ClippedSum
 from privateset.privacy.journal import Journal
@@ -17,7 +15,9 @@ from privateset.privacy.ledger import Budget, Event, Stage, total
 from privateset.privacy.noise import Ahead, Source, add_noise
 from privateset.privacy.query import Query
 from privateset.privacy.records import Records
-from privateset.processes import Team
+from privateset.system.devices import full_precision, seeded
+from privateset.system.errors import is_out_of_memory
+from privateset.system.processes import Team
 
 
 class OverspendError(RuntimeError):

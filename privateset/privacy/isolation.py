@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from privateset.devices import generators_kept, seed_all
-from privateset.errors import InputError
+from privateset.system.devices import generators_kept, seed_all
+from privateset.system.errors import InputError
 
 
 def each_record(function: Callable[..., Tensor], *batch: Tensor) -> Tensor:

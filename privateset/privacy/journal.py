@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from privateset.files import to_json, versioned_json, write_json
 from privateset.privacy.ledger import Event, Ledger, Stage
+from privateset.system.files import to_json, versioned_json, write_json
 
 FORMAT = 1
 _FACTS = {"settings", "reserved", "size", "recipe", "recipes", "timetable", "writing"}

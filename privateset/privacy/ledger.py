@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from privateset.errors import InputError
+from privateset.system.errors import InputError
 
 # The range in which the accountant's grid is known to be accurate.
 MIN_EPSILON = 0.01

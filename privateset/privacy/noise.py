@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privateset.devices import send
+from privateset.system.devices import send
 
 # Past this, an exponential draw would have few significant bits left.
 _TAIL = 20.0

@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from privateset.devices import send
-from privateset.labelling import Labelling
 from privateset.privacy.query import Batch
+from privateset.system.devices import send
+from privateset.system.labelling import Labelling
 
 
 def as_pixels(x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from privateset.choices import MOST_EPOCHS
 from privateset.privacy import accounting
 from privateset.privacy.ledger import Event, Stage
+from privateset.system.options import MOST_EPOCHS
 
 # The `validation` schedule looks every so many epochs, and multiplies the noise by this if accuracy has stalled.
 PERIOD, DECAY = 10, 0.8

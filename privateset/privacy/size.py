@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from privateset.errors import InputError
 from privateset.privacy.clipping import MARGIN
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.errors import InputError
 
 COUNT_SHARE = 0.01
 HISTOGRAM_SHARE = 0.02

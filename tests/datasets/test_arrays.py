@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
 from privateset.datasets import arrays
-from privateset.errors import InputError
-from privateset.inspection import digest
+from privateset.jobs.inspect import digest
+from privateset.system.errors import InputError
 from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 from tests.support import picture, write_files
 

@@ -6,9 +6,9 @@ import math
 import torch
 import torch.nn.functional as F
 
-from privateset.methods.dpsgd import Descent, DpSgd
-from privateset.methods.matching import Matching, for_images
-from privateset.methods.recipes import STEPS, Request, choose_recipe
+from privateset.methods.dpsgd.descent import Descent, DpSgd
+from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.recipes import STEPS, MatchingOptions, choose_recipe
 from privateset.models.architecture import Architecture
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Event
@@ -46,7 +46,7 @@ def paper_error(monkeypatch, steps, seed):
     network = CONVNET.build(RECORDS.shape, 3)
     same = copy.deepcopy(network)
     monkeypatch.setattr(Architecture, "build", lambda *_: same)
-    recipe = choose_recipe(Request("paper", spc=2), Size(12), RECORDS.shape, 3, math.inf, 1e-5)
+    recipe = choose_recipe(MatchingOptions("paper", spc=2), Size(12), RECORDS.shape, 3, math.inf, 1e-5)
     untouched = Matching(idle := without_noise(0), recipe, for_images(idle, recipe, [CONVNET]), seed=0)
     matching = Matching(data := without_noise(steps), recipe, for_images(data, recipe, [CONVNET]), seed=0)
     assert (list(untouched.run()), len(list(matching.run()))) == ([], steps)

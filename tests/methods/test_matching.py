@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import privateset
-from privateset.methods import fast, kmeans, last_layer, paper
-from privateset.methods.matching import OBJECTIVES, Matching, for_images
-from privateset.methods.recipes import STEPS, Recipe, Request, cautions, choose_recipe
+from privateset.methods.matching import fast, kmeans, last_layer, paper
+from privateset.methods.matching.loop import OBJECTIVES, Matching, for_images
+from privateset.methods.matching.priors import Pixels
+from privateset.methods.matching.recipes import STEPS, MatchingOptions, Recipe, cautions, choose_recipe
 from privateset.models.architecture import Architecture
-from privateset.priors import Pixels
 from privateset.privacy import door
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
@@ -81,7 +81,9 @@ def test_blank_images_an_absent_class_and_the_least_epsilon_give_finite_samples(
 def test_the_samples_side_never_mixes_devices(preset):
     """The meta device has no data, so only shapes and placement are checked. It stands in for a GPU."""
     meta, shape = torch.device("meta"), (1, 16, 16)
-    recipe = choose_recipe(Request(preset, spc=2, shared_augment=preset == "paper"), Size(60_000), shape, 3, 1, 1e-5)
+    recipe = choose_recipe(
+        MatchingOptions(preset, spc=2, shared_augment=preset == "paper"), Size(60_000), shape, 3, 1, 1e-5
+    )
     archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
     objective = OBJECTIVES[preset](recipe, archs, shape, 3, meta)
     with pytest.MonkeyPatch.context() as patch:
@@ -99,7 +101,7 @@ def test_the_ridge_head_is_least_squares(rows):
 
 
 def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
-    recipe, samples = choose_recipe(Request(spc=2), Size(12), (1, 8, 8), 3, 1, 1e-5), torch.rand(6, 1, 8, 8)
+    recipe, samples = choose_recipe(MatchingOptions(spc=2), Size(12), (1, 8, 8), 3, 1, 1e-5), torch.rand(6, 1, 8, 8)
 
     def gradient():
         torch.manual_seed(1)
@@ -129,18 +131,18 @@ def test_the_distances_by_hand():
 
 @pytest.mark.parametrize(("spc", "outer", "inner"), [(1, 1, 1), (10, 10, 50), (20, 20, 25), (50, 50, 10)])
 def test_the_paper_preset_has_the_published_settings(spc, outer, inner):
-    recipe = choose_recipe(Request("paper", spc), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
+    recipe = choose_recipe(MatchingOptions("paper", spc), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
     assert (recipe.outer, recipe.inner, recipe.steps) == (outer, inner, 1000 * outer * 10)
     assert (recipe.sample_rate, recipe.bound, recipe.learning_rate) == (256 / 60_000, 0.1, 0.1)
 
 
 def test_the_paper_presets_generator_has_the_published_settings():
-    recipe = choose_recipe(Request("paper", prior="generator"), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
+    recipe = choose_recipe(MatchingOptions("paper", prior="generator"), Size(60_000), (1, 28, 28), 10, 10, 1e-5)
     assert (recipe.outer, recipe.inner, recipe.steps, recipe.learning_rate) == (2, 10, 20_000, 0.01)
 
 
 def test_a_strong_signal_adds_the_mlps_sum_to_every_second_event_at_no_further_cost():
-    recipe = choose_recipe(Request(), Size(60_000), (1, 8, 8), 10, 10, 1e-5)
+    recipe = choose_recipe(MatchingOptions(), Size(60_000), (1, 8, 8), 10, 10, 1e-5)
     objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], (1, 8, 8), 10, CPU)
     samples = torch.rand(100, 1, 8, 8, requires_grad=True)
     (odd, _), (even, loss) = (objective.pose(samples, step) for step in (1, 2))
@@ -167,7 +169,7 @@ def test_the_paper_preset_restarts_and_trains_on_schedule(monkeypatch):
 def test_defaults_are_usable_for_any_public_values(eps, units, classes):
     counts = np.geomspace(1, 20, classes)
     size = Size(units, tuple(np.maximum(1, counts / counts.sum() * units)), 50 / eps)
-    recipe = choose_recipe(Request(), size, (3, 128, 16), classes, eps, 1e-5)
+    recipe = choose_recipe(MatchingOptions(), size, (3, 128, 16), classes, eps, 1e-5)
     assert 0 < recipe.sample_rate <= 1
     assert recipe.sample_rate * units == pytest.approx(recipe.expected_batch_size)
     assert 200 <= recipe.steps <= 1500

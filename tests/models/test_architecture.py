@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import privateset
-from privateset.errors import InputError
+from privateset.system.errors import InputError
 from tests.support import ROOT, SMALL
 
 

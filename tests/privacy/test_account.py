@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
-from privateset.errors import InputError
 from privateset.privacy.account import Account
 from privateset.privacy.ledger import Budget
+from privateset.system.errors import InputError
 from tests.support import FIXTURES, SMALL
 
 # Each racer dawdles between reading the ledger and writing it, so that without the lock all of them would pass.
 RACER = """
 import sys, time
 from pathlib import Path
-from privateset.errors import InputError
+from privateset.system.errors import InputError
 from privateset.privacy import account
 from privateset.privacy.ledger import Budget
 write = account.write_json

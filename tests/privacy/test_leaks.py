@@ -8,8 +8,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from privateset.checkpoint import RunFolder
-from privateset.methods import kmeans
+from privateset.jobs.checkpoint import RunFolder
+from privateset.methods.matching import kmeans
 from privateset.privacy.door import PrivateData
 from tests.support import ROOT, contents, picture, stripes, write_files
 

@@ -8,19 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from privateset.methods import kmeans, merf
-from privateset.methods.dpsgd import Descent, DpSgd
-from privateset.methods.fast import LastLayerMatching
-from privateset.methods.last_layer import BIAS, Readout, last_layer_query
-from privateset.methods.paper import WholeGradientMatching
-from privateset.methods.recipes import Recipe
+from privateset.methods import merf
+from privateset.methods.dpsgd.descent import Descent, DpSgd
+from privateset.methods.matching import kmeans
+from privateset.methods.matching.fast import LastLayerMatching
+from privateset.methods.matching.last_layer import BIAS, Readout, last_layer_query
+from privateset.methods.matching.paper import WholeGradientMatching
+from privateset.methods.matching.recipes import Recipe
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import CLASSIFIERS
+from privateset.models.predictors import Network, ScatteringHead
 from privateset.privacy.gradients import gradient_query
 from privateset.privacy.query import Part, Query, Vectors
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
-from privateset.publishing.learners import Network, ScatteringHead
 from tests.support import CPU, door, noiseless, random_records
 
 SHAPE = (1, 8, 8)

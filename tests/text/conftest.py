@@ -2,7 +2,7 @@
 
 import pytest
 
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
 from tests.support import CPU
 from tests.text.support import ENCODER, WRITER, write_tickets
 
@@ -27,7 +27,7 @@ def terse(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def encoder(shallow):
-    return Encoder(shallow, CPU)
+    return TextEncoder(shallow, CPU)
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +43,7 @@ def desk(tmp_path_factory):
 def few_words(monkeypatch, encoder):
     """Decode into a twentieth of the vocabulary."""
     ids, words = encoder.words
-    monkeypatch.setattr(Encoder, "words", (ids[::20], words[::20]))
+    monkeypatch.setattr(TextEncoder, "words", (ids[::20], words[::20]))
 
 
 @pytest.fixture

@@ -12,18 +12,18 @@ from scipy import linalg, optimize, special
 import privateset
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_text
-from privateset.labelling import Labelling
+from privateset.evaluation import text_models as learners
+from privateset.evaluation.text import frechet
 from privateset.methods.text import finetune
 from privateset.methods.text.decoding import nearest_words
 from privateset.methods.text.evolution import choose
 from privateset.methods.text.prompts import class_prompts
 from privateset.models import language
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.probe import Probe
 from privateset.models.writing import Prompt, tidy
 from privateset.privacy.door import PrivateData
-from privateset.text import learners
-from privateset.text.evaluation import frechet
+from privateset.system.labelling import Labelling
 from tests.support import CPU, FIXTURES, contents, table
 from tests.text.support import ENCODER, TOPICS, WRITER, tickets
 
@@ -64,7 +64,7 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
 
 def test_features_equal_the_models_own_recipe():
     """Mean pooling under the attention mask, then unit length, as its model card says."""
-    encoder, texts = Encoder(ENCODER, CPU), ["Where is my card?", "no", "It was a long and dull film, I thought."]
+    encoder, texts = TextEncoder(ENCODER, CPU), ["Where is my card?", "no", "It was a long and dull film, I thought."]
     batch = encoder.tokenizer(texts, padding=True, return_tensors="pt")
     summed = (encoder.network(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
     torch.testing.assert_close(encoder.features(texts), summed / summed.norm(dim=1, keepdim=True), atol=1e-5, rtol=0)

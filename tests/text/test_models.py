@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 
 import privateset
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.language import LanguageModel
 from privateset.models.writing import Prompt
 from tests.support import CPU
@@ -39,7 +39,7 @@ def test_a_short_text_neither_changes_big_birds_attention_nor_is_logged(tmp_path
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     folder = tiny(tmp_path, "big_bird", block_size=2, num_random_blocks=1, initializer_range=0.5)
     caplog.clear()
-    alone, beside = (Encoder(folder, CPU).features([" ".join(WORDS), *more]) for more in ([], ["w1"]))
+    alone, beside = (TextEncoder(folder, CPU).features([" ".join(WORDS), *more]) for more in ([], ["w1"]))
     dense = transformers.AutoModel.from_pretrained(folder, attention_type="original_full")
     expected = F.normalize(dense(torch.arange(3, 63)[None]).last_hidden_state.mean(1))
     torch.testing.assert_close(torch.cat([alone, beside[:1]]), expected.expand(2, -1))
@@ -49,7 +49,7 @@ def test_a_short_text_neither_changes_big_birds_attention_nor_is_logged(tmp_path
 def test_an_encoder_that_mixes_the_texts_of_a_batch_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda _, x: x - 0.01 * x.mean(0))
     with pytest.raises(privateset.InputError, match="depend on the other"):
-        Encoder(tiny(tmp_path, "bert"), CPU)
+        TextEncoder(tiny(tmp_path, "bert"), CPU)
 
 
 def declare(folder, config):
@@ -70,7 +70,7 @@ def test_an_encoder_pools_as_declared_and_so_does_its_release(tmp_path, monkeypa
     declare(folder := tiny(tmp_path / "model", "bert"), config)
     hidden = transformers.AutoModel.from_pretrained(folder)(torch.tensor([[4, 5, 6]])).last_hidden_state
     expected = F.normalize(torch.tensor(weights).float() @ hidden)
-    torch.testing.assert_close(Encoder(folder, CPU).features(["w1 w2 w3"]), expected)
+    torch.testing.assert_close(TextEncoder(folder, CPU).features(["w1 w2 w3"]), expected)
 
     logits = privateset.publish(DATA, model=folder, out=tmp_path / "out", **EXACT).logits(DATA[0])
     declare(folder, {"pooling_mode_max_tokens": True})  # The release keeps the pooling that it was made with.
@@ -84,7 +84,7 @@ def test_an_encoder_pools_as_declared_and_so_does_its_release(tmp_path, monkeypa
 def test_several_poolings_at_once_are_refused(tmp_path):
     declare(tiny(tmp_path, "bert"), {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True})
     with pytest.raises(privateset.InputError, match="cls_token and max_tokens"):
-        Encoder(tmp_path, CPU)
+        TextEncoder(tmp_path, CPU)
 
 
 SHARED_KEY = {"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}

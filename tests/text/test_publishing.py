@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import privateset
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
+from privateset.models.predictors import AdaptedEncoder
 from privateset.models.pretrained import PAD
 from privateset.privacy.gradients import trainable
 from privateset.privacy.records import Records
-from privateset.publishing.learners import AdaptedEncoder
 from tests.privacy.test_queries import PEOPLE, assert_close, by_record_and_person, owners, slow_sum
 from tests.support import CPU, noiseless
 from tests.test_publishing import run_card
@@ -43,7 +43,7 @@ def test_the_validation_schedule_reads_public_texts(cli, desk, shallow, tmp_path
 
 @pytest.fixture(scope="module")
 def adapted(shallow):
-    learner = AdaptedEncoder(Encoder(shallow, CPU), 8, 3)
+    learner = AdaptedEncoder(TextEncoder(shallow, CPU), 8, 3)
     for weight in trainable(learner.network).values():
         torch.nn.init.normal_(weight, std=0.1)
     return learner

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from privateset.labelling import Labelling
-from privateset.methods.recipes import Recipe
+from privateset.methods.matching.recipes import Recipe
 from privateset.methods.text import finetune
 from privateset.methods.text.evolution import vote_query
 from privateset.methods.text.objectives import cnn_query, probe_query
@@ -18,6 +17,7 @@ from privateset.models.pretrained import PAD
 from privateset.models.probe import BIAS, Probe
 from privateset.models.textcnn import Standardised, TextCnn
 from privateset.privacy.records import Records
+from privateset.system.labelling import Labelling
 from tests.privacy.test_queries import PEOPLE, assert_close, by_record_and_person, owners, slow_sum
 from tests.support import CPU, noiseless
 
@@ -51,10 +51,12 @@ def table():
 
 
 def student_of(terse):
-    student = finetune.Student(LanguageModel(terse, CPU), Labelling({"label": "abc"}), PROMPTS, finetune.Tuning())
-    for weight in student.weights.parameters():
+    tuned = finetune.TunedModel(
+        LanguageModel(terse, CPU), Labelling({"label": "abc"}), PROMPTS, finetune.FinetuneOptions()
+    )
+    for weight in tuned.weights.parameters():
         nn.init.normal_(weight, std=0.1)
-    return student
+    return tuned
 
 
 @pytest.fixture(scope="module")
@@ -146,22 +148,22 @@ def test_the_prompt_variance_loss_equals_the_librarys_loss_on_one_document_at_a_
     exact_student, monkeypatch, owner, weight, margin
 ):
     """With a margin of -99, the wrong prompt is always too far behind to count."""
-    student, held, gradients = exact_student, records(tokens(6), owner), []
-    monkeypatch.setattr(student, "tuning", finetune.Tuning(prompt_variance=weight))
+    tuned, held, gradients = exact_student, records(tokens(6), owner), []
+    monkeypatch.setattr(tuned, "tuning", finetune.FinetuneOptions(prompt_variance=weight))
     monkeypatch.setattr(finetune, "MARGIN", margin)
-    model, weights = student.model, list(student.weights.parameters())
+    model, weights = tuned.model, list(tuned.weights.parameters())
 
     def nll(ids, label):
         prompt = model.tokenizer(PROMPTS[label] + "\n")["input_ids"]
         text = [*ids[ids != PAD].tolist(), model.tokenizer.eos_token_id][:6]  # A text that was cut has no end.
-        with student.labels.steering([student.labels.by_class()[[label]]]):
+        with tuned.labels.steering([tuned.labels.by_class()[[label]]]):
             return model.network(torch.tensor([prompt + text]), labels=torch.tensor([[-100] * len(prompt) + text])).loss
 
     for ids, y in zip(held.x, held.y.tolist(), strict=True):
         own, *lora = torch.autograd.grad(nll(ids, y) - weight * (margin > 0) * nll(ids, (y + 2) % 3), weights)
         gradients.append([F.normalize(torch.cat([g.flatten() for g in part]), dim=0) for part in ([own], lora)])
     state = torch.get_rng_state()
-    for found, slow in zip(noiseless(held, student.query(2)), zip(*gradients, strict=True), strict=True):
+    for found, slow in zip(noiseless(held, tuned.query(2)), zip(*gradients, strict=True), strict=True):
         assert_close(found, slow_sum(slow, owners(held), 1.0))
     assert torch.equal(state, torch.get_rng_state())
     assert all(weight.grad is None for weight in model.network.parameters())

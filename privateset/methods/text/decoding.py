@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.encoder import Encoder
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.probe import Probe
 from privateset.models.textcnn import Standardised
 
@@ -16,12 +16,12 @@ SHORTLIST = 8
 COMMON = 0.5
 
 
-def _spelt(encoder: Encoder, choices: Tensor) -> list[str]:
+def _spelt(encoder: TextEncoder, choices: Tensor) -> list[str]:
     return [" ".join(encoder.words[1][word] for word in row) for row in choices.tolist()]
 
 
 @torch.no_grad()
-def nearest_words(encoder: Encoder, samples: Tensor) -> list[str]:
+def nearest_words(encoder: TextEncoder, samples: Tensor) -> list[str]:
     """Each token's nearest whole word by angle, with no word twice in a text.
 
     The samples' mean token is taken out first, or most would be decoded to "the" and "of".
@@ -39,7 +39,7 @@ def nearest_words(encoder: Encoder, samples: Tensor) -> list[str]:
 
 
 @torch.no_grad()
-def fitting_words(encoder: Encoder, samples: Tensor, classes: int, on_word: Callable[[], object]) -> list[str]:
+def fitting_words(encoder: TextEncoder, samples: Tensor, classes: int, on_word: Callable[[], object]) -> list[str]:
     """Texts whose features stand in for the samples', built a word at a time.
 
     A class's goal lies from the samples' mean along its weights in their probe, as far as its own samples do. Their

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from privateset.devices import seeded
-from privateset.methods.state import State
-from privateset.models.encoder import Encoder
+from privateset.methods.method import State
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.writing import Prompt, Writer, insist
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import seeded
 
 VOTES = "votes"
 TOKENS_A_WORD = 1.3
@@ -35,7 +35,7 @@ class SilentModelError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Breeding:
+class EvolutionOptions:
     """The paper's T is `rounds`, and its L is `variations` + 1."""
 
     rounds: int = 5
@@ -61,7 +61,7 @@ class Author:
 
     writer: Writer
     prompts: Sequence[str]
-    breeding: Breeding
+    breeding: EvolutionOptions
 
     def _prompt(self, label: int, parent: str, chance: random.Random) -> Prompt:
         asked, words, most = self.prompts[label], parent.split(), self.breeding.max_tokens
@@ -118,7 +118,7 @@ class Evolution:
         self,
         data: PrivateData,
         author: Author,
-        encoder: Encoder,
+        encoder: TextEncoder,
         labels: Tensor,
         seed: int,
         state: State,

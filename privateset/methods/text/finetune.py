@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privateset.devices import keep_freed_memory, seeded
-from privateset.labelling import Labelling
-from privateset.methods.dpsgd import follow
-from privateset.methods.recipes import STEPS
-from privateset.methods.state import State, restore, snapshot
+from privateset.methods.dpsgd.descent import follow
+from privateset.methods.matching.recipes import STEPS
+from privateset.methods.method import State, restore, snapshot
 from privateset.models.adapters import LabelVectors, add_lora
 from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD
@@ -21,6 +19,8 @@ from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import keep_freed_memory, seeded
+from privateset.system.labelling import Labelling
 
 # By default, training visits about this many units in all, which a CPU can afford, in at most so many epochs.
 VISITS, MOST_EPOCHS = 1500, 5
@@ -33,7 +33,7 @@ LORA_TRAVEL, LABEL_TRAVEL = 0.04, 0.13
 
 
 @dataclass(frozen=True)
-class Tuning:
+class FinetuneOptions:
     """`prompt_variance` is λ. `guidance` multiplies the differences between the label vectors while sampling."""
 
     epochs: float | None = None
@@ -53,10 +53,12 @@ class Tuning:
         return {STEPS: calibrate(eps, delta, batch / units, steps)} if self.visits(units) else {}
 
 
-class Student:
+class TunedModel:
     """`model`, adapted in place, with the prompt of each class."""
 
-    def __init__(self, model: LanguageModel, labelling: Labelling, prompts: Sequence[str], tuning: Tuning) -> None:
+    def __init__(
+        self, model: LanguageModel, labelling: Labelling, prompts: Sequence[str], tuning: FinetuneOptions
+    ) -> None:
         self.model, self.tuning = model, tuning
         self.prompts = [Prompt(prompt, tuning.max_tokens) for prompt in prompts]
         self._ids = [model.prompt_ids(prompt) for prompt in self.prompts]
@@ -110,42 +112,42 @@ class Student:
 
 
 class Finetuning:
-    """Trains `student`. `data` holds token ids, and has the tuning's events planned."""
+    """Trains `tuned`. `data` holds token ids, and has the tuning's events planned."""
 
-    def __init__(self, data: PrivateData, student: Student, seed: int, state: State) -> None:
-        self._data, self._student, self._seed = data, student, seed
+    def __init__(self, data: PrivateData, tuned: TunedModel, seed: int, state: State) -> None:
+        self._data, self._tuned, self._seed = data, tuned, seed
         steps = data.event(STEPS).count if data.planned(STEPS) else 1
         # Each value has its own records. With many values they are few, and the vectors must take smaller steps.
-        crowd = max(1, len(student.labels.vectors) / 2)
+        crowd = max(1, len(tuned.labels.vectors) / 2)
         groups = [
-            {"params": [student.labels.vectors], "lr": LABEL_TRAVEL / math.sqrt(steps * crowd)},
-            {"params": list(student.lora), "lr": LORA_TRAVEL / math.sqrt(steps)},
+            {"params": [tuned.labels.vectors], "lr": LABEL_TRAVEL / math.sqrt(steps * crowd)},
+            {"params": list(tuned.lora), "lr": LORA_TRAVEL / math.sqrt(steps)},
         ]
         self._optimiser = torch.optim.Adam(groups, betas=(0.5, 0.99))
-        restore("adapters", student.weights, self._optimiser, state)
+        restore("adapters", tuned.weights, self._optimiser, state)
 
     def run(self) -> Iterator[str]:
-        data, weights = self._data, list(self._student.weights.parameters())
+        data, weights = self._data, list(self._tuned.weights.parameters())
         keep_freed_memory()
         while data.planned(STEPS) and data.remaining(STEPS):
             with seeded(data.device, self._seed, STEPS, data.used(STEPS)):
                 shift = int(torch.randint(1, max(2, len(data.classes)), ()))
             # Adam ignores the gradient's scale, so the sums need no dividing.
-            total = torch.cat(data.release(self._student.query(shift), STEPS), dim=1)
+            total = torch.cat(data.release(self._tuned.query(shift), STEPS), dim=1)
             follow(total, weights, self._optimiser)
             yield STEPS
 
     def state(self) -> State:
-        return snapshot("adapters", self._student.weights, self._optimiser)
+        return snapshot("adapters", self._tuned.weights, self._optimiser)
 
 
-def sample(student: Student, labels: Sequence[int], seed: int, on_texts: Callable[[int], object]) -> list[str]:
+def sample(tuned: TunedModel, labels: Sequence[int], seed: int, on_texts: Callable[[int], object]) -> list[str]:
     """A text for each label. One that stays empty after three tries is its prompt."""
-    texts, size = list[str](), student.model.batch
+    texts, size = list[str](), tuned.model.batch
     for start in range(0, len(labels), size):
         part = labels[start : start + size]
-        with seeded(student.model.device, seed, "sample", start):
-            found = insist(student.write, part)
-        texts += [text or student.prompts[label].text for text, label in zip(found, part, strict=True)]
+        with seeded(tuned.model.device, seed, "sample", start):
+            found = insist(tuned.write, part)
+        texts += [text or tuned.prompts[label].text for text, label in zip(found, part, strict=True)]
         on_texts(len(part))
     return texts

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from privateset.methods.objective import Loss, cosine_decay
-from privateset.methods.paper import TrainedAlong
-from privateset.methods.recipes import Recipe
-from privateset.models.encoder import Encoder
+from privateset.methods.matching.objective import Loss, cosine_decay
+from privateset.methods.matching.paper import TrainedAlong
+from privateset.methods.matching.priors import Prior, Tokens
+from privateset.methods.matching.recipes import Recipe
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.pretrained import PAD
 from privateset.models.probe import FREEDOM, Probe
 from privateset.models.textcnn import Standardised, TextCnn
-from privateset.priors import Prior, Tokens
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
 # The share of each event that finds the mean of all the records.
@@ -47,7 +47,7 @@ def probe_query(probe: Probe, recipe: Recipe) -> Query:
 class ProbeMatching:
     """The fast preset: match gradients at the probe that the samples train on the frozen encoder."""
 
-    def __init__(self, recipe: Recipe, encoder: Encoder, names: Sequence[str]) -> None:
+    def __init__(self, recipe: Recipe, encoder: TextEncoder, names: Sequence[str]) -> None:
         self._recipe, self._encoder, self._names = recipe, encoder, names
         self._labels = torch.arange(len(names), device=encoder.device).repeat_interleave(recipe.spc)
 
@@ -100,7 +100,7 @@ def cnn_query(network: TextCnn, table: Standardised, bound: float) -> Query:
 class CnnMatching(TrainedAlong):
     """The paper preset: whole gradients of fresh text CNNs over the encoder's table."""
 
-    def __init__(self, recipe: Recipe, encoder: Encoder, names: Sequence[str]) -> None:
+    def __init__(self, recipe: Recipe, encoder: TextEncoder, names: Sequence[str]) -> None:
         super().__init__(recipe, len(names), encoder.device)
         self._table = Standardised(encoder.table)
 

@@ -2,8 +2,8 @@
 
 import re
 
-from privateset.errors import InputError
-from privateset.labelling import Labelling, as_words, folded
+from privateset.system.errors import InputError
+from privateset.system.labelling import Labelling, as_words, folded
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 

@@ -1,0 +1,1 @@
+"""Scoring a release on real data. These figures are not private."""

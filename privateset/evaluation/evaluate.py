@@ -1,0 +1,204 @@
+"""Scoring a release: train classifiers on it alone, and test them on real data. These figures are not private."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from privateset.datasets.findings import holder_log
+from privateset.datasets.options import Columns, ReadOptions, refuse_text_flags
+from privateset.datasets.reading import Data, read_like
+from privateset.evaluation.published import examine
+from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.text import TextTrial
+from privateset.jobs.progress import bar
+from privateset.models.architecture import Arch, Architecture, architectures
+from privateset.models.augment import parse_operations
+from privateset.models.training import Normaliser, Protocol, predict, protocol_for, train
+from privateset.privacy.ledger import is_number
+from privateset.privacy.records import Records
+from privateset.releases.coreset import Coreset, labelling_of, load
+from privateset.releases.model import Model, load_model
+from privateset.releases.release import WEIGHTS, Manifest, new_picture
+from privateset.system.devices import choose_device, seeded
+from privateset.system.errors import InputError, check_whole
+from privateset.system.files import StrPath, staged, writing
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How networks are trained, and the records that they are tested on."""
+
+    test: Records
+    protocol: Protocol
+    normaliser: Normaliser | None
+    runs: int
+    device: torch.device
+    seed: int
+    progress: bool
+
+    def predictions(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> list[Tensor]:
+        """Each run's labels for the test records."""
+        test, protocol, normalise = self.test, self.protocol, self.normaliser or Normaliser.of(x)
+        built_in, predictions = arch.factory is None, []
+        with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
+            for run in range(self.runs):
+                with seeded(self.device, self.seed, "evaluate", run), torch.enable_grad():
+                    network = arch.build_to_train(test.shape, len(test.classes), protocol.narrow, self.device)
+                    train(network, x, y, protocol, normalise, built_in and self.device.type == "cpu", progress.update)
+                    predictions.append(predict(network, test.x, normalise))
+        return predictions
+
+    def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
+        return score(arch.name, self.protocol.name, self.predictions(arch, x, y, title), self.test.y, self.test.classes)
+
+
+def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | None:
+    if values is None:
+        return None
+    sound = isinstance(values, list | tuple) and len(values) in (2, 2 * channels)
+    half = len(values) // 2 if sound else 0
+    if not (sound and all(is_number(v) and math.isfinite(v) for v in values) and min(values[half:]) > 0):
+        raise InputError(
+            f"--normalise must be MEAN,STD with STD above 0, or each channel's mean and then each one's deviation, "
+            f"not {values!r}."
+        )
+    return Normaliser(tuple(values[:half]), tuple(values[half:]))
+
+
+def open_release(path: StrPath) -> Coreset | Model:
+    return load_model(path) if WEIGHTS in Manifest.read(path).files else load(path)
+
+
+def options_for(
+    released: Coreset | Model,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    range: Sequence[float] | None = None,
+    label_column: Columns | None = None,
+    text_column: str | None = None,
+    skip_bad: bool = False,
+) -> ReadOptions:
+    """How to read real records as the release's were read, unless the user says otherwise."""
+    made = released.recipe.get("preprocessing", {})
+    if "labels" in released.recipe:
+        column = text_column or made["text_column"]
+        return ReadOptions.checked(size, channels, range, None, None, label_column, skip_bad, column)
+    refuse_text_flags(text_column=text_column)
+    if range is None and made.get("range"):
+        holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
+    options = ReadOptions.checked(
+        made.get("size") if size is None else size,
+        made.get("channels") if channels is None else channels,
+        made.get("range") if range is None else range,
+        label_column=label_column,
+        skip_bad=skip_bad,
+    )
+    return replace(options, classes=tuple(released.classes), scoring=True)
+
+
+def evaluate(
+    coreset: Coreset | Model | StrPath,
+    test: Data,
+    *,
+    arch: Arch | None = None,
+    runs: int = 1,
+    protocol: str = "quick",
+    augment: str | Sequence[str] | None = None,
+    normalise: Sequence[float] | None = None,
+    real: Data | None = None,
+    confusion: StrPath | None = None,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    range: Sequence[float] | None = None,
+    label_column: Columns | None = None,
+    text_column: str | None = None,
+    model: StrPath | None = None,
+    encoder: StrPath | None = None,
+    lengths: StrPath | None = None,
+    skip_bad: bool = False,
+    device: str | torch.device = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> list[Score]:
+    """Train each architecture from scratch on `coreset`, `runs` times, and score it on `test`.
+
+    A published model is scored as it is.
+
+    The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "convnet"
+    for images and "probe" for text. Returns one `Score` for each architecture, and for text for each label column and
+    each of the embeddings and the texts. They are computed from real records without noise, and are not private.
+
+    Raises:
+        InputError: Bad input.
+    """
+    coreset = coreset if isinstance(coreset, Coreset | Model) else open_release(coreset)
+    runs, seed, device = check_whole("--runs", runs), check_whole("--seed", seed, 0, 2**64), choose_device(device)
+    picture = new_picture(confusion, "--confusion")
+    reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad)
+    if isinstance(coreset, Model):
+        given: dict[str, object] = {"runs": runs > 1, "protocol": protocol != "quick", "real": real is not None}
+        given |= {"augment": augment, "normalise": normalise, "encoder": encoder, "lengths": lengths}
+        if flag := next((name for name, value in given.items() if value), None):
+            raise InputError(f"The release is a trained model, and --{flag} is for samples. Leave it out.")
+        scores = examine(coreset, coreset._ready(arch, model, device), test, reading)
+        if picture:
+            _draw(scores, coreset, picture)
+        return scores
+    if coreset.texts is not None:
+        if protocol != "quick" or augment is not None or normalise is not None:
+            raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
+        if picture and not labelling_of(coreset).columns:
+            raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
+        plot = new_picture(lengths, "--lengths")
+        scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(test, real, arch, reading, plot)
+        if picture:
+            _draw(scores, coreset, picture)
+        return scores
+    refuse_text_flags(model=model, encoder=encoder, lengths=lengths)
+
+    shape, archs = coreset.x.shape[1:], architectures("convnet" if arch is None else arch)
+    recipe, normaliser = protocol_for(protocol, shape[0]), _normaliser(normalise, shape[0])
+    if augment is not None:
+        recipe = replace(recipe, augmentation=replace(recipe.augmentation, operations=parse_operations(augment)))
+    with seeded(device, "check"):
+        for candidate in archs:
+            candidate.check((shape[0], shape[1], shape[2]), len(coreset.classes))
+
+    trial = Trial(
+        read_like(shape, test, replace(reading, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
+    )
+    held = None if real is None else read_like(shape, real, reading, "--real")
+
+    scores = []
+    for candidate in archs:
+        result = trial.run(candidate, coreset.x, coreset.y, f"Training {candidate.name}")
+        if held is not None:
+            result = replace(
+                result, real=trial.run(candidate, held.x, held.y, f"Training {candidate.name} on real data")
+            )
+        scores.append(result)
+    if picture:
+        _draw(scores, coreset, picture)
+    return scores
+
+
+def _draw(scores: Sequence[Score], coreset: Coreset | Model, path: Path) -> None:
+    from privateset.reports.pictures import draw_confusion
+
+    trained = isinstance(coreset, Coreset)
+    panels = [
+        (
+            f"{result.arch}{f' trained on {result.trained_on or source}' * trained}: {result.accuracy:.1f}%",
+            result.confusion,
+            labelling_of(coreset).columns[result.column] if result.column else coreset.classes,
+        )
+        for ours in scores
+        for source, result in (("the release", ours), ("real data", ours.real))
+        if result
+    ]
+    with writing(path), staged(path) as draft:
+        draw_confusion(panels, draft)

@@ -1,0 +1,179 @@
+"""`evaluate` on a release of text. These figures come from real data, and are not private."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from privateset.datasets.findings import holder_log
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.reading import Data, read_text
+from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.text_models import Classifiers, NextWord, updates
+from privateset.jobs.progress import bar
+from privateset.models.encoders.pooling import pooling_of
+from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
+from privateset.models.language import LanguageModel
+from privateset.privacy.records import Texts
+from privateset.releases.coreset import Coreset, labelling_of
+from privateset.system.devices import seeded
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath, staged, writing
+from privateset.system.labelling import Labelling, as_words, folded
+from privateset.system.options import TEXT_ARCHS
+
+NEXT_WORD, WORD_MODEL = "next-word", "distilbert/distilgpt2"
+DISTANCE_TEXTS = 1000
+
+
+def frechet(a: Tensor, b: Tensor) -> float:
+    """The squared Fréchet distance between Gaussians fitted to two sets of features."""
+    a, b = a.double(), b.double()
+
+    def root(x: Tensor) -> Tensor:
+        return torch.linalg.qr((x - x.mean(0)) / max(1, len(x) - 1) ** 0.5, mode="r").R
+
+    first, second = root(a), root(b)
+    spread = first.square().sum() + second.square().sum() - 2 * torch.linalg.svdvals(first @ second.T).sum()
+    return max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + spread))
+
+
+def _distances(ours: Sequence[str], real: Sequence[str], encoder: TextEncoder) -> tuple[float | None, float | None]:
+    """Small sets lie far from anything, so as many real texts are measured too, against the same other ones."""
+    size = min(len(ours), len(real) // 2, DISTANCE_TEXTS)
+    if size < 2:
+        return None, None
+
+    def some(texts: Sequence[str], count: int) -> Tensor:
+        return encoder.features([texts[row] for row in torch.randperm(len(texts))[:count].tolist()])
+
+    theirs = some(real, size + DISTANCE_TEXTS)
+    return frechet(some(ours, size), theirs[size:]), frechet(theirs[:size], theirs[size:])
+
+
+def _archs(arch: object, coreset: Coreset) -> list[str]:
+    known = TEXT_ARCHS if labelling_of(coreset).columns else (NEXT_WORD,)
+    if arch is None:
+        return ["textcnn" if coreset.recipe["settings"].get("preset") == "paper" else known[0]]
+    given = arch.split(",") if isinstance(arch, str) else arch if isinstance(arch, list | tuple) else [arch]
+    names = [str(name).strip().lower() for name in given]
+    if not names or not set(names) <= {*known, "all"}:
+        raise InputError(f"For this release of text, --arch must be among {', '.join(known)} and all, not {arch!r}.")
+    return list(known) if "all" in names else names
+
+
+def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], ReadOptions]:
+    """The release's columns to score, and how to read them. Those named stand for the release's, in its order."""
+    named, by_name = options.label_columns or tuple(ours.columns), {folded(name): name for name in ours.columns}
+    columns = [by_name[folded(name)] for name in named if folded(name) in by_name]
+    if len(columns) < len(named):
+        columns = list(ours.columns)
+    if len(columns) != len(named):
+        has = ", ".join(ours.columns) or "none"
+        raise InputError(f"The release's label columns are {has}. Give --label-column once for each, in that order.")
+    values = {folded(name): tuple(ours.columns[column]) for name, column in zip(named, columns, strict=True)}
+    return columns, replace(options, label_columns=named, values=values, no_labels=not named, scoring=True)
+
+
+def codes_of(texts: Texts, place: int) -> Tensor:
+    return torch.tensor(texts.labelling.codes(list(texts.labelling.columns)[place]))[texts.y]
+
+
+@dataclass(frozen=True)
+class TextTrial:
+    """`model` is what is trained or probed, and `encoder` embeds the sets for their distance."""
+
+    coreset: Coreset
+    model: StrPath | None
+    encoder: StrPath | None
+    runs: int
+    device: torch.device
+    seed: int
+    progress: bool
+
+    def load_encoder(self, model: StrPath | None, flag: str = "--model") -> TextEncoder:
+        settings, learnt = self.coreset.recipe["settings"], bool(self.coreset.x.numel())
+        encoder = TextEncoder(made_with(settings, model) if learnt else model, self.device, flag)
+        if learnt and encoder.fingerprint == settings["fingerprint"] and encoder.pooling != pooling_of(settings):
+            encoder = TextEncoder(made_with(settings, model), self.device, flag, pooling_of(settings))
+        encoder.check_room(READ_TOKENS + encoder.specials, f"Choose another {flag}.")
+        return encoder
+
+    def _samples(self, encoder: TextEncoder) -> Iterator[tuple[str, Tensor]]:
+        """The release's embeddings, if they fit the encoder, and its texts."""
+        coreset = self.coreset
+        if coreset.x.numel() and encoder.fingerprint == coreset.recipe["settings"]["fingerprint"]:
+            yield "embeddings", encoder.unframed(coreset.x)
+        elif coreset.x.numel():
+            holder_log.warning(f"The embeddings were not made for {encoder.name}, so only the texts are scored.")
+        yield "text", encoder.tokens(coreset.texts or (), READ_TOKENS)
+
+    def _classify(
+        self, encoder: TextEncoder, archs: Sequence[str], columns: Sequence[str], test: Texts, real: Texts | None
+    ) -> list[Score]:
+        ours = labelling_of(self.coreset)
+        learners = Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS))
+        samples, real_tokens = dict(self._samples(encoder)), encoder.tokens(real.texts if real else (), READ_TOKENS)
+
+        def run(arch: str, place: int, source: str, x: Tensor, y: Tensor) -> Score:
+            values, predictions = ours.columns[columns[place]], []
+            runs = 1 if arch == "probe" else self.runs  # The probe has one solution.
+            with bar(f"Training {arch} on {source}", runs * updates(arch, len(y)), self.progress) as progress:
+                for index in range(runs):
+                    with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
+                        predictions.append(getattr(learners, arch)(x, y, len(values), progress.update))
+            found = score(arch, "text", predictions * (self.runs // runs), codes_of(test, place), values)
+            return replace(found, column=columns[place], trained_on=source)
+
+        scores = []
+        for place, column in enumerate(columns):
+            y, names = torch.tensor(ours.codes(column))[self.coreset.y], list(map(as_words, ours.columns[column]))
+            alone = run("probe", place, "class names", encoder.tokens(names, READ_TOKENS), torch.arange(len(names)))
+            for arch in archs:
+                best = run(arch, place, "real data", real_tokens, codes_of(real, place)) if real else None
+                found = (run(arch, place, source, x, y) for source, x in samples.items())
+                scores += [replace(result, real=best, without_data=alone) for result in found]
+        return scores
+
+    def _next_word(self, test: Texts, real: Texts | None) -> Score:
+        with seeded(self.device, self.seed, "evaluate"):
+            learner = NextWord(LanguageModel(self.model or WORD_MODEL, self.device), test.texts)
+
+        def run(source: str, texts: Sequence[str]) -> Score:
+            runs, found = self.runs if texts else 1, []
+            total = runs * updates(NEXT_WORD, len(texts))
+            with bar(f"Training {NEXT_WORD} on {source}", total, self.progress and bool(texts)) as progress:
+                for index in range(runs):
+                    with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
+                        found.append(learner.accuracy(texts, progress.update))
+            mean, std = statistics.fmean(found), statistics.stdev(found) if runs > 1 else 0.0
+            return Score(NEXT_WORD, "text", mean, mean, std, found, 0.0, {}, [], trained_on=source)
+
+        ours = run("text", self.coreset.texts or ())
+        return replace(ours, without_data=run("nothing", ()), real=run("real data", real.texts) if real else None)
+
+    def run(
+        self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None
+    ) -> list[Score]:
+        coreset, archs = self.coreset, _archs(arch, self.coreset)
+        columns, options = scored_columns(labelling_of(coreset), options)
+        held_out = read_text(test, replace(options, test=True))
+        held = None if real is None else read_text(real, options)
+        encoder = self.load_encoder(self.model) if columns else None
+        gauge = self.load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
+        scores = (
+            self._classify(encoder, archs, columns, held_out, held) if encoder else [self._next_word(held_out, held)]
+        )
+        if not coreset.x.numel():
+            with seeded(self.device, self.seed, "distance"):
+                ours, theirs = _distances(coreset.texts or (), held_out.texts, gauge)
+            scores = [replace(result, distance=ours, real_distance=theirs) for result in scores]
+        if lengths:
+            from privateset.reports.pictures import draw_lengths
+
+            with writing(lengths), staged(lengths) as draft:
+                draw_lengths({"The release": coreset.texts or (), "Real test data": held_out.texts}, draft)
+        return scores

@@ -1,0 +1,131 @@
+"""The models that are trained on text to score it, without privacy.
+
+A set of samples is token ids (N, L), filled with `PAD`, or token embeddings (N, L, D) without the special tokens.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from privateset.models.adapters import add_lora
+from privateset.models.encoders.text import TextEncoder
+from privateset.models.language import LanguageModel
+from privateset.models.pretrained import PAD
+from privateset.models.probe import Probe
+from privateset.models.textcnn import CNN_TOKENS, Standardised, TextCnn
+
+CNN_FILTERS = 32
+# For each network: its batch size, its epochs, and the fewest and the most updates.
+SCHEDULES = {"textcnn": (64, 5, 300, 1000), "transformer": (16, 3, 30, 500), "next-word": (4, 3, 10, 300)}
+WORD_TOKENS, WORD_TEXTS = 64, 1000
+
+OnUpdate = Callable[[], object]
+
+
+def updates(arch: str, samples: int) -> int:
+    if arch == "probe":
+        return 1
+    size, epochs, least, most = SCHEDULES[arch]
+    return min(max(least, epochs * math.ceil(samples / size)), most)
+
+
+def _batches(arch: str, samples: int, optimiser: torch.optim.Optimizer, on_update: OnUpdate) -> Iterator[Tensor]:
+    """Rows to take the gradient on. Each is followed by an update, at a rate that falls to zero."""
+    count, waiting = updates(arch, samples), list[Tensor]()
+    rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, count)
+    for _ in range(count):
+        waiting = waiting or list(torch.randperm(samples).split(SCHEDULES[arch][0]))[::-1]
+        optimiser.zero_grad()
+        yield waiting.pop()
+        optimiser.step()
+        rates.step()
+        on_update()
+
+
+def _balanced_loss(logits: Tensor, y: Tensor, rows: Tensor) -> Tensor:
+    counts = y.bincount()
+    weights = (len(y) / counts.count_nonzero() / counts)[y[rows]].to(logits)
+    return (weights * F.cross_entropy(logits, y[rows].to(logits.device), reduction="none")).mean()
+
+
+class Classifiers:
+    """Trains on samples and labels the `test` tokens. All weight the classes to count alike."""
+
+    def __init__(self, encoder: TextEncoder, test: Tensor) -> None:
+        self._encoder, self._test = encoder, test
+        self._features = cache(self._encoded)
+
+    def _encoded(self, samples: Tensor) -> Tensor:
+        return self._encoder.of_tokens(samples) if samples.ndim == 2 else self._encoder.of_embeddings(samples)
+
+    def probe(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
+        logits = Probe.fitted(self._features(samples), y, classes)(self._features(self._test))
+        on_update()
+        return logits.argmax(1)
+
+    def textcnn(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
+        table = Standardised(self._encoder.table)
+        network = TextCnn(len(table.mean), classes, CNN_FILTERS).to(table.mean.device)
+
+        def logits(part: Tensor) -> Tensor:
+            return network(table(part[:, :CNN_TOKENS]) if part.ndim == 2 else table.scaled(part))
+
+        optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=5e-4)
+        for rows in _batches("textcnn", len(y), optimiser, on_update):
+            _balanced_loss(logits(samples[rows]), y, rows).backward()
+        with torch.no_grad():
+            return torch.cat([logits(part).argmax(1).cpu() for part in self._test.split(256)])
+
+    def transformer(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
+        """The encoder's layers, fine-tuned under the probe (Kumar and others, 2022). Its table stays as it is."""
+        tuned, device = copy.copy(self._encoder), self._encoder.device
+        tuned.network = copy.deepcopy(tuned.network).train().requires_grad_()
+        start = Probe.fitted(self._features(samples), y, classes)
+        probe = Probe(start.centre.to(device), nn.Parameter(start.head.to(device)))
+        groups = [{"params": list(tuned.network.parameters()), "lr": 3e-5}, {"params": [probe.head], "lr": 1e-2}]
+        for rows in _batches("transformer", len(y), torch.optim.AdamW(groups), on_update):
+            part = samples[rows].to(device)
+            framed = [tuned.framed((tuned.table[s[s != PAD]] if s.ndim == 1 else s)[None])[0] for s in part]
+            mask = pad_sequence([row.new_ones(len(row)) for row in framed], batch_first=True)
+            output = tuned.network(inputs_embeds=pad_sequence(framed, batch_first=True), attention_mask=mask)
+            hidden = zip(output.last_hidden_state, framed, strict=True)
+            features = torch.cat([tuned.pool(states[None, : len(row)]) for states, row in hidden])
+            _balanced_loss(probe(features), y, rows).backward()
+        tuned.network.eval()
+        return probe(tuned.of_tokens(self._test).to(device)).argmax(1).cpu()
+
+
+class NextWord:
+    """A language model with LoRA, scored on the first tokens of at most `WORD_TEXTS` evenly spaced test texts."""
+
+    def __init__(self, model: LanguageModel, test: Sequence[str]) -> None:
+        self._model, self._weights = model, add_lora(model)
+        self._test = model.encoded(test[:: math.ceil(len(test) / WORD_TEXTS)], WORD_TOKENS)
+
+    def _logits(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        text = torch.tensor(ids, device=self._model.device)
+        return self._model.logits([[self._model.end]], text)[0], text
+
+    def accuracy(self, texts: Sequence[str], on_update: OnUpdate) -> float:
+        """After training on `texts`, the percentage of words whose every token is the model's first guess."""
+        for weight in self._weights:
+            nn.init.zeros_(weight)
+        if texts:
+            documents = self._model.encoded(texts, WORD_TOKENS)["input_ids"]
+            for rows in _batches("next-word", len(texts), torch.optim.Adam(self._weights, 0.1), on_update):
+                for row in rows.tolist():
+                    F.cross_entropy(*self._logits(documents[row])).backward()
+        right = total = 0
+        with torch.no_grad():
+            for row, ids in enumerate(self._test["input_ids"]):
+                logits, text = self._logits(ids)
+                words = torch.tensor(self._test.word_ids(row))
+                total += len(words.unique())
+                right += len(words.unique()) - len(words[(logits.argmax(1) != text).cpu()].unique())
+        return 100 * right / total

@@ -1,1 +1,0 @@
-"""Class-incremental learning: the `continual` command."""

@@ -1,0 +1,1 @@
+"""The commands that read private data, and the one run that they share."""

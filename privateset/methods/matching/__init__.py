@@ -1,0 +1,1 @@
+"""Gradient matching: the loop, the presets' recipes and objectives, and the priors."""

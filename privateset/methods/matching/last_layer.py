@@ -1,0 +1,79 @@
+"""The last layer that the samples would train, and the query for the records' gradient at it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from privateset.methods.matching.bodies import Features
+from privateset.methods.matching.recipes import Recipe
+from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import constant
+
+# A constant feature, which gives the last layer a bias.
+BIAS = 0.3
+# Features are scaled so that the samples' have a root-mean-square norm of 1.
+MEAN_BOUND = 1.0
+# For no, one and two heads: how an event is shared between the class means and them.
+SHARES = ((1.0,), (0.5, 0.5), (0.5, 0.375, 0.125))
+
+
+def ridge_head(z: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    """argmin ‖z W − targets‖² + ridge ‖W‖², through the smaller of the two Gram matrices."""
+    dual = len(z) <= z.shape[1]
+    gram = z @ z.T if dual else z.T @ z
+    gram = gram + ridge * torch.eye(len(gram), device=z.device)
+    solved = torch.linalg.solve_ex(gram, targets if dual else z.T @ targets).result  # `solve` would wait for a GPU.
+    return z.T @ solved if dual else solved
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A network fitted to the samples.
+
+    `features` maps records to their scaled features. `samples` are the samples' own, and `head` (D + 1, classes) is the
+    last layer that they train; both are differentiable in the samples.
+    """
+
+    features: Features
+    samples: Tensor
+    head: Tensor
+
+    @classmethod
+    def fitted(cls, body: Features, raw: Tensor, labels: Tensor, classes: int, ridge: float) -> "Readout":
+        """`raw` are the features of the labelled samples, and `body` gives those of records."""
+        centre = raw.detach().mean(0)
+        scale = (raw.detach() - centre).square().sum(1).mean().sqrt().clamp(min=1e-12)
+        scaled = (raw - centre) / scale
+        head = ridge_head(F.pad(scaled, (0, 1), value=BIAS), F.one_hot(labels, classes) - 1 / classes, ridge)
+        return cls(lambda x: (body(x) - centre).div_(scale), scaled, head)
+
+
+def last_layer_query(readouts: Sequence[Readout], means: Tensor, recipe: Recipe, tile: int) -> Query:
+    """One event: each class's residual from `means` in the first readout, and the cross-entropy gradient at each head.
+
+    Each record is brought within the bounds before its class's weight applies, since clipping would undo the weight.
+    Adding the log of each class's weighted share to its logit cancels the imbalance that the weights leave.
+    A person's n records are scaled by 1/√n: if they are unrelated, their sum then has about one record's norm.
+    """
+    weights, mix = (constant(tuple(values), means.device) for values in (recipe.class_weights, recipe.class_shares))
+    offsets = mix.log()
+    means, heads = means.detach(), [recipe.temperature * r.head.detach() for r in readouts if recipe.head_weight]
+
+    def vectors(batch: Batch) -> list[Vectors]:
+        weight = weights[batch.y] * batch.unit_size.rsqrt()
+        features = [readout.features(batch.x) for readout in readouts]
+        residual, truth = means[batch.y].neg_().add_(features[0]), F.one_hot(batch.y, len(means))
+        found = [Vectors(truth * (weight / (residual.norm(dim=1) / MEAN_BOUND).clamp(min=1))[:, None], residual)]
+        for head, own in zip(heads, features, strict=False):
+            z = F.pad(own, (0, 1), value=BIAS)
+            error = (z @ head + offsets).softmax(1) - truth
+            error *= (weight / (z.norm(dim=1) * error.norm(dim=1) / recipe.bound).clamp(min=1))[:, None]
+            found.append(Vectors(error, z))
+        return found
+
+    mean_share, *shares = SHARES[len(heads)]
+    gradients = (Part((len(means), len(head)), recipe.bound, share) for head, share in zip(heads, shares, strict=True))
+    return Query((Part((len(means), means.shape[1]), MEAN_BOUND, mean_share), *gradients), vectors, tile=tile)

@@ -1,0 +1,89 @@
+"""The matching loop, which serves every preset and prior."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from privateset.methods.matching import kmeans
+from privateset.methods.matching.fast import LastLayerMatching
+from privateset.methods.matching.objective import Objective
+from privateset.methods.matching.paper import WholeGradientMatching
+from privateset.methods.matching.priors import Prior
+from privateset.methods.matching.recipes import START, STEPS, Recipe
+from privateset.methods.method import State, restore, snapshot
+from privateset.models.architecture import Architecture
+from privateset.privacy.door import PrivateData
+from privateset.system.devices import keep_freed_memory, seeded
+
+OBJECTIVES: dict[str, Callable[..., Objective]] = {"fast": LastLayerMatching, "paper": WholeGradientMatching}
+
+
+def for_images(data: PrivateData, recipe: Recipe, archs: Sequence[Architecture]) -> Objective:
+    return OBJECTIVES[recipe.preset](recipe, archs, data.shape, len(data.classes), data.device)
+
+
+class Matching:
+    """Fits samples to noised gradients over freshly initialised networks (Chen, Kerkouche and Fritz, 2022).
+
+    `data` must have the recipe's phases planned. Records are read only by `data.release`, and all other randomness is
+    seeded by `seed` and the step's number. `state` is a checkpoint to go on from.
+    """
+
+    def __init__(
+        self, data: PrivateData, recipe: Recipe, objective: Objective, seed: int, state: State | None = None
+    ) -> None:
+        self._data, self._recipe, self._seed = data, recipe, seed
+        self._state = {name: value.to(data.device) for name, value in (state or {}).items()}
+        self._prior: Prior | None = None
+        self.objective = objective
+
+    def run(self) -> Iterator[str]:
+        data = self._data
+        keep_freed_memory()
+        while data.planned(START) and data.remaining(START):
+            with seeded(data.device, self._seed, START, data.used(START)):
+                self._cluster()
+            yield START
+        with seeded(data.device, self._seed, "prior"):
+            self._prior, self._optimiser = self.objective.begin(self._state.get("centres"))
+        restore("prior", self._prior, self._optimiser, self._state)
+        while data.remaining(STEPS):
+            with seeded(data.device, self._seed, STEPS, data.used(STEPS)), torch.enable_grad():
+                self._step(self._prior, data.used(STEPS))
+            yield STEPS
+
+    def _cluster(self) -> None:
+        data, spc = self._data, self._recipe.spc
+        centres = self._state.get("centres", kmeans.first_centres(len(data.classes), data.shape, data.device))
+        first, splitting = "centres" not in self._state, data.used(START) % 2 == 0
+        query = kmeans.cluster_query(centres, data.shape, first)
+        sums, counts = data.release(query, START)
+        deviation = data.event(START).noise_multiplier * query.parts[0].bound / math.sqrt(kmeans.SUM_SHARE)
+        centres = kmeans.move(centres, sums, counts, deviation, first)
+        # Every other round splits, or every round if that would leave no time to settle.
+        splits_left = math.ceil(math.log2(spc / centres.shape[1]))
+        if splits_left and (splitting or splits_left >= data.remaining(START) - 1):
+            centres = kmeans.split(centres, counts, spc)
+        data.agree([centres])
+        self._state["centres"] = centres
+
+    def _step(self, prior: Prior, step: int) -> None:
+        query, loss = self.objective.pose(prior(), step)
+        sums = self._data.release(query, STEPS)
+        parameters = list(prior.parameters())
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss(sums), parameters), strict=True):
+            parameter.grad = gradient.nan_to_num(0, 0, 0)  # One diverged network must not ruin what was paid for.
+        self._optimiser.param_groups[0]["lr"] = self.objective.learning_rate(step)
+        self._optimiser.step()
+        prior.project()
+        self._data.agree(parameters)
+
+    def state(self) -> State:
+        return dict(self._state) if self._prior is None else snapshot("prior", self._prior, self._optimiser)
+
+    def samples(self) -> Tensor:
+        """Class by class, on the run's device."""
+        assert self._prior is not None
+        return self._prior().detach().contiguous()

@@ -1,0 +1,305 @@
+"""The presets: frozen settings that follow from public values alone. docs/method.md explains the rules."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from privateset.methods.method import recalled
+from privateset.models.classifiers import Shape
+from privateset.privacy.accounting import calibrate, gaussian_signal
+from privateset.privacy.ledger import Event
+from privateset.privacy.size import Size
+from privateset.system.errors import InputError, check_choice, check_whole
+from privateset.system.options import DISTANCES, PRESETS, PRIORS
+
+MAX_SAMPLES = 10_000
+MAX_STEPS = 10**6
+# Up to this many samples, a step can afford to train its network on them.
+FEW_SAMPLES = 50
+# Under this `signal`, accuracy falls steeply.
+WEAK_SIGNAL, WEAK_TEXT_SIGNAL = 100, 25
+FAIR_SIGNAL, STRONG_SIGNAL = 1100, 3000
+
+START, STEPS = "start", "steps"
+
+
+@dataclass(frozen=True)
+class MatchingOptions:
+    """The user's choices. `None` leaves one to the preset. `people` says that a unit may have many records."""
+
+    preset: str = "fast"
+    spc: int = 10
+    steps: int | None = None
+    batch_size: int | None = None
+    prior: str = "pixels"
+    distance: str | None = None
+    shared_augment: bool = False
+    records: int | None = None
+    seed: int = 0
+    people: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("--preset", self.preset, PRESETS)
+        check_choice("--prior", self.prior, PRIORS)
+        check_choice("--distance", self.distance or DISTANCES[0], DISTANCES)
+        if self.preset != "paper" and (self.distance or self.shared_augment):
+            raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
+        for name in ("spc", "steps", "batch_size", "records"):
+            if name == "spc" or getattr(self, name) is not None:
+                flag, most = f"--{name.replace('_', '-')}", MAX_STEPS if name == "steps" else 10**9
+                object.__setattr__(self, name, check_whole(flag, getattr(self, name), most=most))
+        object.__setattr__(self, "seed", check_whole("--seed", self.seed, 0, 2**64))
+
+    def check_size(self, classes: int) -> None:
+        if self.spc * classes > MAX_SAMPLES:
+            raise InputError(
+                f"--spc {self.spc} makes {self.spc * classes:,} samples, and the limit is {MAX_SAMPLES:,}. "
+                f"Use --spc {MAX_SAMPLES // classes} or less."
+            )
+
+
+_IMAGES_ONLY = (
+    *("start_rounds", "start_share", "start_sample_rate", "augmented", "life", "blur", "colour", "ridge"),
+    *("head_weight", "mlp_weight", "class_weights", "shared_augment"),
+)
+
+
+def _only(preset: str, default: Any) -> Any:
+    return field(default=default, metadata={"preset": preset})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every setting of one run. Checkpoints store these fields, so a new one needs a default."""
+
+    preset: str
+    spc: int
+    steps: int
+    sample_rate: float
+    expected_batch_size: float
+    learning_rate: float
+    bound: float
+    prior: str = "pixels"
+    # The length of a sample of text.
+    tokens: int = 0
+    # The k-means start, with its share of μ², and the objective.
+    start_rounds: int = _only("fast", 0)
+    start_share: float = _only("fast", 0.0)
+    start_sample_rate: float = _only("fast", 1.0)
+    augmented: int = _only("fast", 0)
+    life: int = _only("fast", 0)
+    blur: float = _only("fast", 0.0)
+    colour: float = _only("fast", 1.0)
+    ridge: float = _only("fast", 0.1)
+    temperature: float = _only("fast", 8.0)
+    mean_weight: float = _only("fast", 40.0)
+    head_weight: float = _only("fast", 8.0)
+    mlp_weight: float = _only("fast", 0.0)
+    class_weights: Sequence[float] = _only("fast", ())
+    class_shares: Sequence[float] = _only("fast", ())
+    # A network serves `outer` rounds of `batches` steps, and trains for `inner` epochs between them.
+    outer: int = _only("paper", 1)
+    batches: int = _only("paper", 1)
+    inner: int = _only("paper", 0)
+    distance: str = _only("paper", "rows")
+    shared_augment: bool = _only("paper", False)
+
+    @classmethod
+    def recalled(cls, facts: Mapping[str, Any], classes: int) -> "Recipe":
+        recipe = recalled(cls, facts)
+        lists = [recipe.class_shares, *[recipe.class_weights] * (not recipe.tokens)] * (recipe.preset == "fast")
+        if any(len(values) != classes for values in lists):
+            raise ValueError("its recipe is for other classes")
+        return recipe
+
+    def in_use(self, archs: Sequence[str] = ("convnet",)) -> dict[str, Any]:
+        """The settings that this preset reads, with this prior and these architectures."""
+        used = [f.name for f in fields(self) if f.metadata.get("preset") in (None, self.preset)]
+        unread = [*_IMAGES_ONLY] if self.tokens else ["tokens"]
+        unread += ["life", "blur"] * ("convnet" not in archs) + ["mlp_weight"] * (list(archs) != ["convnet"])
+        unread += ["colour"] * (self.prior == "generator")
+        return {name: getattr(self, name) for name in used if name not in unread}
+
+    def images_a_step(self, classes: int, records_a_unit: float = 1) -> float:
+        """A fast step's work, in forward passes. A sample also needs a backward pass."""
+        return self.expected_batch_size * records_a_unit + 2 * classes * (self.spc + self.augmented)
+
+    def events(self, eps: float, delta: float) -> dict[str, Event]:
+        """The noise of each phase, so that together they spend (eps, delta)."""
+        phases = {}
+        if self.start_rounds:
+            signal = gaussian_signal(eps, delta) * math.sqrt(self.start_share / self.start_rounds)
+            # Sampling is only there to save time, and is given no credit in choosing the noise.
+            phases[START] = Event("gaussian", 1 / signal, self.start_sample_rate, self.start_rounds)
+        phases[STEPS] = calibrate(eps, delta, self.sample_rate, self.steps, tuple(phases.values()))
+        return phases
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
+
+
+def _paper(request: MatchingOptions, size: Size) -> Recipe:
+    """Chen, Kerkouche and Fritz (2022). Their table has 1, 10, 20 and 50 a class; this rule passes through it."""
+    outer, inner = min(request.spc, 50), 1 if request.spc == 1 else int(_clamp(500 // request.spc, 10, 50))
+    if request.prior == "generator":
+        outer, inner = 2, 10
+    batch = min(request.batch_size or 256, size.units)
+    return Recipe(
+        "paper",
+        request.spc,
+        request.steps or 1000 * outer * 10,
+        batch / size.units,
+        batch,
+        learning_rate=0.01 if request.prior == "generator" else 0.1,
+        bound=0.1,
+        prior=request.prior,
+        outer=outer,
+        batches=10,
+        inner=inner,
+        distance=request.distance or "rows",
+        shared_augment=request.shared_augment,
+    )
+
+
+def _balance(size: Size, classes: int, firmly: bool = False) -> tuple[list[float], list[float]]:
+    """Each class's weight, and its number of units after weighting.
+
+    A weight is the inverse square root of the noisy count, scaled to at most 1. The full inverse would balance the
+    classes, and throw away most of the common ones' signal; `firmly` uses it up to 4 to 1. Counts that are lost in
+    their noise, or under a fiftieth of the largest, are taken to be that much.
+    """
+    counts = size.by_class or [size.units / classes] * classes
+    counts = [max(count, size.noise, max(counts) / 50) for count in counts]
+    weights = [math.sqrt(min(counts) / count) for count in counts]
+    if firmly:
+        weights = [weight * max(weight, 0.5) for weight in weights]
+    return weights, [weight * count for weight, count in zip(weights, counts, strict=True)]
+
+
+def _typical_class(size: Size, classes: int) -> float:
+    """The geometric mean of the classes' weighted units."""
+    return min(statistics.geometric_mean(_balance(size, classes)[1]), size.units / classes)
+
+
+def signal(size: Size, eps: float, delta: float, classes: int) -> float:
+    """A typical class's units over the noise of the whole budget: what the run has to work with."""
+    return gaussian_signal(eps, delta) * _typical_class(size, classes)
+
+
+def _between(strength: float, weak: float, strong: float) -> float:
+    """`weak` at a signal of 100 and `strong` at 10,000, on a logarithmic scale."""
+    return weak * (strong / weak) ** _clamp(math.log10(strength / 100) / 2, 0, 1)
+
+
+def _first_draft(
+    request: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool
+) -> Recipe:
+    """All but the number of steps and their learning rate."""
+    grey, few = shape[0] == 1, classes * request.spc <= FEW_SAMPLES and not one_task
+    weights, weighted = _balance(size, classes, firmly=few)
+    # Augmented copies pay for few samples or a weak signal. Otherwise their time is better spent on a larger batch,
+    # which needs less noise a record, or with a strong signal on the MLP.
+    copies = grey and not one_task and (few or strength <= FAIR_SIGNAL)
+    larger = FAIR_SIGNAL < strength <= STRONG_SIGNAL and not few
+    small = max(shape[1:]) <= 32 and classes <= 20
+    rich = grey and small and strength > STRONG_SIGNAL and not (few or one_task)
+    usual = 256 if request.people or one_task else (704 if grey else 1024) if larger else 512
+    batch = min(request.batch_size or max(usual, 4 * classes), size.units)
+    # The start needs no more units than give it a strong signal, so a larger set is sampled.
+    start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
+    return Recipe(
+        "fast",
+        request.spc,
+        steps=0,
+        sample_rate=batch / size.units,
+        expected_batch_size=batch,
+        learning_rate=0.0,
+        bound=0.5,
+        prior=request.prior,
+        start_rounds=6 if strength < 300 else 10,
+        start_share=_between(strength, 0.25, 0.1),
+        start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
+        augmented=min(2 * request.spc, 50 // classes) if copies else 0,
+        # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
+        life=150 if few and grey and strength > 1000 else 0,
+        colour=1.0 if grey else _between(strength, 0.3, 1),
+        # A network that is trained with augmentation cares less about where a feature is than a random one.
+        blur=2.0 if rich else 0.0,
+        ridge=0.3 if few else 0.2 if rich else 0.1,
+        temperature=9.0 if rich else 8.0,
+        mean_weight=70.0 if rich else 40.0,
+        # A head would learn only what tells this task's classes apart.
+        head_weight=0.0 if one_task else 9.0 if rich else 8.0,
+        mlp_weight=2.8 if rich else 0.0,
+        class_weights=weights,
+        class_shares=[count / sum(weighted) for count in weighted],
+    )
+
+
+def _fast(request: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool) -> Recipe:
+    recipe = _first_draft(request, size, shape, classes, strength, one_task)
+    few, generator = classes * request.spc <= FEW_SAMPLES, request.prior == "generator"
+    # In forward passes over 28 × 28 pixels. How many records a person has is private, so it is guessed.
+    work = recipe.images_a_step(classes, 4 if request.people else 1) * shape[1] * shape[2] / 784
+    most = 300 if one_task else 500 if generator else 800 if few else 1200 if recipe.mlp_weight else 1300
+    steps = request.steps or round(_clamp(_between(strength, 300, most), 200, max(200, 1.5e6 / work)))
+    # The samples travel about as far as the signal can guide them, in however many steps.
+    travel = _between(strength, 2 if shape[0] == 1 else 1.2, 4 if one_task else 6 if few else 18)
+    return replace(recipe, steps=steps, learning_rate=min(0.03, travel / steps) / (15 if generator else 1))
+
+
+def choose_recipe(
+    request: MatchingOptions, size: Size, shape: Shape, classes: int, eps: float, delta: float, one_task: bool = False
+) -> Recipe:
+    """`size` is noised or declared, and (eps, delta) is what is left for the plan.
+
+    With `one_task`, the samples must also tell their classes from others, which the run never sees.
+    """
+    if request.preset == "paper":
+        return _paper(request, size)
+    return _fast(request, size, shape, classes, signal(size, eps, delta, classes), one_task)
+
+
+def text_recipe(request: MatchingOptions, size: Size, tokens: int) -> Recipe:
+    """The records' features are fixed, so the fast preset takes few steps, on all of them or on very many."""
+    if request.preset == "paper":
+        return replace(_paper(request, size), prior="tokens", tokens=tokens)
+    batch, steps = min(request.batch_size or 16_384, size.units), request.steps or 80
+    counts = [max(count, size.noise) for count in size.by_class]
+    return Recipe(
+        "fast",
+        request.spc,
+        steps,
+        batch / size.units,
+        batch,
+        learning_rate=min(0.3, 24 / steps),
+        bound=0.5,
+        prior="tokens",
+        tokens=tokens,
+        temperature=3.5,
+        mean_weight=1.0,
+        class_shares=[count / sum(counts) for count in counts],
+    )
+
+
+def cautions(size: Size, classes: int, eps: float, delta: float, text: bool = False) -> list[str]:
+    """What the user should hear before the plan is spent."""
+    found = []
+    if math.isfinite(eps) and delta * size.units >= 1:
+        found.append(
+            f"δ = {delta:g} is not under 1 / {size.units:,.0f} units, and so allows a method to expose some outright. "
+            f"Use --delta {max(1e-10, 10.0 ** -math.ceil(math.log10(size.units) + 1)):g} or less."
+        )
+    strength, weak = signal(size, eps, delta, classes), WEAK_TEXT_SIGNAL if text else WEAK_SIGNAL
+    if strength < weak:
+        enough = next((e for e in (1, 2, 4, 8, 10) if e > eps and signal(size, e, delta, classes) >= weak), None)
+        more = f"about {math.ceil(weak / strength):,} times as many units, above all in the rare classes"
+        found.append(
+            f"There is too little signal: with about {size.units:,.0f} units in {classes} classes, noise will dominate "
+            f"the release. What would help: {more}; fewer classes; or a larger --eps"
+            + (f", such as {enough}." if enough else ".")
+        )
+    return found

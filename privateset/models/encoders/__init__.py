@@ -1,0 +1,1 @@
+"""Frozen public functions from one record to one row."""

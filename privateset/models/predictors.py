@@ -1,0 +1,222 @@
+"""The kinds of classifier that can be published: how each reads a record, what it trains, and what it releases."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from privateset.models.adapters import add_lora
+from privateset.models.architecture import Architecture
+from privateset.models.classifiers import Shape
+from privateset.models.encoders.scattering import Scattering
+from privateset.models.encoders.text import ENCODER, TextEncoder, of_equal_length
+from privateset.models.training import FIXED, images_at_once
+from privateset.privacy.gradients import gradient_query, trainable
+from privateset.privacy.layerwise import layer_gradients
+from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
+from privateset.system.devices import full_precision, seeded
+from privateset.system.errors import InputError, is_out_of_memory, reason
+
+SCATTERING, PROBE, LORA = "scattering", "probe", "lora"
+BOUND = 1.0
+# Features have this length, so that a head's bias takes little of the bound and nearly every gradient is clipped.
+LENGTH = 10
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Adam's rate is `travel` over the square root of the steps, so that noise moves a weight alike in any run."""
+
+    epochs: int
+    batch_size: int
+    travel: float
+
+
+def _head(width: int, classes: int, device: torch.device) -> nn.Linear:
+    head = nn.utils.skip_init(nn.Linear, width, classes, device=device)
+    for weight in head.parameters():
+        nn.init.zeros_(weight)
+    return head
+
+
+class Predictor:
+    """`convert` turns images or texts into rows, each from its own record alone, and `network` classifies those."""
+
+    name: str
+    network: nn.Module
+    defaults: Defaults
+    layout: tuple[int, ...]
+
+    def convert(self, records: Any) -> Tensor:
+        return records
+
+    def example(self) -> Tensor:
+        """An invented record as a query would see it."""
+        return torch.arange(torch.Size(self.layout).numel()).mul(37).remainder(256).view(self.layout) / 255
+
+    def _prepare(self, rows: Tensor) -> Tensor:
+        return rows.float()
+
+    def query(self) -> Query:
+        return gradient_query(self.network, self.layout, BOUND, self._prepare, built_in=True)
+
+    @torch.no_grad()
+    def logits(self, rows: Tensor) -> Tensor:
+        """On the CPU, for what `convert` gave."""
+        device, tile = next(self.network.eval().parameters()).device, 1024 if rows.ndim == 2 else images_at_once(rows)
+        return torch.cat([self.network(self._prepare(part.to(device))).cpu() for part in rows.split(tile)])
+
+    def _parts(self) -> nn.Module:
+        """All that a release holds."""
+        return nn.ModuleDict({"head": self.network})
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: value.detach().cpu().contiguous().clone() for name, value in self._parts().state_dict().items()}
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._parts().load_state_dict(weights)
+
+    def settings(self) -> dict[str, Any]:
+        return {"arch": self.name}
+
+
+class Network(Predictor):
+    """A built-in or a user's network, trained from scratch."""
+
+    defaults = Defaults(epochs=15, batch_size=512, travel=0.15)
+
+    def __init__(self, arch: Architecture, shape: Shape, classes: int, device: torch.device) -> None:
+        self.name, self.arch, self.layout = arch.name, arch, shape
+        self.network = arch.build(shape, classes).to(device)
+
+    def _prepare(self, rows: Tensor) -> Tensor:
+        return FIXED(rows)
+
+    def query(self) -> Query:
+        return gradient_query(self.network, self.layout, BOUND, FIXED, self.arch.factory is None)
+
+    def _parts(self) -> nn.Module:
+        return self.network
+
+    def settings(self) -> dict[str, Any]:
+        return {"arch": self.name, "arch_is_yours": self.arch.factory is not None}
+
+
+class ScatteringHead(Predictor):
+    name, defaults = SCATTERING, Defaults(epochs=40, batch_size=4096, travel=0.35)
+
+    def __init__(self, shape: Shape, classes: int, device: torch.device) -> None:
+        self._scattering = Scattering(shape).to(device)
+        self.layout, self.network = (self._scattering.width,), _head(self._scattering.width, classes, device)
+
+    def convert(self, records: Tensor) -> Tensor:
+        """In two bytes a feature, as there are five or more for each pixel."""
+        rows, tile = torch.empty(len(records), *self.layout, dtype=torch.float16), 2 * images_at_once(records)
+        for start in range(0, len(records), tile):
+            part = records[start : start + tile].to(self._scattering.rows.device)
+            with full_precision(part.device):
+                features = self._scattering(part if part.is_floating_point() else part / 255)
+            rows[start : start + tile].copy_(LENGTH * features)
+        return rows
+
+    def _parts(self) -> nn.Module:
+        return nn.ModuleDict({SCATTERING: self._scattering, "head": self.network})
+
+
+class EncoderHead(Predictor):
+    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, travel=0.2)
+
+    def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
+        encoder.check_room(read + encoder.specials, "Lower --max-tokens.")
+        self.encoder, self.read = encoder, read
+        self.layout, self.network = (encoder.width,), _head(encoder.width, classes, encoder.device)
+
+    def convert(self, records: list[str]) -> Tensor:
+        return LENGTH * self.encoder.features(records, self.read)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        own = {name.removeprefix("encoder."): value for name, value in weights.items() if name.startswith("encoder.")}
+        if unknown := self.encoder.network.load_state_dict(own, strict=False).unexpected_keys:
+            raise InputError(f"--model {self.encoder.name} has no weight {unknown[0]}. Give the release's own encoder.")
+        super().load({name: value for name, value in weights.items() if not name.startswith("encoder.")})
+
+    def settings(self) -> dict[str, Any]:
+        return {"arch": self.name, **self.encoder.settings()}
+
+
+class _Adapted(nn.Module):
+    """From token ids of one length to logits."""
+
+    def __init__(self, encoder: TextEncoder, head: nn.Module) -> None:
+        super().__init__()
+        self._encoder, self.encoder, self.head = encoder, encoder.network, head
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(LENGTH * self._encoder.pooled(self._encoder.table[ids]))
+
+
+class AdaptedEncoder(EncoderHead):
+    """LoRA on the encoder's upper half, beside the head. The release has the adapted matrices, whole."""
+
+    name, defaults = LORA, Defaults(epochs=8, batch_size=1024, travel=0.2)
+
+    def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
+        super().__init__(encoder, read, classes)
+        add_lora(encoder, ENCODER)
+        self._head, self.layout = self.network, (read,)
+        self.network = _Adapted(encoder, self._head)
+        self._check_gradients(classes)
+
+    def _check_gradients(self, classes: int) -> None:
+        """Refuse an encoder whose layers share weights or put the tokens first, where a row is not one record."""
+        encoder, y = self.encoder, torch.arange(2, device=self.encoder.device)
+        with seeded(encoder.device, "check"), full_precision(encoder.device), torch.enable_grad():
+            network = _Adapted(encoder, nn.Linear(encoder.width, classes, device=encoder.device))
+            ids = torch.randint(len(encoder.table), (2, 5)).to(encoder.device)
+            weights = list(trainable(network).values())
+            try:
+                slow = torch.autograd.grad(F.cross_entropy(network(ids[1:]), y[1:]), weights)
+                layers = layer_gradients(network, ids, y)
+                fast = [v.right[1] if v.left is None else v.left[1].outer(v.right[1]).flatten() for v in layers]
+                ours, theirs = torch.cat(fast), torch.cat([part.flatten() for part in slow])
+                if any(len(v.right) != 2 for v in layers) or (ours - theirs).norm() > 1e-3 * theirs.norm():
+                    raise ValueError("its layers do not keep one row for each text")
+            except (RuntimeError, ValueError, LookupError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise InputError(
+                    f"--arch lora cannot adapt --model {encoder.name}: {reason(error)}. Use --arch probe, or {ENCODER}."
+                ) from None
+
+    def convert(self, records: list[str]) -> Tensor:
+        return self.encoder.tokens(records, self.read)
+
+    def example(self) -> Tensor:
+        return self.convert(["An invented record has about as many words as a short question to a support desk."])[0]
+
+    def query(self) -> Query:
+        def vectors(batch: Batch) -> list[Layers]:
+            groups = list(of_equal_length(batch.x, self.encoder.tile))
+            order = torch.cat([rows for rows, _ in groups]).argsort()
+
+            def joined(parts: list[Any]) -> Any:
+                return None if parts[0] is None else torch.cat(parts)[order]
+
+            layers = zip(*(layer_gradients(self.network, ids, batch.y[rows]) for rows, ids in groups), strict=True)
+            return [[Vectors(joined([v.left for v in layer]), joined([v.right for v in layer])) for layer in layers]]
+
+        size = sum(weight.numel() for weight in trainable(self.network).values())
+        return Query((Part((1, size), BOUND),), vectors, tile=1024)
+
+    @torch.no_grad()
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._head(LENGTH * self.encoder.of_tokens(rows).to(self.encoder.device)).cpu()
+
+    def weights(self) -> dict[str, Tensor]:
+        adapted: dict[str, Any] = {n: m for n, m in self.encoder.network.named_modules() if hasattr(m, "lora_B")}
+        found = {f"encoder.{n}.weight": m.weight + m.get_delta_weight("default") for n, m in adapted.items()}
+        found |= self._head.state_dict(prefix="head.")
+        return {name: value.detach().cpu().contiguous().clone() for name, value in found.items()}

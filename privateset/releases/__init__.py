@@ -1,0 +1,1 @@
+"""What is sent: writing, checking, reading, exporting and joining releases."""

@@ -1,0 +1,115 @@
+"""A coreset with its privacy statement, and its form as a release folder."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from privateset.privacy.statement import Statement
+from privateset.releases import release
+from privateset.releases.release import PREVIEW, README, SAMPLES, TABLE
+from privateset.releases.verification import checked
+from privateset.reports import readme
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath
+from privateset.system.labelling import Labelling, folded
+from privateset.system.spreadsheets import as_cell, write_rows
+
+
+class Coreset(release.Release, Dataset[tuple[Any, int]]):
+    """Synthetic samples, as a torch Dataset of (sample, label). The package's functions make one.
+
+    Attributes:
+        x: Float32 (N, C, H, W), where 0 is black and 1 is white. For text, token embeddings (N, L, D), with no
+            tokens if the text was generated; a sample is then its text.
+        texts: For text, N strings; otherwise None.
+        y: Int64 (N), indices into `classes`.
+        classes: The class names.
+        recipe: The content of `recipe.json`.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        classes: Sequence[str],
+        statement: Statement,
+        recipe: Mapping[str, Any],
+        texts: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(statement, recipe)
+        self.x, self.y, self.classes = x, y, list(classes)
+        self.texts = None if texts is None else list(texts)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.x[index] if self.texts is None or self.x.numel() else self.texts[index], int(self.y[index])
+
+    def __repr__(self) -> str:
+        return f"<Coreset of {len(self)} samples in {len(self.classes)} classes, ε = {self.epsilon:g}>"
+
+    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
+        text = self.texts is not None
+        samples: dict[str, Any] = {"embeddings" if text else "x": self.x.numpy()} if self.x.numel() else {}
+        if text:
+            samples["texts"] = self.texts
+            write_table(self, folder / TABLE)
+        else:
+            from privateset.reports.pictures import (
+                draw_preview,  # Slow to import, and loading a release does not need it.
+            )
+
+            title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+            draw_preview(self.x, self.y, self.classes, title, folder / PREVIEW)
+        np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
+        instructions = readme.instructions(text, self.recipe.get("settings", {}))
+        (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
+
+
+def describe(coreset: Coreset) -> str:
+    """The opening of a README that travels with the samples."""
+    shape = " × ".join(map(str, coreset.x.shape[1:]))
+    kind = (
+        f"images of {shape}"
+        if coreset.texts is None
+        else "texts" + f" with embeddings of {shape}" * bool(coreset.x.numel())
+    )
+    return readme.opening(
+        f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee, coreset._warnings
+    )
+
+
+def labelling_of(released: release.Release) -> Labelling:
+    """Of a release of text."""
+    return Labelling(released.recipe["labels"])
+
+
+def write_table(coreset: Coreset, path: Path) -> None:
+    """A release's texts with their label columns."""
+    labelling, private = labelling_of(coreset), coreset._statement.private
+    first = "synthetic_text" if "text" in map(folded, labelling.columns) else "text"
+    rows = [[text, *labelling.rows[label]] for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True)]
+    header = [first, *labelling.columns]
+    if not private:
+        header, rows = [*header, "warning"], [[*row, "NOT PRIVATE"] for row in rows]
+    write_rows(path, (list(map(as_cell, row)) for row in (header, *rows)))
+
+
+def load(path: StrPath) -> Coreset:
+    """Read a release folder, once it has passed the checks of `privateset verify`."""
+    manifest, recipe = checked(path)
+    if recipe["method"] == "publish":
+        raise InputError(
+            f"{path} holds a model and no samples. Its README.md shows how to load it, as privateset.load_model does."
+        )
+    with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
+        y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
+        texts = [str(text) for text in arrays["texts"]] if "labels" in recipe else None
+        x = torch.from_numpy(arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0))))
+    return Coreset(x.float(), y, classes, manifest.statement, recipe, texts)

@@ -1,0 +1,98 @@
+"""A release in other formats."""
+
+import logging
+import re
+import struct
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from privateset.releases.coreset import Coreset, describe, write_table
+from privateset.releases.release import README, check_outside_releases
+from privateset.system.errors import InputError, check_choice
+from privateset.system.files import StrPath, is_clutter, resolve, staged, to_json, writing
+from privateset.system.options import EXPORTS
+from privateset.system.spreadsheets import as_cell, write_rows
+
+_log = logging.getLogger("privateset")
+
+# What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
+_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
+_MOST_BYTES, _CLASSES = 255, "classes.json"
+
+
+def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
+    """(N, H, W) or (N, H, W, 3), in 8 bits."""
+    if coreset.x.min() < 0 or coreset.x.max() > 1:
+        _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
+    return (coreset.x.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).numpy()
+
+
+def _begin_folder(coreset: Coreset, out: Path) -> None:
+    out.mkdir()
+    (out / README).write_text(describe(coreset), encoding="utf-8")
+
+
+def _folder_name(name: str, label: int) -> str:
+    """A class's name, as far as a file system allows. No escaped name has `%%`, so a shortened one is like no other."""
+    safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+    if len(safe.encode()) > _MOST_BYTES or safe.lower() in (README.lower(), _CLASSES) or is_clutter(safe):
+        return f"{safe.encode()[: _MOST_BYTES - 8].decode(errors='ignore')}%%{label}"
+    return safe
+
+
+def _images(coreset: Coreset, out: Path) -> None:
+    _begin_folder(coreset, out)
+    folders = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
+    (out / _CLASSES).write_text(to_json(dict(zip(folders, coreset.classes, strict=True))), encoding="utf-8")
+    for index, (pixels, label) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
+        folder = out / folders[label]
+        folder.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index:05}.png")
+
+
+def _idx(coreset: Coreset, out: Path) -> None:
+    _begin_folder(coreset, out)
+    labels = coreset.y.numpy().astype("u1" if len(coreset.classes) <= 256 else ">i4")
+    for name, array in (("images", _as_bytes(coreset)), ("labels", labels)):
+        header = struct.pack(f">HBB{array.ndim}I", 0, 0x08 if array.itemsize == 1 else 0x0C, array.ndim, *array.shape)
+        (out / f"train-{name}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+    (out / _CLASSES).write_text(to_json(coreset.classes), encoding="utf-8")
+
+
+def _csv(coreset: Coreset, out: Path) -> None:
+    if coreset.texts is not None:
+        write_table(coreset, out)
+        return
+    x, labels = coreset.x.flatten(1).numpy(), (as_cell(coreset.classes[label]) for label in coreset.y.tolist())
+    rows = ([label, *map(str, pixels)] for label, pixels in zip(labels, x, strict=True))
+    write_rows(out, chain([["label", *(f"pixel{index}" for index in range(x.shape[1]))]], rows))
+
+
+def _pt(coreset: Coreset, out: Path) -> None:
+    content = {"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}
+    with out.open("wb") as file:
+        torch.save(content if coreset.texts is None else content | {"texts": coreset.texts}, file)
+
+
+_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {"images": _images, "csv": _csv, "idx": _idx, "pt": _pt}
+
+
+def export(coreset: Coreset, to: str, out: StrPath) -> None:
+    """Write `out`, a folder for `images` and `idx` and a file otherwise. It appears complete or not at all."""
+    check_choice("--to", to, EXPORTS)
+    if coreset.texts is not None and to not in ("csv", "pt"):
+        raise InputError(f"The release is text, and --to {to} is for images. Use --to csv or --to pt.")
+    path = resolve(out)
+    if path.exists():
+        raise InputError(f"{out} already exists. Remove it or choose another --out.")
+    check_outside_releases(path, "--out")
+    with writing(path), staged(path) as draft:
+        _WRITERS[to](coreset, draft)
+    if coreset.epsilon == float("inf"):
+        _log.warning(coreset.guarantee)

@@ -1,0 +1,131 @@
+"""A published classifier with its privacy statement, and its form as a release folder."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from privateset.models.architecture import Arch, Architecture, architectures
+from privateset.models.encoders.pooling import pooling_of
+from privateset.models.encoders.text import TextEncoder, made_with
+from privateset.models.predictors import SCATTERING, EncoderHead, Network, Predictor, ScatteringHead
+from privateset.privacy.statement import Statement
+from privateset.releases.card import card
+from privateset.releases.release import GET_ANOTHER, README, WEIGHTS, Release
+from privateset.releases.verification import checked
+from privateset.system.devices import choose_device, seeded
+from privateset.system.errors import InputError, reason
+from privateset.system.files import StrPath
+
+
+def one_architecture(arch: Arch) -> Architecture:
+    first, *others = architectures(arch)
+    if others:
+        raise InputError(f"A model is one network, and --arch names {1 + len(others)}. Choose one.")
+    return first
+
+
+class Model(Release):
+    """A classifier trained with DP-SGD. `publish` and `load_model` make one.
+
+    Attributes:
+        weights: The content of `model.safetensors`.
+        classes: The class names, in the order of its outputs.
+        recipe: The content of `recipe.json`.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], statement: Statement, recipe: Mapping[str, Any]) -> None:
+        super().__init__(statement, recipe)
+        self.weights, self.classes = dict(weights), [str(name) for name in recipe["classes"]]
+        self._kept: Predictor | None = None
+
+    def __repr__(self) -> str:
+        return f"<Model {self.recipe['settings']['arch']} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
+
+    @property
+    def _is_text(self) -> bool:
+        return "labels" in self.recipe
+
+    def _untrained(self, arch: Arch | None, model: StrPath | None, device: torch.device) -> Predictor:
+        settings, classes = self.recipe["settings"], len(self.classes)
+        name, yours = settings["arch"], settings.get("arch_is_yours")
+        if arch is not None and not yours and arch != name:
+            raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
+        if self._is_text:
+            encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
+            if encoder.fingerprint != settings["fingerprint"]:
+                raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
+            return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)
+        if model is not None:
+            raise InputError("The release is for images, and --model is for text. Leave it out.")
+        channels, height, width = self.recipe["shape"]
+        if not yours and name == SCATTERING:
+            return ScatteringHead((channels, height, width), classes, device)
+        if yours and arch is None:
+            raise InputError(f"The weights are for the network {name}, and a release holds no code. Give its --arch.")
+        # The recipe's name is never taken for a file: a release must not be able to run code.
+        chosen = Architecture(name) if arch is None else one_architecture(arch)
+        with chosen.blamed():
+            return Network(chosen, (channels, height, width), classes, device)
+
+    def _ready(self, arch: Arch | None, model: StrPath | None, device: torch.device | None) -> Predictor:
+        """The classifier with its weights. It is kept, so that `arch` and `model` need giving only once."""
+        if (
+            self._kept
+            and (arch, model) == (None, None)
+            and device in (None, next(self._kept.network.parameters()).device)
+        ):
+            return self._kept
+        device = device or choose_device("auto")
+        try:
+            with seeded(device, "load"):
+                learner = self._untrained(arch, model, device)
+            learner.load(self.weights)
+        except (KeyError, TypeError, RuntimeError) as error:
+            fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
+            raise InputError(f"The release's weights do not fit their network: {reason(error)}. {fix}") from None
+        self._kept = learner
+        return learner
+
+    def logits(self, records: Any) -> Tensor:
+        """(N, classes) on the CPU, for a list of texts, or for images (N, C, H, W) as bytes or on 0..1."""
+        if self._is_text:
+            sound = isinstance(records, Sequence) and not isinstance(records, str)
+            if not (sound and records and all(isinstance(text, str) for text in records)):
+                raise InputError("This model classifies text. Give a list of strings.")
+        else:
+            sound = hasattr(records, "shape") and list(records.shape[1:]) == self.recipe["shape"] and len(records) > 0
+            records = torch.as_tensor(records) if sound else None
+            if not sound or not (records.dtype == torch.uint8 or 0 <= records.min() <= records.max() <= 1):
+                shape = ", ".join(map(str, self.recipe["shape"]))
+                raise InputError(f"This model classifies images. Give an array (N, {shape}) of bytes, or on 0..1.")
+            records = records if records.dtype == torch.uint8 else records.float()
+        learner = self._ready(None, None, None)
+        return learner.logits(learner.convert(records))
+
+    def predict(self, records: Any) -> list[str]:
+        """The likeliest class of each record, which is given as for `logits`."""
+        return [self.classes[label] for label in self.logits(records).argmax(1).tolist()]
+
+    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
+        (folder / WEIGHTS).write_bytes(save(self.weights, dict(warning) or None))
+        (folder / README).write_text(card(self.recipe, self.guarantee), encoding="utf-8")
+
+
+def load_model(
+    path: StrPath, *, arch: Arch | None = None, model: StrPath | None = None, device: str | torch.device | None = None
+) -> Model:
+    """Read the release of `publish`, once it has passed the checks of `privateset verify`.
+
+    `arch` is needed for your own network, and `model` for an encoder that was given as a folder.
+    """
+    manifest, recipe = checked(path)
+    if recipe["method"] != "publish":
+        raise InputError(f"{path} holds samples and no model. Read it with privateset.load.")
+    found = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
+    if (arch, model, device) != (None, None, None):
+        found._ready(arch, model, choose_device(device or "auto"))
+    return found

@@ -1,0 +1,180 @@
+"""The release folder and its manifest, `privacy.json`: writing them, reading them, and checking the files."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from privateset.privacy.statement import NOT_PRIVATE, Statement
+from privateset.system.errors import InputError, reason
+from privateset.system.files import (
+    StrPath,
+    check_writable,
+    is_draft,
+    is_fixed,
+    is_systems,
+    resolve,
+    staged,
+    to_json,
+    versioned_json,
+    writing,
+)
+
+FORMAT = 1
+MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
+SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
+UNFINISHED = ".unfinished"
+GET_ANOTHER = "Get a fresh copy of the release."
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_release(folder: Path) -> bool:
+    return all(os.path.isfile(folder / name) for name in (MANIFEST, RECIPE))  # noqa: PTH113 (never raises)
+
+
+def seal(folder: Path, statement: Statement) -> None:
+    """Write the manifest for the files that are in `folder`."""
+    files = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
+    (folder / MANIFEST).write_text(to_json({"format": FORMAT, **statement.to_json(), "files": files}), encoding="utf-8")
+
+
+class Release(ABC):
+    """Samples or a model, with the privacy statement that covers them."""
+
+    def __init__(self, statement: Statement, recipe: Mapping[str, Any]) -> None:
+        self._statement, self.recipe = statement, dict(recipe)
+
+    @property
+    def epsilon(self) -> float:
+        """The guarantee's ε; infinite for the non-private control."""
+        return self._statement.epsilon
+
+    @property
+    def delta(self) -> float:
+        return self._statement.delta
+
+    @property
+    def guarantee(self) -> str:
+        """The guarantee in plain words."""
+        return "\n\n".join(self._statement.in_words())
+
+    @property
+    def _warnings(self) -> list[str]:
+        """What the run found against itself, from the noisy size."""
+        return list(self.recipe.get("warnings", ()))
+
+    def save(self, out: StrPath, *, overwrite: bool = False) -> None:
+        """Write the release folder `out`. It appears complete or not at all."""
+        folder = resolve(out)
+        check_destination(folder, overwrite)
+        check_outside_releases(folder, "--out")
+        with writing(folder):
+            write_release(self, folder)
+
+    @abstractmethod
+    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
+        """Write the files of this kind of release. Each that can hold `warning` must."""
+
+
+def write_release(released: Release, out: Path, scratch: Path | None = None) -> None:
+    """Write the folder, replacing whatever is at `out`."""
+    warning = {} if released._statement.private else {"warning": NOT_PRIVATE}
+    with staged(out, scratch, last=MANIFEST) as folder:
+        folder.mkdir()
+        released._fill(folder, warning)
+        (folder / RECIPE).write_text(to_json(warning | released.recipe), encoding="utf-8")
+        seal(folder, released._statement)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    statement: Statement
+    files: dict[str, str]
+
+    @classmethod
+    def read(cls, release: StrPath) -> "Manifest":
+        folder = resolve(release)
+        if not (folder / MANIFEST).is_file():
+            cause = f"is not a release: it has no {MANIFEST}" if folder.exists() else "does not exist"
+            raise InputError(f"{release} {cause}. Give the folder that `privateset distill --out` wrote.")
+        with versioned_json(folder / MANIFEST, FORMAT, GET_ANOTHER) as value:
+            files = dict(value["files"])
+            if not files or any(Path(name).name != name or not name.isprintable() for name in files):
+                raise ValueError("its files are not plain names")
+            return cls(folder, Statement.from_json(value), files)
+
+    def fault(self, name: str) -> str | None:
+        """What is wrong with one file of the release, if anything."""
+        if name not in self.files:
+            return f"{name} is not listed in {MANIFEST}, so the guarantee does not cover it."
+        try:
+            if _sha256(self.folder / name) != self.files[name]:
+                return f"{name} is damaged or was changed: its hash differs from the one in {MANIFEST}."
+        except OSError as error:
+            return f"{name} is missing or unreadable: {reason(error)}."
+        return None
+
+    def strangers(self) -> list[str]:
+        """What is in the folder without being part of the release."""
+        return _others(self.folder, {MANIFEST, *self.files})
+
+
+def _others(folder: Path, own: Collection[str]) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.name not in own and not is_systems(path, own))
+
+
+def check_destination(out: Path, overwrite: bool, half_written: bool = False) -> None:
+    """Refuse to replace anything unasked, and to replace anything but an empty folder or a release on its own.
+
+    `half_written` says that a stopped run may have left some of its release there.
+    """
+    if not out.exists():
+        return
+
+    def others(*own: str) -> list[str]:
+        return [name for name in _others(out, own) if name != UNFINISHED and not is_draft(name)]
+
+    empty = out.is_dir() and not others(*(RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS) * half_written)
+    if not (overwrite or half_written or (empty and is_fixed(out))):
+        raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace a release.")
+    if not empty and not (out / MANIFEST).is_file():
+        raise InputError(f"{out} is not a release, and --overwrite replaces nothing else. Choose another --out.")
+    if not empty and (strangers := others(MANIFEST, *Manifest.read(out).files)):
+        raise InputError(
+            f"--overwrite would delete {', '.join(strangers)} in {out}, which the release does not list. "
+            "Move that away, or choose another --out."
+        )
+
+
+def check_outside_releases(path: Path, flag: str) -> None:
+    """A release is sent whole, so nothing else may be written into one."""
+    for folder in path.parents:
+        if is_release(folder):
+            raise InputError(f"{flag} {path} is inside the release {folder}, which is sent whole. Choose another path.")
+
+
+def new_picture(path: StrPath | None, flag: str) -> Path | None:
+    """Where a picture can be written without replacing a file or joining a release."""
+    if path is None:
+        return None
+    picture = resolve(path)
+    check_outside_releases(picture, flag)
+    if picture.suffix.lower() != ".png" or picture.exists():
+        raise InputError(f"{flag} {path} must be a new file ending in .png. Choose another name.")
+    check_writable(picture)
+    return picture
+
+
+def free_picture(release: Path, kind: str) -> Path | None:
+    """A new picture's path beside the release, if that folder can be written."""
+    names = (release.with_name(f"{release.name}.{kind}{f'-{n}' * (n > 1)}.png") for n in count(1))
+    return next(name for name in names if not name.exists()) if os.access(release.parent, os.W_OK) else None

@@ -1,0 +1,143 @@
+"""The README that travels with a release. It holds no text of the user's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from privateset.models.encoders.pooling import POOLINGS, pooling_of
+
+_CHECKS = """\
+`recipe.json` says how it was made and how to train on it. `privacy.json` holds the accounting and the files' hashes,
+which `privateset verify` checks.
+"""
+
+_IMAGES = """\
+## Loading it
+
+```python
+import numpy as np
+
+with np.load("coreset.npz") as release:
+    x, y = release["x"], release["y"]  # float32 (N, C, H, W), 0 black and 1 white; int64 (N)
+    names = release["classes"][y]
+```
+"""
+
+_TEXTS = """\
+## Loading it
+
+`coreset.csv` has the texts and their labels. A cell there that a spreadsheet would run as a formula, or that starts
+with an apostrophe, has an apostrophe in front. `coreset.npz` has them unchanged:
+
+```python
+import numpy as np
+
+with np.load("coreset.npz") as release:
+    texts, y = release["texts"].tolist(), release["y"]  # N strings; int64 (N)
+    names = release["classes"][y]
+```
+"""
+
+_WRITTEN = """\
+A public language model wrote the texts. Names, places and claims in them come from that model or are invented, and
+may be false or offensive. Train on them as on any text.
+"""
+
+_ENCODER = """\
+## Training on the decoded texts
+
+They are strings of keywords that stand in for the embeddings, not sentences, and they keep less of the signal.
+Any text classifier can train on them. For a probe on the encoder that `recipe.json` names:
+
+```python
+import json
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+with open("recipe.json", encoding="utf-8") as file:
+    name = json.load(file)["settings"]["model"]
+tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).requires_grad_(False)
+
+
+def features(**given):
+    hidden = encoder(**given).last_hidden_state
+    return torch.nn.functional.normalize(POOLED)
+
+
+def of_texts(texts):
+    return torch.cat([features(**tokenizer(text, truncation=True, return_tensors="pt")) for text in texts])
+
+
+def fit(z):
+    centre, head = z.mean(0), torch.nn.Linear(z.shape[1], int(y.max()) + 1)
+    optimiser = torch.optim.Adam(head.parameters(), 0.05)
+    for _ in range(500):
+        optimiser.zero_grad()
+        loss = torch.nn.functional.cross_entropy(head(z - centre), torch.tensor(y), reduction="sum")
+        (loss + head.weight.square().sum() / 20).backward()
+        optimiser.step()
+    return lambda texts: head(of_texts(texts) - centre).argmax(1)
+
+
+from_texts = fit(of_texts(texts))  # Call it on a list of real texts.
+```
+
+## Training on the embeddings
+
+`embeddings` is float32 (N, L, D). A sample is what that encoder's table would give for a tokenised text, with its
+special tokens, so it goes wherever `inputs_embeds` does. It means nothing to another model.
+
+```python
+with np.load("coreset.npz") as release:
+    embeddings = torch.tensor(release["embeddings"])
+```
+"""
+
+_PROBE = """\
+```python
+from_embeddings = fit(features(inputs_embeds=embeddings))
+```
+"""
+
+_CNN = """\
+These keep far more of the signal than their decoded texts. They were made for small networks that train from scratch on
+the table alone, such as this one:
+
+```python
+table = encoder.get_input_embeddings().weight
+mean, std = table.mean(0), (table - table.mean(0)).std()
+convolutions = torch.nn.ModuleList(torch.nn.Conv1d(len(mean), 32, width, padding=width // 2) for width in (3, 4, 5))
+last = torch.nn.Linear(96, int(y.max()) + 1)
+
+
+def cnn(tokens):
+    x = ((tokens[:, 1:-1] - mean) / std).mT  # Without the special token at each end.
+    return last(torch.cat([convolution(x).relu().mean(2) for convolution in convolutions], dim=1))
+
+
+optimiser = torch.optim.SGD([*convolutions.parameters(), *last.parameters()], 0.01, momentum=0.9)
+for _ in range(300):
+    optimiser.zero_grad()
+    torch.nn.functional.cross_entropy(cnn(embeddings), torch.tensor(y)).backward()
+    optimiser.step()
+
+
+def from_embeddings(texts):
+    return torch.cat([cnn(table[tokenizer(text, return_tensors="pt").input_ids]) for text in texts]).argmax(1)
+```
+"""
+
+
+def warned(warnings: Sequence[str]) -> str:
+    return "".join(f"**Warning.** {warning}\n\n" for warning in warnings)
+
+
+def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]) -> str:
+    summary = f"{contents}{f' in {classes} classes' * (classes > 1)}, made with privateset."
+    return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
+
+
+def instructions(text: bool, settings: Mapping[str, Any]) -> str:
+    """How to load and train. Of text releases, only those of `distill` have a `preset`."""
+    preset, pooled = settings.get("preset"), POOLINGS[pooling_of(settings)].source
+    learnt = [_ENCODER.replace("POOLED", pooled), _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
+    return "\n".join([*([_TEXTS, *learnt] if text else [_IMAGES]), _CHECKS])

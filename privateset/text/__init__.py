@@ -1,1 +1,0 @@
-"""The jobs on text, from checked arguments to results."""
