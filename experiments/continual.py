@@ -1,6 +1,6 @@
 """Five tasks of two classes at ε = 10, with both baselines: `python experiments/continual.py`."""
 
-from privateset.system.options import LEARNERS
+from privateset.system.options import STRATEGIES
 
 from harness.command import main
 from harness.plots import panels
@@ -13,7 +13,7 @@ LINES = {
             (task, Cell(Release("continual", data, 10, (("baselines", "dpsgd,merf"),)), learner=key, task=task - 1))
             for task in TASKS
         ]
-        for key, name in LEARNERS.items()
+        for key, name in STRATEGIES.items()
     }
     for data in GREY
 }

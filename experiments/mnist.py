@@ -9,6 +9,7 @@ import privateset
 from privateset.cli import commands, flags
 from privateset.cli.console import Report, guarded, show
 from privateset.cli.scores import scored
+from privateset.system.options import MatchingOptions
 
 MNIST = Path(__file__).parent / "data" / "mnist"
 
@@ -17,7 +18,7 @@ def main() -> int:
     began = time.perf_counter()
     parser = flags.Parser(description=__doc__)
     flags.add_spending(parser, out_required=False)
-    flags.add_matching(parser)
+    flags.add_method(parser, MatchingOptions)
     parser.add_argument("--eval-arch", default="convnet", help="the networks to score, as in evaluate; none skips it")
     flags.add_protocol(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")

@@ -27,8 +27,9 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
 from privateset.evaluation.evaluate import Trial
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
+from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import STEPS, MatchingOptions, Recipe, choose_recipe
+from privateset.methods.matching.recipes import STEPS, Recipe, choose_recipe
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.predictors import Network
 from privateset.models.training import FIXED, Normaliser, protocol_for
@@ -38,6 +39,8 @@ from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size
 from privateset.system.devices import choose_device
+from privateset.system.memory import keep_freed_memory
+from privateset.system.options import MatchingOptions
 
 Results = Iterator[dict[str, Any]]
 SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
@@ -139,12 +142,12 @@ def epoch(device: torch.device) -> Results:
     records = read("mnist", ReadOptions())
     for name, count in (("mlp", 20_000), ("lenet", 3000), ("convnet-32", 1000)):
         some, arch = replace(records, x=records.x[:count], y=records.y[:count]), Architecture(name)
-        timetable, learner = (
+        plan, predictor = (
             EpochPlan("uniform", "poisson", count // 500, 99, 1.0, 1e-3),
             Network(arch, SHAPE, 10, device),
         )
-        data = _door(some, device, timetable.events(math.inf, 1e-5))
-        steps = Epochs(data, timetable, learner.network, learner.query, None, {}).run()
+        data = _door(some, device, plan.events(math.inf, 1e-5))
+        steps = Epochs(data, plan, predictor.network, partial(predictor_query, predictor), None, {}).run()
         work: dict[str, Step] = {"ours": partial(lambda run, length: list(islice(run, length)), steps, count // 500)}
         for mode in ("ghost", "hooks", "functorch", "ew"):
             given = arch.build(SHAPE, 10).to(device), FIXED(some.x).to(device), some.y.to(device)
@@ -235,6 +238,7 @@ def main() -> None:
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     device = choose_device(args.device)
+    keep_freed_memory()
     machine = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),

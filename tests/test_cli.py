@@ -117,7 +117,7 @@ def test_too_little_signal_and_a_large_delta_are_called_out_before_spending(cli,
     ],
 )
 def test_a_run_gives_its_time_before_it_reserves_anything(cli, data, tmp_path, monkeypatch, command, work):
-    monkeypatch.setattr("privateset.jobs.run.Job._reserve", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("privateset.jobs.run.Run._reserve", Mock(side_effect=KeyboardInterrupt))
     stopped = cli(*command.split(), data, "--eps", 1, "--out", tmp_path / "out", "--ledger", tmp_path / "l.json")
     assert re.search(f"Estimated time: about .* for {work}", stopped.err)
     assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import privateset
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
+from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.recipes import STEPS
 from privateset.models.architecture import Architecture
@@ -46,7 +47,7 @@ def method(name, records, device, multiplier=1.0, rate=0.7):
     learner = learner if name == "publish" else Network(Architecture("convnet-8"), SHAPE, 3, device)
     timetable = EpochPlan("uniform", "poisson" if name == "publish" else "shuffle", 1 + (rate < 1), 9, multiplier, 0.01)
     data.plan(math.inf, 1e-5, timetable.events(math.inf, 1e-5))
-    return data, Epochs(data, timetable, learner.network, learner.query, None, {}).run()
+    return data, Epochs(data, timetable, learner.network, lambda: predictor_query(learner), None, {}).run()
 
 
 class Strict(TorchDispatchMode):

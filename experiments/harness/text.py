@@ -14,12 +14,13 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_text
 from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text_models import Classifiers
-from privateset.methods.text.evolution import Author, EvolutionOptions
+from privateset.methods.text.author import Author
 from privateset.methods.text.prompts import class_prompts
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
-from privateset.privacy.records import Texts
+from privateset.privacy.records import Records
 from privateset.system.devices import choose_device, seeded
+from privateset.system.options import EvolutionOptions
 
 from harness.tables import Release
 
@@ -33,7 +34,7 @@ TEMPLATES = {
 RUNS = 5
 
 
-def _some(texts: Texts, rows: Sequence[int]) -> Texts:
+def _some(texts: Records, rows: Sequence[int]) -> Records:
     return replace(texts, texts=[texts.texts[row] for row in rows], y=texts.y[list(rows)])
 
 
@@ -53,7 +54,7 @@ class TextBench:
         self._options, self._reading = dict(release.options), READING.get(release.data, {})
         self._first = self._options.pop("first", None)
 
-    def _read(self, test: bool) -> Texts:
+    def _read(self, test: bool) -> Records:
         texts = read_text(self._path, replace(ReadOptions.checked(**self._reading), test=test))
         order = random.Random(0).sample(range(len(texts.texts)), len(texts.texts))
         return texts if test or self._first is None else _some(texts, order[: self._first])
@@ -80,13 +81,13 @@ class TextBench:
 
     def varied(self) -> privateset.Coreset:
         """The random API's texts, varied for as many rounds as usual with no votes."""
-        given, breeding = self.arguments(), EvolutionOptions()
+        given, options = self.arguments(), EvolutionOptions()
         coreset = privateset.generate(**given, eps=self._release.eps, rounds=0, seed=self._seed, device=self._device)
         model = LanguageModel(None, choose_device(self._device), chat=True)
-        author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), breeding)
+        author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), options)
         texts = list(zip(coreset.y.tolist(), coreset.texts or (), strict=True))
         with seeded(model.device, self._seed):
-            for _ in range(breeding.rounds):
+            for _ in range(options.rounds):
                 texts = [
                     new for i in range(0, len(texts), model.batch) for new in author.write(texts[i : i + model.batch])
                 ]

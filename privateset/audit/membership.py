@@ -18,13 +18,14 @@ from privateset.models.architecture import Arch
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.predictors import ScatteringHead
 from privateset.models.probe import Probe
-from privateset.privacy.records import Records, Texts
+from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.model import Model
 from privateset.reports.plots import draw_roc
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
+from privateset.system.labelling import TEXT
 
 # At most and at least so many records of each side are attacked.
 MOST, LEAST = 5000, 20
@@ -125,14 +126,12 @@ class Membership:
         self._inside, self._y = len(rows[0]), torch.cat([members.y[rows[0]], others.y[rows[1]]])
         self._embed: Callable[..., Tensor]
         self._records: Tensor | list[str]
-        if isinstance(members, Texts) and isinstance(others, Texts):
+        if released.kind == TEXT:
             self._records = [
                 side.texts[row] for side, some in zip((members, others), rows, strict=True) for row in some
             ]
             self._embed = TextEncoder(model, device).features
         else:
-            assert isinstance(members, Records)
-            assert isinstance(others, Records)
             self._records = torch.cat([members.x[rows[0]], others.x[rows[1]]])
             self._embed = ScatteringHead(members.shape, 1, device).convert
         self._features = z = self._unit_features(self._records)
@@ -143,9 +142,9 @@ class Membership:
                 lambda own, rest: _margins(self._probe(z[rest], y[rest])(z[own]), y[own]), len(y)
             )
 
-    def _read(self, data: Data, options: ReadOptions) -> Records | Texts:
+    def _read(self, data: Data, options: ReadOptions) -> Records:
         released, flag = self._first, "--non-members" if options.test else "--members"
-        if "labels" not in released.recipe:
+        if released.kind != TEXT:
             return read_like(_shape(released), data, options, flag)
         columns, options = scored_columns(labelling_of(released), options)
         if columns != list(labelling_of(released).columns):
@@ -164,13 +163,13 @@ class Membership:
             learner = released._ready(self._arch, self._model, self._device)
             logits = learner.logits(learner.convert(self._records))
             return _unexpected(_margins(logits, self._y), self._usual_margin, self._y)
-        if released.texts is None:
+        if released.kind != TEXT:
             samples = self._unit_features(released.x.clamp(0, 1))
         elif released.x.numel():
             encoder = TextTrial(released, None, None, 1, self._device, 0, False).load_encoder(self._model)
             samples = encoder.of_embeddings(encoder.unframed(released.x))
         else:
-            samples = self._unit_features(released.texts)
+            samples = self._unit_features(released.texts or ())
         score = _unexpected(_nearness(self._features, samples), self._usual_nearness, self._y)
         if self._labelled:
             margins = _margins(self._probe(samples, released.y)(self._features), self._y)
@@ -193,7 +192,7 @@ def check_control(released: Coreset | Model, control: Coreset | Model) -> None:
             type(item),
             item.classes,
             item.recipe.get("labels") or item.recipe.get("settings", {}).get("model"),
-            "labels" in item.recipe or _shape(item),
+            item.kind == TEXT or _shape(item),
         )
 
     if control._statement.private or kind(control) != kind(released):

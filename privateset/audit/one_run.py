@@ -15,20 +15,19 @@ from privateset.audit import canaries
 from privateset.audit.attacker import Attacker
 from privateset.audit.bounds import lower_bound
 from privateset.datasets.options import MAX_CLASSES
-from privateset.jobs.distill import distill_job
-from privateset.jobs.generate import generate_job
-from privateset.jobs.publish import Design, train
-from privateset.jobs.run import Job, log
-from privateset.methods.dpsgd.planning import PublishOptions
-from privateset.methods.matching.recipes import MatchingOptions
+from privateset.jobs.distill import distill_in
+from privateset.jobs.generate import generate_in
+from privateset.jobs.publish import publish_in
+from privateset.jobs.run import Run, log
+from privateset.models.classifiers import as_pixels
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.noise import Source
 from privateset.privacy.query import Query
-from privateset.privacy.records import Records, as_pixels
+from privateset.privacy.records import Records
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
-from privateset.system.options import AUDITED, PRESETS
+from privateset.system.options import AUDITED, PRESETS, DistillOptions, PublishOptions, RunOptions
 
 CANARIES = 1000
 # The attack does not weaken with fewer steps, as the same ε is spread over them. Every canary is in every batch,
@@ -71,10 +70,10 @@ class _WatchedDoor(PrivateData):
         return answers
 
 
-class _PlantedJob(Job):
+class _PlantedRun(Run):
     """The job converts every canary as it would a record. Only those whose coin says so go behind the door."""
 
-    def _door(self, held: Records, journal: Journal | None) -> PrivateData:
+    def _open_door(self, held: Records, journal: Journal | None) -> PrivateData:
         if held.x.ndim == 4:
             held = replace(held, x=canaries.GAIN * (2 * as_pixels(held.x) - 1))
         self.included = torch.zeros(len(held.y), dtype=torch.bool).index_fill(0, Source().poisson(len(held.y), 0.5), 1)
@@ -84,17 +83,17 @@ class _PlantedJob(Job):
         return door
 
 
-def _run(job: Job, method: str, preset: str, count: int, scratch: Path) -> None:
+def _run(run: Run, method: str, preset: str, count: int, scratch: Path) -> None:
     labels = list(map(str, range(count)))
     if method == "distill":
         # One network's whole gradients overlap too much for a sure attack. The paper preset changes it every 10 steps.
         steps, arch = (STEPS, "convnet") if preset == "fast" else (10 * STEPS, "mlp")
-        request = MatchingOptions(preset, spc=1, steps=steps, batch_size=EVERYONE, seed=job.seed)
-        distill_job(job, (canaries.images(count), labels), request, arch)
+        options = DistillOptions(preset, spc=1, steps=steps, batch_size=EVERYONE, arch=arch)
+        distill_in(run, (canaries.images(count), labels), options)
     elif method == "publish":
-        train(job, (canaries.images(count), labels), Design(), PublishOptions(epochs=STEPS, batch_size=EVERYONE))
+        publish_in(run, (canaries.images(count), labels), PublishOptions(epochs=STEPS, batch_size=EVERYONE))
     elif method == "merf":
-        generate_job(job, (canaries.images(count), labels), method, count, {})
+        generate_in(run, (canaries.images(count), labels), method, {"samples": count})
     else:
         writer, encoder = canaries.invent_models(scratch)
         given: dict[str, Any] = {"model": writer, "template": "w0 {label}", "max_tokens": canaries.LENGTH}
@@ -102,7 +101,7 @@ def _run(job: Job, method: str, preset: str, count: int, scratch: Path) -> None:
             given |= {"epochs": 1, "batch_size": EVERYONE}
         else:
             given |= {"encoder": encoder, "rounds": 2, "variations": 1}
-        generate_job(job, (canaries.texts(count), labels), method, count, given)
+        generate_in(run, (canaries.texts(count), labels), method, given | {"samples": count})
 
 
 @contextmanager
@@ -133,15 +132,17 @@ def audit(
 ) -> Finding:
     """`seed` fixes the canaries and the method's public randomness, never the coins or the noise."""
     check_choice("--method", method, AUDITED)
-    check_choice("--preset", preset or PRESETS[0], PRESETS)
+    check_choice("--preset", preset or "fast", PRESETS)
     if preset and method != "distill":
         raise InputError("--preset belongs to --method distill. Leave it out.")
     count = check_whole("--canaries", count, 20, MAX_CLASSES)
-    job = _PlantedJob("audit", eps, delta=delta, classes=range(count), device=device, seed=seed, progress=False)
+    run = _PlantedRun(
+        "audit", eps, RunOptions(delta=delta, classes=range(count), device=device, seed=seed, progress=False)
+    )
     guesses = _guesses(count, eps, lambda guesses: lower_bound(count, guesses, guesses, delta))
     log.info(f"Running {method} on {count:,} canaries, each included by a fair coin. {guesses:,} will be guessed.")
-    with TemporaryDirectory() as scratch, seeded(job.device, seed, "audit"), _unheard(log), suppress(_PlanSpentError):
-        _run(job, method, preset or PRESETS[0], count, Path(scratch))
-    correct = job.attacker.right_guesses(job.included, guesses)
+    with TemporaryDirectory() as scratch, seeded(run.device, seed, "audit"), _unheard(log), suppress(_PlanSpentError):
+        _run(run, method, preset or "fast", count, Path(scratch))
+    correct = run.attacker.right_guesses(run.included, guesses)
     found, best = (lower_bound(count, guesses, right, delta) for right in (correct, guesses))
-    return Finding(job.budget.epsilon, found, best, job.budget.delta, count, guesses, correct, job.attacker.answers)
+    return Finding(run.budget.epsilon, found, best, run.budget.delta, count, guesses, correct, run.attacker.answers)

@@ -4,7 +4,6 @@ import logging
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import fields
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +11,12 @@ import privateset
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
-from privateset.privacy.ledger import Budget, epsilon_to_json, total
+from privateset.privacy.ledger import epsilon_to_json, total
 from privateset.releases.release import UNFINISHED, Manifest, free_picture
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
-from privateset.system.options import LEARNERS
+from privateset.system.labelling import TEXT
+from privateset.system.options import STRATEGIES
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -40,7 +40,7 @@ def released(coreset: "Coreset", out: str) -> Report:
         "delta": coreset.delta,
         "samples": len(coreset),
     }
-    preview = "preview.png" if coreset.texts is None else "coreset.csv"
+    preview = "coreset.csv" if coreset.kind == TEXT else "preview.png"
     text = f"{paragraphs(coreset.guarantee)}\n\nWrote {len(coreset)} samples to {out}. Its {preview} shows them."
     data |= {"classes": coreset.classes, "guarantee": coreset.guarantee, "warnings": coreset._warnings}
     return Report(data, "\n\n".join([*_warned(coreset._warnings), text]))
@@ -69,7 +69,7 @@ def publish(args: Namespace) -> Report:
 def continual(args: Namespace) -> Report:
     course = privateset.continual(**keywords(args))
     release, curves = released(course.coreset, args.out), {"replay": course.accuracy, **course.baselines}
-    rows = [["After the task", *(LEARNERS[name] for name in curves)]]
+    rows = [["After the task", *(STRATEGIES[name] for name in curves)]]
     rows += [
         [
             f"{index + 1}: {shorten(', '.join(task), 50, placeholder=' …')}",
@@ -94,7 +94,7 @@ def combine(args: Namespace) -> Report:
 
 
 def evaluate(args: Namespace) -> Report:
-    from privateset.evaluation.evaluate import open_release
+    from privateset.releases.model import open_release
 
     coreset, options = open_release(args.release), keywords(args, "release")
     if coreset.recipe.get("method") in ("finetune", "evolve") and args.lengths is None:
@@ -106,49 +106,29 @@ def evaluate(args: Namespace) -> Report:
 
 
 def inspect(args: Namespace) -> Report:
-    from privateset.datasets.options import ReadOptions, refuse_text_flags
-    from privateset.datasets.reading import read_any
-    from privateset.jobs.inspect import foresee, image_planner, summarise, text_planner
-    from privateset.jobs.progress import in_words
-    from privateset.methods.matching.recipes import MatchingOptions
-    from privateset.methods.text.embeddings import TextDistiller
-    from privateset.models.architecture import architectures
-    from privateset.privacy.records import Texts
-    from privateset.system.devices import choose_device
+    from privateset.jobs.inspect import inspect
+    from privateset.system.bar import in_words
 
-    allowed = None if args.eps is None else Budget(args.eps, args.delta)
-    chosen = {**vars(args), "people": args.unit is not None}
-    request = MatchingOptions(**{field.name: chosen[field.name] for field in fields(MatchingOptions)})
-    archs, device = architectures(args.arch), choose_device(args.device)
-    reading = args.classes, args.unit, args.label_column, args.skip_bad, args.text_column, args.no_labels
-    records = read_any(args.data, ReadOptions.checked(args.size, args.channels, args.range, *reading), most_places=None)
-    data, for_text = summarise(records), {"model": args.model, "tokens": args.tokens, "max_tokens": args.max_tokens}
-    if isinstance(records, Texts):
+    data = inspect(args.data, args.eps, vars(args))
+    if "words" in data:
         kind = f"texts with a median of {data['words']['median']:g} words, and at most {data['words']['most']:,}"
     else:
-        refuse_text_flags(**for_text)
         kind = f"images of {' × '.join(map(str, data['shape']))}, with a mean pixel of {data['mean']:.3f}"
     parts = [f"{data['records']:,} records in {data['units']:,} units: {kind}."]
-    if len(records.classes) == 1:
+    if len(data["classes"]) == 1:
         parts.append("They have no labels, so they suit generate and not distill.")
     else:
         parts.append(table([["Class", "Records"], *([name, f"{n:,}"] for name, n in data["classes"].items())]))
-    if allowed and len(records.classes) > 1:
-        if isinstance(records, Texts):
-            distiller = TextDistiller(request, records.labelling, args.arch, **for_text, device=device)
-            planner = text_planner(records, distiller)
-        else:
-            planner = image_planner(records, allowed.delta, request, archs, device)
-        plan = data["plan"] = foresee(records, allowed, request, planner)
+    if plan := data.get("plan"):
         summary = (
-            f"Plan for ε = {allowed.epsilon:g}, δ = {allowed.delta:g}: {plan['samples']:,} samples from "
+            f"Plan for ε = {args.eps:g}, δ = {args.delta:g}: {plan['samples']:,} samples from "
             f"{plan['steps']:,} steps on batches of {plan['expected_batch_size']:,.0f} units, with a noise multiplier "
-            f"of {plan['noise_multiplier']:.3g}. Estimated time: {in_words(plan['seconds'])} on {device}. "
+            f"of {plan['noise_multiplier']:.3g}. Estimated time: {in_words(plan['seconds'])} on {plan['device']}. "
             "A run plans from a noisy size, so its figures will differ a little."
         )
         parts = [*_warned(plan["warnings"]), *parts, paragraphs(summary)]
     parts.append("Nothing was spent. These figures are exact, and so not private: keep them with the data.")
-    return Report(data | {"private": False}, "\n\n".join(parts))
+    return Report(data, "\n\n".join(parts))
 
 
 def export(args: Namespace) -> Report:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from privateset.system.errors import InputError, StoppedError, reason
-from privateset.system.memory import needing_memory
+from privateset.system.memory import keep_freed_memory, needing_memory
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def guarded(run: Callable[[], int]) -> int:
     log, handler = logging.getLogger("privateset"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     before = log.level, log.propagate
+    keep_freed_memory()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # Libraries that we import add handlers of their own to the root logger.

@@ -9,7 +9,20 @@ from contextlib import contextmanager
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
 from privateset.system.errors import InputError
-from privateset.system.options import AUDITED, BASELINES, EXPORTS, GENERATORS, PRESETS
+from privateset.system.options import (
+    AUDITED,
+    BASELINES,
+    EXPORTS,
+    GENERATORS,
+    LEDGER,
+    MACHINE,
+    PRESETS,
+    UNITS,
+    DistillOptions,
+    MatchingOptions,
+    PublishOptions,
+    RunOptions,
+)
 from privateset.system.version import VERSION
 
 
@@ -25,31 +38,26 @@ def _parser() -> flags.Parser:
 
     inspect = command("inspect", "Show what is read, every problem, and the plan for --eps. Spends nothing.")
     inspect.add_argument("data", metavar="DATA", help=flags.DATA)
-    flags.add_guarantee(inspect, eps_required=False)
-    flags.add_no_labels(inspect)
-    flags.add_matching(inspect)
-    flags.add_text_matching(inspect)
+    flags.add_guarantee(inspect, "no_labels", eps_required=False)
+    flags.add_method(inspect, DistillOptions)
 
     distill = command("distill", "Spend --eps on a synthetic training set.")
     distill.add_argument("data", metavar="DATA", help=flags.DATA)
     flags.add_spending(distill)
-    flags.add_matching(distill)
-    flags.add_text_matching(distill)
+    flags.add_method(distill, DistillOptions)
 
     generate = command("generate", "Spend --eps on a generator, and sample a synthetic set of any size from it.")
     generate.add_argument("data", metavar="DATA", help=flags.DATA)
     generate.add_argument(
         "--method", required=True, choices=GENERATORS, help="merf for images; finetune or evolve for text"
     )
-    generate.add_argument("--samples", type=int, metavar="N", help="how many to draw (default: 5000 images, 200 texts)")
-    flags.add_spending(generate)
-    flags.add_no_labels(generate)
-    flags.add_writing(generate)
+    flags.add_spending(generate, "no_labels")
+    flags.add_generators(generate)
 
     publish = command("publish", "Spend --eps on training a classifier with DP-SGD, and release the model.")
     publish.add_argument("data", metavar="DATA", help=flags.DATA)
     flags.add_spending(publish)
-    flags.add_training(publish)
+    flags.add_method(publish, PublishOptions)
 
     continual = command("continual", "Spend --eps on learning the classes task by task, with private replay.")
     add = continual.add_argument
@@ -62,7 +70,7 @@ def _parser() -> flags.Parser:
     flags.add_protocol(continual)
     add("--plot", metavar="FILE.png", help="accuracy against task, which is not private (default: OUT.accuracy.png)")
     flags.add_spending(continual)
-    flags.add_matching(continual)
+    flags.add_method(continual, MatchingOptions)
 
     add = command(
         "combine", "Join releases into one to train on, with the statement that covers them all."
@@ -90,8 +98,8 @@ def _parser() -> flags.Parser:
     add("--model", metavar="NAME_OR_FOLDER", help="text: the pretrained model that is probed or trained")
     add("--encoder", metavar="NAME_OR_FOLDER", help="generated text: the model that its distance is measured in")
     add("--lengths", metavar="FILE.png", help="text: plot its lengths (for generated text: RELEASE.lengths.png)")
-    flags.add_conversion(evaluate)
-    flags.add_machine(evaluate)
+    flags.add_reading(evaluate)
+    flags.add(evaluate, RunOptions, *MACHINE)
 
     add = command("export", "Write a release in another format.").add_argument
     add("release", metavar="RELEASE")
@@ -105,9 +113,8 @@ def _parser() -> flags.Parser:
     add("data", metavar="DATA", help=f"{flags.DATA}; or a table with only its label column")
     add("--eps", type=float, required=True, help="the budget ε; the noise has a scale of 1 / ε")
     add("--by-class", action="store_true", help="count each class, for one --eps in all")
-    flags.add_units(count)
-    flags.add_ledger(count)
-    flags.add_conversion(count)
+    flags.add(count, RunOptions, *UNITS, *LEDGER)
+    flags.add_reading(count)
 
     budget = command("budget", "From two of the noise, the budget and the length of a run, work out the third.")
     add, given = budget.add_argument, budget.add_mutually_exclusive_group()
@@ -115,7 +122,8 @@ def _parser() -> flags.Parser:
     given.add_argument("--eps", type=float, help="the ε to reach")
     given.add_argument("--rho", type=float, help="shuffle: the zCDP ρ to reach")
     add("--delta", type=float, default=1e-5, help="default: 1e-5")
-    flags.add_batching(budget, schedule=None)
+    flags.add(budget, PublishOptions, "batching")
+    flags.add(budget, PublishOptions, "schedule", default=None)
     add("--sample-rate", type=float, metavar="Q", help="a unit's chance of being in a batch; for shuffle, to compare")
     add("--steps", type=int, metavar="T", help="poisson: the number of batches")
     add("--epochs", type=int, metavar="N", help="the number of passes over the data")
@@ -136,8 +144,8 @@ def _parser() -> flags.Parser:
     add("--plot", metavar="FILE.png", help="the ROC curves, which are not private (default: RELEASE.membership.png)")
     add("--arch", metavar="FILE.py", help="the network of a published model, if it is your own")
     add("--model", metavar="NAME_OR_FOLDER", help="text: the encoder")
-    flags.add_conversion(audit)
-    flags.add_machine(audit)
+    flags.add_reading(audit)
+    flags.add(audit, RunOptions, *MACHINE)
     return parser
 
 

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from privateset.datasets import idx
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
-from privateset.datasets.idx import read_idx
+from privateset.datasets.findings import Findings
+from privateset.datasets.options import ReadOptions
+from privateset.privacy.records import Records
 from privateset.system.errors import InputError, reason
 
 BENCHMARKS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
@@ -37,19 +40,24 @@ def _from_torchvision(collector: Collector, kind: str, root: Path, download: boo
     read_arrays(collector, Stream.of(dataset.data), Stream.of(names))
 
 
-def read_benchmark(collector: Collector, name: str) -> None:
-    if (_CHECKOUT_DATA / name).is_dir():
-        read_idx(collector, _CHECKOUT_DATA / name)
-    else:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "privateset"
-        _from_torchvision(collector, BENCHMARKS[name], cache, download=True)
-
-
-def cifar_folder(path: Path) -> Path | None:
+def _cifar_folder(path: Path) -> Path | None:
     """The folder of CIFAR batches that `path` is or holds."""
     candidates = (path, *(path / name for name in CIFAR_FOLDERS))
     return next((folder for folder in candidates if folder.name in CIFAR_FOLDERS and folder.is_dir()), None)
 
 
-def read_cifar(collector: Collector, folder: Path) -> None:
-    _from_torchvision(collector, CIFAR_FOLDERS[folder.name], folder.parent, download=False)
+def suits(path: Path) -> bool:
+    return bool(_cifar_folder(path)) if path.exists() else str(path).lower() in BENCHMARKS
+
+
+def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    options.refuse_unit(findings.source)
+    collector, name = Collector(options, findings), str(path).lower()
+    if folder := _cifar_folder(path):
+        _from_torchvision(collector, CIFAR_FOLDERS[folder.name], folder.parent, download=False)
+    elif (_CHECKOUT_DATA / name).is_dir():
+        return idx.read(_CHECKOUT_DATA / name, options, findings)
+    else:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "privateset"
+        _from_torchvision(collector, BENCHMARKS[name], cache, download=True)
+    return collector.finish()

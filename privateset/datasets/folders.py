@@ -7,6 +7,8 @@ from pathlib import Path
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import is_image, read_image
+from privateset.datasets.options import ReadOptions
+from privateset.privacy.records import Records
 from privateset.releases.release import UNFINISHED, is_release
 from privateset.system.errors import InputError, reason
 from privateset.system.files import is_clutter
@@ -78,8 +80,12 @@ def _walk(root: Path, parts: tuple[str, ...], seen: set[Path], findings: Finding
         yield from _walk(root, (*parts, name), seen, findings)
 
 
-def read_folder(collector: Collector, path: Path) -> None:
-    options, findings = collector.options, collector.findings
+def suits(path: Path) -> bool:
+    return path.is_dir()
+
+
+def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    collector = Collector(options, findings)
     root = _choose_split(path, options.test, findings)
     by_folder = options.unit is not None and folded(options.unit) == "folder"
     files = list(_walk(root, (), set(), findings))
@@ -108,3 +114,4 @@ def read_folder(collector: Collector, path: Path) -> None:
                 collector.keep_one(read_image(file, collector)[0], parts[0], person, place)
             if len(parts) > 2 and not options.unit and not options.scoring:
                 findings.notice("{count} images are in subfolders of their class. If those are people: --unit folder.")
+    return collector.finish()

@@ -12,7 +12,10 @@ import numpy as np
 
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
+from privateset.datasets.findings import Findings
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Array
+from privateset.privacy.records import Records
 from privateset.system.errors import InputError, reason
 from privateset.system.files import is_clutter
 
@@ -20,7 +23,7 @@ _NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-_.]idx\d[-
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def idx_files(folder: Path) -> list[tuple[bool, str, Path]]:
+def _files(folder: Path) -> list[tuple[bool, str, Path]]:
     """(is test, `images` or `labels`, path) of the IDX files in a folder, or else where torchvision puts them."""
     for place in (folder, folder / "raw"):
         paths = sorted(place.iterdir()) if place.is_dir() else []
@@ -55,15 +58,21 @@ def _open(path: Path, stack: ExitStack) -> Stream:
     return Stream(shape, take)
 
 
-def read_idx(collector: Collector, folder: Path) -> None:
-    test, files = collector.options.test, idx_files(folder)
+def suits(path: Path) -> bool:
+    return bool(_files(path))
+
+
+def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    options.refuse_unit(findings.source)
+    collector, test, files = Collector(options, findings), options.test, _files(path)
     with ExitStack() as stack:
         streams = []
         for kind, rank in (("images", 3), ("labels", 1)):
-            paths = [path for *role, path in files if role == [test, kind]]
+            paths = [file for *role, file in files if role == [test, kind]]
             if len({path.name.removesuffix(".gz") for path in paths}) != 1:
                 example = f"{'t10k' if test else 'train'}-{kind}-idx{rank}-ubyte"
                 found = ", ".join(path.name for path in paths) or "none"
-                raise InputError(f"{folder} must hold one file like {example}, gzipped or not. It has {found}.")
+                raise InputError(f"{path} must hold one file like {example}, gzipped or not. It has {found}.")
             streams.append(_open(paths[0], stack))
         read_arrays(collector, *streams)
+    return collector.finish()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_CLASSES, in_order, name_fault
-from privateset.system.labelling import folded
+from privateset.datasets.options import MAX_CLASSES, name_fault
+from privateset.system.labelling import folded, in_order
 
 # A rarer label may be a typo or a person's name, so it is not published unless it is declared.
 MIN_UNITS = 20

@@ -11,6 +11,9 @@ import numpy as np
 
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
+from privateset.datasets.findings import Findings
+from privateset.datasets.options import ReadOptions
+from privateset.privacy.records import Records
 from privateset.system.errors import InputError, reason
 from privateset.system.labelling import folded
 
@@ -53,13 +56,19 @@ def _open(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
     return Stream.of(Stream.from_file(file, shape[::-1], dtype).take(0, shape[-1]).T)
 
 
-def read_npz(collector: Collector, path: Path) -> None:
+def suits(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
+def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    collector = Collector(options, findings)
     try:
         with zipfile.ZipFile(path) as archive, ExitStack() as stack:
             keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-            chosen = _choose(path, keys, collector.options.test, collector.options.unit)
+            chosen = _choose(path, keys, options.test, options.unit)
             read_arrays(collector, *(_open(archive, key, stack) for key in chosen))
     except InputError:
         raise
     except (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as e:
         raise InputError(f"Cannot read {path}: {reason(e)}. Save it again with numpy.savez.") from None
+    return collector.finish()

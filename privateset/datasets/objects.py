@@ -15,7 +15,7 @@ from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import from_pillow
 from privateset.datasets.items import items_of
 from privateset.datasets.options import ReadOptions
-from privateset.privacy.records import Records, Texts
+from privateset.privacy.records import Records
 from privateset.system.devices import generators_kept
 from privateset.system.errors import InputError
 
@@ -94,7 +94,7 @@ def _read_images(collector: Collector, items: Iterable[Any], count: int | None) 
     return collector.finish()
 
 
-def read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings) -> Records | Texts:
+def _read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings) -> Records:
     with generators_kept():
         is_text, items = _of_one_kind(_pairs(dataset, private=not options.scoring))
         if is_text:
@@ -103,7 +103,7 @@ def read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings
         return _read_images(Collector(options, findings), items, len(dataset) if indexed else None)  # type: ignore[arg-type]
 
 
-def read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> Records | Texts:
+def _read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> Records:
     listed = isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", 1) == 1
     is_text, items = _of_one_kind((value,) for value in (x if listed else ()))
     values = [value for [value] in items]
@@ -119,6 +119,16 @@ def read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> Recor
     ids = options.unit_ids
     read_arrays(collector, Stream.of(x), labels, None if ids is None else Stream.of_values(ids))
     return collector.finish()
+
+
+def read(data: object, options: ReadOptions, findings: Findings) -> Records:
+    if options.unit and options.unit_ids is None:
+        raise InputError("With arrays or a Dataset, unit must be a list with one id for each record.")
+    if isinstance(data, Dataset):
+        return _read_dataset(data, options, findings)
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise InputError(f"The data must be a path, (x, y) arrays or a torch Dataset, not a {type(data).__name__}.")
+    return _read_pair(data[0], data[1], options, findings)
 
 
 def are_labels(data: object) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 from privateset.privacy.ledger import is_number
 from privateset.system.errors import InputError, check_choice, check_whole
-from privateset.system.labelling import folded
+from privateset.system.labelling import folded, in_order
+from privateset.system.options import RunOptions
 from privateset.system.processes import Team
 
 MIN_SIDE, MAX_SIDE = 8, 256
@@ -32,15 +33,6 @@ def name_fault(name: str) -> str | None:
     if any(unicodedata.category(letter) == "Cs" for letter in name):
         return "is not valid Unicode text"
     return None
-
-
-def in_order(names: Sequence[str]) -> tuple[str, ...]:
-    """Whole numbers first, in numeric order, then the other names."""
-
-    def key(name: str) -> tuple[float, str]:
-        return (int(name) if name.removeprefix("-").isdecimal() and len(name) < 100 else math.inf), name
-
-    return tuple(sorted(names, key=key))
 
 
 @dataclass(frozen=True)
@@ -105,6 +97,11 @@ class ReadOptions:
             values,
         )
 
+    @classmethod
+    def of(cls, options: RunOptions) -> "ReadOptions":
+        names = "size", "channels", "range", "classes", "unit", "label_column", "skip_bad", "text_column", "no_labels"
+        return cls.checked(*options.pick(*names).values())
+
     @property
     def wants_text(self) -> bool:
         return self.text_only or self.no_labels or self.text_column is not None
@@ -112,6 +109,13 @@ class ReadOptions:
     @property
     def declares_classes(self) -> bool:
         return self.classes is not None or 0 < len(self.label_columns) == len(self.values)
+
+    def refuse_unit(self, source: str) -> None:
+        if self.unit:
+            raise InputError(
+                f"{source} does not say whose each record is, so --unit {self.unit} cannot apply. "
+                "Use class/person/image folders, a CSV with a unit column, or an .npz file with an array of ids."
+            )
 
     def refuse_image_flags(self) -> None:
         if given := [f"--{name}" for name, value in self.preprocessing().items() if value]:
@@ -124,11 +128,6 @@ class ReadOptions:
             "channels": self.channels,
             "range": self.value_range and list(self.value_range),
         }
-
-
-def refuse_text_flags(**given: object) -> None:
-    if named := [name for name, value in given.items() if value is not None]:
-        raise InputError(f"The data is images, and --{named[0].replace('_', '-')} is for text. Leave it out.")
 
 
 def _size(size: Size) -> tuple[int, int]:

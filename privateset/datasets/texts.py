@@ -14,10 +14,10 @@ from privateset.datasets.labels import Labels, Units
 from privateset.datasets.options import MAX_CELL, MAX_CLASSES, ReadOptions
 from privateset.datasets.shards import Shard
 from privateset.datasets.tables import Table
-from privateset.privacy.records import Texts
+from privateset.privacy.records import Records
 from privateset.releases.release import is_release
 from privateset.system.errors import InputError
-from privateset.system.labelling import Labelling, folded
+from privateset.system.labelling import TEXT, Labelling, folded
 from privateset.system.spreadsheets import from_cell
 
 
@@ -55,7 +55,7 @@ class TextCollector:
             plain = re.sub(r"\r\n?", "\n", text.strip()).replace("\xa0", " ")
             self._texts.append(unicodedata.normalize("NFC", plain))
 
-    def finish(self) -> Texts:
+    def finish(self) -> Records:
         """The texts, or an `InputError` that lists every problem."""
         self._shard.check()
         owner, y, values = self._units.finish(), torch.zeros(len(self._texts), dtype=torch.int64), {}
@@ -72,7 +72,7 @@ class TextCollector:
         labelling = Labelling(values)
         if len(set(labelling.classes)) < len(labelling.classes):
             raise InputError("Two combinations of labels have one name, since a label holds ' | '. Rename that label.")
-        return Texts(self._texts, y, labelling, owner)
+        return Records(torch.empty(len(y), 0), y, labelling.classes, owner, TEXT, self._texts, labelling)
 
 
 def _label_columns(options: ReadOptions, labelled: bool) -> tuple[str, ...]:
@@ -84,7 +84,7 @@ def columns_of(options: ReadOptions, labelled: bool = True) -> list[str]:
     return [options.text_column or "text", *_label_columns(options, labelled), *filter(None, [options.unit])]
 
 
-def read_texts(table: Table, wanted: Sequence[str], options: ReadOptions, findings: Findings) -> Texts:
+def read_texts(table: Table, wanted: Sequence[str], options: ReadOptions, findings: Findings) -> Records:
     """`wanted` is from `columns_of`."""
     text, *labels = used = [folded(name) for name in wanted]
     unit = labels.pop() if options.unit else None
@@ -107,7 +107,7 @@ def _typed(value: Any) -> str:
     return text
 
 
-def read_items(items: Iterable[Any], labelled: bool, options: ReadOptions, findings: Findings) -> Texts:
+def read_items(items: Iterable[Any], labelled: bool, options: ReadOptions, findings: Findings) -> Records:
     """`items` are (text, label). With several label columns, a label is a sequence with one value for each."""
     columns = _label_columns(options, labelled)
     collector, items = TextCollector(options, findings, columns), list(items)

@@ -9,23 +9,24 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.findings import holder_log
-from privateset.datasets.options import Columns, ReadOptions, refuse_text_flags
+from privateset.datasets.options import Columns, ReadOptions
 from privateset.datasets.reading import Data, read_like
 from privateset.evaluation.published import examine
 from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text import TextTrial
-from privateset.jobs.progress import bar
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.augment import parse_operations
 from privateset.models.training import Normaliser, Protocol, predict, protocol_for, train
 from privateset.privacy.ledger import is_number
 from privateset.privacy.records import Records
-from privateset.releases.coreset import Coreset, labelling_of, load
-from privateset.releases.model import Model, load_model
-from privateset.releases.release import WEIGHTS, Manifest, new_picture
+from privateset.releases.coreset import Coreset, labelling_of
+from privateset.releases.model import Model, open_release
+from privateset.releases.release import new_picture
+from privateset.system.bar import bar
 from privateset.system.devices import choose_device, seeded
-from privateset.system.errors import InputError, check_whole
+from privateset.system.errors import InputError, check_whole, refuse_text_flags
 from privateset.system.files import StrPath, staged, writing
+from privateset.system.labelling import TEXT
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,6 @@ def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | N
     return Normaliser(tuple(values[:half]), tuple(values[half:]))
 
 
-def open_release(path: StrPath) -> Coreset | Model:
-    return load_model(path) if WEIGHTS in Manifest.read(path).files else load(path)
-
-
 def options_for(
     released: Coreset | Model,
     size: int | Sequence[int] | None = None,
@@ -84,7 +81,7 @@ def options_for(
 ) -> ReadOptions:
     """How to read real records as the release's were read, unless the user says otherwise."""
     made = released.recipe.get("preprocessing", {})
-    if "labels" in released.recipe:
+    if released.kind == TEXT:
         column = text_column or made["text_column"]
         return ReadOptions.checked(size, channels, range, None, None, label_column, skip_bad, column)
     refuse_text_flags(text_column=text_column)
@@ -148,7 +145,7 @@ def evaluate(
         if picture:
             _draw(scores, coreset, picture)
         return scores
-    if coreset.texts is not None:
+    if coreset.kind == TEXT:
         if protocol != "quick" or augment is not None or normalise is not None:
             raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
         if picture and not labelling_of(coreset).columns:

@@ -10,26 +10,26 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text import codes_of, scored_columns
-from privateset.jobs.publish import raw
 from privateset.models.predictors import Predictor
 from privateset.releases.coreset import labelling_of
 from privateset.releases.model import Model
+from privateset.system.labelling import TEXT
 
 PROTOCOL = "published"
 
 
-def examine(model: Model, learner: Predictor, test: Data, options: ReadOptions) -> list[Score]:
+def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions) -> list[Score]:
     """One score, or for text one for each label column."""
     name, options = model.recipe["settings"]["arch"], replace(options, test=True)
-    if not model._is_text:
+    if model.kind != TEXT:
         images = read_like(model.recipe["shape"], test, options, "--test")
         return [
-            score(name, PROTOCOL, [learner.logits(learner.convert(raw(images))).argmax(1)], images.y, model.classes)
+            score(name, PROTOCOL, [predictor.logits(predictor.convert(images.x)).argmax(1)], images.y, model.classes)
         ]
     ours = labelling_of(model)
     columns, options = scored_columns(ours, options)
     texts = read_text(test, options)
-    chances = learner.logits(learner.convert(texts.texts)).softmax(1)
+    chances = predictor.logits(predictor.convert(texts.texts)).softmax(1)
 
     def likeliest(column: str) -> Tensor:
         return (chances @ F.one_hot(torch.tensor(ours.codes(column))).float()).argmax(1)

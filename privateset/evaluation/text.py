@@ -13,12 +13,12 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
 from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text_models import Classifiers, NextWord, updates
-from privateset.jobs.progress import bar
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
 from privateset.models.language import LanguageModel
-from privateset.privacy.records import Texts
+from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset, labelling_of
+from privateset.system.bar import bar
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath, staged, writing
@@ -78,7 +78,7 @@ def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], Re
     return columns, replace(options, label_columns=named, values=values, no_labels=not named, scoring=True)
 
 
-def codes_of(texts: Texts, place: int) -> Tensor:
+def codes_of(texts: Records, place: int) -> Tensor:
     return torch.tensor(texts.labelling.codes(list(texts.labelling.columns)[place]))[texts.y]
 
 
@@ -112,7 +112,7 @@ class TextTrial:
         yield "text", encoder.tokens(coreset.texts or (), READ_TOKENS)
 
     def _classify(
-        self, encoder: TextEncoder, archs: Sequence[str], columns: Sequence[str], test: Texts, real: Texts | None
+        self, encoder: TextEncoder, archs: Sequence[str], columns: Sequence[str], test: Records, real: Records | None
     ) -> list[Score]:
         ours = labelling_of(self.coreset)
         learners = Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS))
@@ -138,7 +138,7 @@ class TextTrial:
                 scores += [replace(result, real=best, without_data=alone) for result in found]
         return scores
 
-    def _next_word(self, test: Texts, real: Texts | None) -> Score:
+    def _next_word(self, test: Records, real: Records | None) -> Score:
         with seeded(self.device, self.seed, "evaluate"):
             learner = NextWord(LanguageModel(self.model or WORD_MODEL, self.device), test.texts)
 

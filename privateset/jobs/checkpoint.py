@@ -110,8 +110,7 @@ class RunFolder:
             yield journal
             finished = True
         finally:
-            unused = journal is not None and not journal.stages and not journal.facts.get("reserved")
-            if finished or (unused and not self._resume):
+            if finished or (journal is not None and not journal.begun and not self._resume):
                 self._discard(lock)
             lock.release()
 

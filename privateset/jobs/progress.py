@@ -1,37 +1,14 @@
 """The progress bar of a private run. It sees only the plan and the ledger."""
 
-import logging
 import math
-import sys
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
+from privateset.methods.method import spent
 from privateset.privacy.door import PrivateData
-
-_LONG, _PAUSE = 1800, 10
-_log = logging.getLogger("privateset")
-
-
-def bar(description: str, total: int, shown: bool, initial: int = 0) -> "tqdm[Any]":
-    """On standard error, and seldom redrawn when that is a log file."""
-    return tqdm(
-        desc=description,
-        total=total,
-        initial=initial,
-        disable=not shown,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        bar_format="{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]",
-        dynamic_ncols=True,
-    )
-
-
-def spent(data: PrivateData, phase: str, count: int) -> str:
-    """For a bar: the ε that is spent once `phase` has made `count` draws."""
-    budget = data.budget
-    return f"ε spent {data.spent_by(phase, count):.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
+from privateset.system.bar import bar
 
 
 class Progress:
@@ -62,18 +39,3 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
-
-
-def announce(seconds: float, work: str) -> None:
-    """Give a run's estimate before it spends. Someone at a terminal gets a moment to stop a long one."""
-    _log.warning(f"Estimated time: {in_words(seconds)} for {work}. Nothing is spent yet.")
-    if seconds > _LONG and sys.stderr.isatty():
-        _log.warning(f"Starting in {_PAUSE} seconds. Until then, Ctrl-C costs nothing.")
-        time.sleep(_PAUSE)
-
-
-def in_words(seconds: float) -> str:
-    for name, length in (("hours", 3600), ("minutes", 60)):
-        if seconds >= 1.5 * length:
-            return f"about {seconds / length:,.0f} {name}"
-    return f"about {max(10, round(seconds, -1)):.0f} seconds"

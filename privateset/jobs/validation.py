@@ -8,10 +8,10 @@ from dataclasses import replace
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
-from privateset.privacy.records import Records, Texts
+from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
-from privateset.system.labelling import folded
+from privateset.system.labelling import TEXT, folded
 from privateset.system.processes import Team
 
 _FIX = "Its accuracy steers the run without noise, so give other data that is truly public."
@@ -26,19 +26,16 @@ def check_other_path(validation: Data, data: Data) -> None:
         raise InputError(f"--public-validation is the training data. {_FIX}")
 
 
-def _contents(records: Records | Texts) -> Sequence[int]:
+def _contents(records: Records) -> Sequence[int]:
     """A hash of each record, which is the same in every process."""
-    rows = (
-        map(str.encode, records.texts) if isinstance(records, Texts) else (row.tobytes() for row in records.x.numpy())
-    )
+    rows = map(str.encode, records.texts) if records.kind == TEXT else (row.tobytes() for row in records.x.numpy())
     return [int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in rows]
 
 
-def read_validation(validation: Data, held: Records | Texts, options: ReadOptions) -> Records | Texts:
+def read_validation(validation: Data, held: Records, options: ReadOptions) -> Records:
     """Read as the records were, with their classes. Data that is mostly theirs, or holds most of them, is refused."""
     team, options = options.team, replace(options, unit=None, unit_ids=None, test=True, scoring=True, team=Team())
-    public: Records | Texts
-    if isinstance(held, Texts):
+    if held.kind == TEXT:
         values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
         public = read_text(validation, replace(options, label_columns=tuple(held.labelling.columns), values=values))
     else:

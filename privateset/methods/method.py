@@ -1,63 +1,164 @@
-"""Checkpoints as flat dictionaries of tensors, with a prefix for each thing that they hold."""
+"""What a method is. It asks queries through one door, and everything after the door is public."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields
-from typing import Any, Protocol, TypeVar
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-State = Mapping[str, Tensor]
-_Plan = TypeVar("_Plan")
-_JSON_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
+from privateset.methods.state import State
+from privateset.models.predictors import Predictor
+from privateset.privacy.door import PrivateData, stand_in
+from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.size import Size
+from privateset.system.errors import InputError
+from privateset.system.labelling import IMAGE, Kind, Schema
+from privateset.system.options import Options
 
-
-class Method(Protocol):
-    """A private computation that can be stopped after any query."""
-
-    def run(self) -> Iterator[str]:
-        """Take the plan's remaining queries, yielding each one's phase once it is done."""
-
-    def state(self) -> State:
-        """A checkpoint: functions of noised values, and no random state."""
+MAX_SAMPLES = 10_000
+_Options = TypeVar("_Options", bound=Options)
 
 
-def under(prefix: str, state: State) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+@dataclass(frozen=True)
+class Setup:
+    """The public facts of a run. `records` is the declared size, and `stopped` has a resumed run's settings."""
+
+    schema: Schema
+    budget: Budget
+    device: torch.device
+    seed: int = 0
+    records: int | None = None
+    people: bool = False
+    progress: bool = False
+    stopped: Mapping[str, Any] | None = None
+
+    @property
+    def assumed_size(self) -> Size:
+        """For a rehearsal. The number of units is private, so unless it is declared there are taken to be many."""
+        units, classes = self.records or 10**6, len(self.schema.classes)
+        return Size(units, (units / classes,) * classes)
+
+    def stand_in(self, count: int, record: Tensor | None = None, **phases: int) -> PrivateData:
+        """A door on `count` invented records, images by default, with so many noiseless queries for each phase."""
+        return stand_in(
+            invented(self.schema.shape) if record is None else record, self.schema.classes, count, self.device, phases
+        )
 
 
-def prefixed(prefix: str, state: State) -> dict[str, Tensor]:
-    return {prefix + name: value for name, value in state.items()}
+@dataclass(frozen=True)
+class Result:
+    """Samples with labels `y`, or a trained `predictor`. The rest goes into the release's papers.
+
+    `models` are the names of the public models used, and `max_tokens` is how much of each text was read.
+    """
+
+    settings: Mapping[str, Any]
+    x: Tensor | None = None
+    y: Tensor | None = None
+    texts: Sequence[str] | None = None
+    predictor: Predictor | None = None
+    models: Sequence[str] = ()
+    max_tokens: int | None = None
+    advice: str = ""
+    public: Mapping[str, Any] = field(default_factory=dict)
 
 
-def snapshot(name: str, module: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = prefixed(f"{name}/", module.state_dict())
-    for index, moments in optimiser.state_dict()["state"].items():
-        state |= prefixed(f"optimiser/{index}/", moments)
-    return state
+class Method(ABC, Generic[_Options]):
+    """A subclass gives `plan`, `run` and `finish`. The run gives it the ledger, resuming and the statement.
+
+    Attributes:
+        titles: The title of each phase that gets a progress bar.
+        by_class: Whether the size must include the classes' proportions.
+        adaptive: Whether the plan is a filter, as in `PrivateData.plan`.
+        values: At most how many numbers it learns, from which the space and memory that it needs are worked out.
+        fact: The journal's key for what `choose` gives, if the method has such choices.
+    """
+
+    name: str
+    kind: Kind = IMAGE
+    titles: Mapping[str, str] = {}
+    by_class, adaptive, values, fact = True, False, 0, ""
+
+    def __init__(self, setup: Setup, options: _Options) -> None:
+        self.setup, self.options = setup, options
+
+    def flags(self) -> dict[str, Any]:
+        """What a resumed run must leave as it was."""
+        return {"method": self.name, **vars(self.options)}
+
+    def encode(self, records: Any) -> Tensor:
+        """The encoder: a frozen, public function from images or texts to rows, each from its own record alone."""
+        return records
+
+    def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
+        """Settings that follow from the noisy size. The journal keeps them, so a resumed run has the same."""
+        return {}
+
+    def adopt(self, chosen: Mapping[str, Any]) -> None:
+        """Take up what `choose` gave, in this run or in a stopped one."""
+
+    @abstractmethod
+    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+        """Each phase's events, which together spend (eps, delta)."""
+
+    @abstractmethod
+    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+        """Take the plan's remaining queries, yielding each one's phase.
+
+        `state` starts as the last checkpoint, and is saved after a yield. It may hold no random state.
+        """
+
+    @abstractmethod
+    def finish(self, state: State, size: Size) -> Result:
+        """From the door's answers to what is released. It reads no record."""
+
+    def describe(self, door: PrivateData, size: Size) -> str:
+        """The plan in words, from its last phase."""
+        event = door.event(list(door.journal)[-1])
+        steps = f"{event.count:,} steps on batches" if event.count > 1 else "1 step on a batch"
+        return (
+            f"{steps} of {event.sample_rate * size.units:,.0f}, with a noise multiplier of {event.noise_multiplier:.3g}"
+        )
+
+    def rehearse(self) -> tuple[float, str]:
+        """Try the method at full size on invented records. Returns the seconds that a run would take, and for what."""
+        setup, size, state = self.setup, self.setup.assumed_size, dict[str, Tensor]()
+        self.adopt(self.choose(size, setup.budget.epsilon))
+        events = self.plan(size, math.inf, setup.budget.delta)
+        record = self.encode(invented(setup.schema.shape)[None] if self.kind == IMAGE else ["An invented text."])[0]
+        door, began = setup.stand_in(64, record, **dict.fromkeys(events, 1)), time.perf_counter()
+        for _ in self.run(door, state):
+            pass
+        steps, seconds = sum(event.count for event in events.values()), time.perf_counter() - began
+        self.finish(state, size)
+        return steps * seconds / max(1, len(events)), f"{steps:,} steps on {setup.device}, or more with many records"
 
 
-def restore(name: str, module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
-    """Undo `snapshot`, if `state` holds one. Raises if a part is missing, which the optimiser would only find later."""
-    if not (under(f"{name}/", state) or under("optimiser/", state)):
-        return
-    module.load_state_dict(under(f"{name}/", state))
-    moments = {index: under(f"optimiser/{index}/", state) for index, _ in enumerate(module.parameters())}
-    for index, weight in enumerate(module.parameters()):
-        adam = {"step": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
-        shapes = adam if isinstance(optimiser, torch.optim.Adam) else {"momentum_buffer": weight.shape}
-        if weight.requires_grad and {key: value.shape for key, value in moments[index].items()} != shapes:
-            raise ValueError(f"optimiser/{index} is not whole")
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+def invented(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape)).mul(37).remainder(256).view(*shape) / 255
 
 
-def recalled(kind: type[_Plan], facts: Mapping[str, Any]) -> _Plan:
-    """A dataclass of settings from a journal. Raises for a damaged one, which would otherwise fail after a charge."""
-    plan: Any = kind(**facts)
-    for field in fields(plan):
-        value = getattr(plan, field.name)
-        allowed = _JSON_TYPES.get(field.type, (list, tuple))
-        numbers = value if isinstance(value, list | tuple) else [] if isinstance(value, str) else [value]
-        if type(value) not in allowed or not all(0 <= number <= 1e15 for number in numbers):
-            raise ValueError(f"its {field.name} cannot be {value!r}")
-    return plan
+def spent(door: PrivateData, phase: str, count: int) -> str:
+    """For a bar: the ε that is spent once `phase` has made `count` draws."""
+    budget = door.budget
+    return f"ε spent {door.spent_by(phase, count):.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
+
+
+def apportion(samples: int, counts: Sequence[float]) -> Tensor:
+    """`samples` labels in order: one of each class, and the rest in proportion to `counts`."""
+    ends = torch.tensor([0, *(counts or [1])], dtype=torch.float64).cumsum(0)
+    return torch.repeat_interleave(1 + (ends / ends[-1] * (samples - len(ends) + 1)).round().long().diff())
+
+
+def sample_labels(classes: int, spc: int) -> Tensor:
+    """`spc` labels of each class, in order."""
+    if spc * classes > MAX_SAMPLES:
+        raise InputError(
+            f"--spc {spc} makes {spc * classes:,} samples, and the limit is {MAX_SAMPLES:,}. "
+            f"Use --spc {MAX_SAMPLES // classes} or less."
+        )
+    return torch.arange(classes).repeat_interleave(spc)

@@ -130,3 +130,10 @@ def architectures(arch: Arch) -> list[Architecture]:
             "or a file ending in .py."
         )
     return [Architecture(name) for name in CLASSIFIERS if text.lower() in (name, "all")]
+
+
+def one_architecture(arch: Arch) -> Architecture:
+    first, *others = architectures(arch)
+    if others:
+        raise InputError(f"A model is one network, and --arch names {1 + len(others)}. Choose one.")
+    return first

@@ -122,3 +122,8 @@ def mlp(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
 CLASSIFIERS: dict[str, Callable[[Shape, int, int], nn.Module]] = {
     build.__name__: build for build in (convnet, lenet, alexnet, vgg11, resnet18, mlp)
 }
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """Float32 on 0..1, from stored bytes."""
+    return x / 255 if x.dtype == torch.uint8 else x

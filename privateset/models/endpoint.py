@@ -11,7 +11,6 @@ from privateset.models.writing import Prompt, tidy, without_reasoning
 from privateset.system.errors import InputError
 
 KEY = "OPENAI_API_KEY"
-TIMEOUT = 120.0
 # The client retries time-outs, lost connections, 429 and 5xx, with a growing pause or the one that the server asks for.
 RETRIES = 6
 AT_ONCE = 4

@@ -1,27 +1,23 @@
 """The kinds of classifier that can be published: how each reads a record, what it trains, and what it releases."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models.adapters import add_lora
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.encoders.scattering import Scattering
-from privateset.models.encoders.text import ENCODER, TextEncoder, of_equal_length
+from privateset.models.encoders.text import ENCODER, TextEncoder
 from privateset.models.training import FIXED, images_at_once
-from privateset.privacy.gradients import gradient_query, trainable
-from privateset.privacy.layerwise import layer_gradients
-from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
-from privateset.system.devices import full_precision, seeded
-from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.devices import full_precision
+from privateset.system.errors import InputError
 
 SCATTERING, PROBE, LORA = "scattering", "probe", "lora"
-BOUND = 1.0
 # Features have this length, so that a head's bias takes little of the bound and nearly every gradient is clipped.
 LENGTH = 10
 
@@ -49,25 +45,31 @@ class Predictor:
     network: nn.Module
     defaults: Defaults
     layout: tuple[int, ...]
+    built_in = True
+    # The public models that it stands on, and how many tokens of a text it reads.
+    models: Sequence[str] = ()
+    read: int | None = None
+
+    @property
+    def label(self) -> str:
+        """Its name, with what tells one version of a user's file from another."""
+        return self.name
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Reports a failure in a user's network as bad input."""
+        return nullcontext()
 
     def convert(self, records: Any) -> Tensor:
         return records
 
-    def example(self) -> Tensor:
-        """An invented record as a query would see it."""
-        return torch.arange(torch.Size(self.layout).numel()).mul(37).remainder(256).view(self.layout) / 255
-
-    def _prepare(self, rows: Tensor) -> Tensor:
+    def prepare(self, rows: Tensor) -> Tensor:
         return rows.float()
-
-    def query(self) -> Query:
-        return gradient_query(self.network, self.layout, BOUND, self._prepare, built_in=True)
 
     @torch.no_grad()
     def logits(self, rows: Tensor) -> Tensor:
         """On the CPU, for what `convert` gave."""
         device, tile = next(self.network.eval().parameters()).device, 1024 if rows.ndim == 2 else images_at_once(rows)
-        return torch.cat([self.network(self._prepare(part.to(device))).cpu() for part in rows.split(tile)])
+        return torch.cat([self.network(self.prepare(part.to(device))).cpu() for part in rows.split(tile)])
 
     def _parts(self) -> nn.Module:
         """All that a release holds."""
@@ -90,13 +92,17 @@ class Network(Predictor):
 
     def __init__(self, arch: Architecture, shape: Shape, classes: int, device: torch.device) -> None:
         self.name, self.arch, self.layout = arch.name, arch, shape
-        self.network = arch.build(shape, classes).to(device)
+        self.network, self.built_in = arch.build(shape, classes).to(device), arch.factory is None
 
-    def _prepare(self, rows: Tensor) -> Tensor:
+    @property
+    def label(self) -> str:
+        return self.arch.label
+
+    def blamed(self) -> AbstractContextManager[None]:
+        return self.arch.blamed()
+
+    def prepare(self, rows: Tensor) -> Tensor:
         return FIXED(rows)
-
-    def query(self) -> Query:
-        return gradient_query(self.network, self.layout, BOUND, FIXED, self.arch.factory is None)
 
     def _parts(self) -> nn.Module:
         return self.network
@@ -127,11 +133,12 @@ class ScatteringHead(Predictor):
 
 
 class EncoderHead(Predictor):
+    read: int
     name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, travel=0.2)
 
     def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
         encoder.check_room(read + encoder.specials, "Lower --max-tokens.")
-        self.encoder, self.read = encoder, read
+        self.encoder, self.read, self.models = encoder, read, [encoder.name]
         self.layout, self.network = (encoder.width,), _head(encoder.width, classes, encoder.device)
 
     def convert(self, records: list[str]) -> Tensor:
@@ -147,7 +154,7 @@ class EncoderHead(Predictor):
         return {"arch": self.name, **self.encoder.settings()}
 
 
-class _Adapted(nn.Module):
+class Adapted(nn.Module):
     """From token ids of one length to logits."""
 
     def __init__(self, encoder: TextEncoder, head: nn.Module) -> None:
@@ -167,49 +174,10 @@ class AdaptedEncoder(EncoderHead):
         super().__init__(encoder, read, classes)
         add_lora(encoder, ENCODER)
         self._head, self.layout = self.network, (read,)
-        self.network = _Adapted(encoder, self._head)
-        self._check_gradients(classes)
-
-    def _check_gradients(self, classes: int) -> None:
-        """Refuse an encoder whose layers share weights or put the tokens first, where a row is not one record."""
-        encoder, y = self.encoder, torch.arange(2, device=self.encoder.device)
-        with seeded(encoder.device, "check"), full_precision(encoder.device), torch.enable_grad():
-            network = _Adapted(encoder, nn.Linear(encoder.width, classes, device=encoder.device))
-            ids = torch.randint(len(encoder.table), (2, 5)).to(encoder.device)
-            weights = list(trainable(network).values())
-            try:
-                slow = torch.autograd.grad(F.cross_entropy(network(ids[1:]), y[1:]), weights)
-                layers = layer_gradients(network, ids, y)
-                fast = [v.right[1] if v.left is None else v.left[1].outer(v.right[1]).flatten() for v in layers]
-                ours, theirs = torch.cat(fast), torch.cat([part.flatten() for part in slow])
-                if any(len(v.right) != 2 for v in layers) or (ours - theirs).norm() > 1e-3 * theirs.norm():
-                    raise ValueError("its layers do not keep one row for each text")
-            except (RuntimeError, ValueError, LookupError) as error:
-                if is_out_of_memory(error):
-                    raise
-                raise InputError(
-                    f"--arch lora cannot adapt --model {encoder.name}: {reason(error)}. Use --arch probe, or {ENCODER}."
-                ) from None
+        self.network = Adapted(encoder, self._head)
 
     def convert(self, records: list[str]) -> Tensor:
         return self.encoder.tokens(records, self.read)
-
-    def example(self) -> Tensor:
-        return self.convert(["An invented record has about as many words as a short question to a support desk."])[0]
-
-    def query(self) -> Query:
-        def vectors(batch: Batch) -> list[Layers]:
-            groups = list(of_equal_length(batch.x, self.encoder.tile))
-            order = torch.cat([rows for rows, _ in groups]).argsort()
-
-            def joined(parts: list[Any]) -> Any:
-                return None if parts[0] is None else torch.cat(parts)[order]
-
-            layers = zip(*(layer_gradients(self.network, ids, batch.y[rows]) for rows, ids in groups), strict=True)
-            return [[Vectors(joined([v.left for v in layer]), joined([v.right for v in layer])) for layer in layers]]
-
-        size = sum(weight.numel() for weight in trainable(self.network).values())
-        return Query((Part((1, size), BOUND),), vectors, tile=1024)
 
     @torch.no_grad()
     def logits(self, rows: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models.augment import DSA, Augmentation, paper_augmentation
+from privateset.models.classifiers import as_pixels
 from privateset.models.fused.classifier import FusedConvNet
-from privateset.privacy.records import as_pixels
-from privateset.system.devices import constant, keep_freed_memory, send
+from privateset.system.devices import constant, send
 from privateset.system.errors import check_choice
 from privateset.system.options import PROTOCOLS
 
@@ -109,7 +109,6 @@ def train(
     """
     device = next(network.parameters()).device
     optimiser = torch.optim.SGD(network.train().parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
-    keep_freed_memory()
     updates = protocol.updates(len(y))
     batches: list[Tensor] = []
     for update in range(updates):

@@ -10,9 +10,8 @@ import numpy as np
 
 from privateset.privacy.ledger import Event, Stage
 from privateset.system.errors import InputError
+from privateset.system.options import MIN_MULTIPLIER
 
-# Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
-MIN_MULTIPLIER = 0.1
 # The privacy loss distribution of many steps is slow to find. Past the second number it is never tried.
 MANY_STEPS, MOST_STEPS = 10**5, 10**7
 _ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)

@@ -68,10 +68,6 @@ class PrivateData:
         """The layout of an image."""
         return self._records.shape
 
-    @property
-    def is_text(self) -> bool:
-        return self._records.is_text
-
     def left_of(self, epsilon: float) -> float:
         """What the stages so far leave of `epsilon`, rounded so that they and it never add up to more."""
         if math.isinf(epsilon):

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from privateset.models.architecture import Architecture
+from privateset.models.classifiers import Shape
 from privateset.system.devices import generators_kept, seed_all
 from privateset.system.errors import InputError
 
@@ -95,3 +97,10 @@ def check_isolated(build: Callable[[], nn.Module], shape: tuple[int, int, int], 
         raise refuse("it gives two outputs for one image", "Turn randomness off when self.training is False.")
     if not ((first[:2] - beside_others[:2]).norm() <= tolerance and (first[:1] - alone).norm() <= tolerance):
         raise refuse("it mixes records, as one image's output depends on the others in its batch", use_group_norm)
+
+
+def check_network(arch: Architecture, shape: Shape, classes: int) -> None:
+    """Refuse a user's network that cannot be shown records."""
+    if arch.factory is not None:
+        arch.check(shape, classes)
+        check_isolated(lambda: arch.build(shape, classes), shape, arch.name)

@@ -95,6 +95,16 @@ class Journal:
         self.save()
 
     @property
+    def begun(self) -> bool:
+        """Whether anything is reserved or planned."""
+        return bool(self.stages or self.facts.get("reserved"))
+
+    @property
+    def planned(self) -> bool:
+        """Whether there is a stage beyond those for the size."""
+        return any(stage.accountant != "pure" for stage in self.stages)
+
+    @property
     def charges(self) -> int:
         return sum(phase.charged for phase in self._phases.values())
 

@@ -3,42 +3,54 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from privateset.models.classifiers import as_pixels
 from privateset.privacy.query import Batch
 from privateset.system.devices import send
-from privateset.system.labelling import Labelling
+from privateset.system.labelling import IMAGE, NO_COLUMNS, TEXT, Kind, Labelling, Schema
 
-
-def as_pixels(x: Tensor) -> Tensor:
-    """Float32 on 0..1, from stored bytes."""
-    return x / 255 if x.dtype == torch.uint8 else x
-
-
-class _Owned:
-    y: Tensor
-    owner: Tensor | None
-
-    @cached_property
-    def units(self) -> int:
-        return len(self.y if self.owner is None else self.owner.unique())
+# From images or texts to rows. Each row must follow from its own record alone, and have a public length.
+Encoder = Callable[[Any], Tensor]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Records(_Owned):
-    """Records `x`, labels `y` (N) that index `classes`, and each record's unit, from 0.
+class Records:
+    """Rows `x`, labels `y` (N) that index `classes`, and each record's unit, from 0. Without `owner`, each is its own.
 
-    `x` is images (N, C, H, W) as bytes, or texts as rows of features or of token ids.
-    Without `owner`, each record is its own unit.
+    As they are read, images are bytes (N, C, H, W), and text is in `texts` with empty rows. `encoded` gives others.
     """
 
     x: Tensor
     y: Tensor
     classes: tuple[str, ...]
     owner: Tensor | None = None
-    is_text: bool = False
+    kind: Kind = IMAGE
+    texts: Sequence[str] = ()
+    labelling: Labelling = NO_COLUMNS
+    _as_read: Schema | None = None
+
+    @cached_property
+    def units(self) -> int:
+        return len(self.y if self.owner is None else self.owner.unique())
+
+    @property
+    def schema(self) -> Schema:
+        """As the records were read, whatever they have been encoded to."""
+        return self._as_read or Schema(
+            self.kind, self.classes, self.shape if self.kind == IMAGE else (0, 0, 0), self.labelling
+        )
+
+    @property
+    def raw(self) -> Any:
+        """What an encoder takes."""
+        return self.texts if self.kind == TEXT else self.x
+
+    def encoded(self, encoder: Encoder) -> "Records":
+        return replace(self, x=encoder(self.raw), texts=(), _as_read=self.schema)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -96,21 +108,3 @@ class Records(_Owned):
         for index, owner, count in zip(rows.split(size), position.split(size), siblings.split(size), strict=True):
             x = send(self.x.index_select(0, send(index, self.x.device)), device)
             yield Batch(as_pixels(x), send(self.y[index], device), send(count, device)), owner
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Texts(_Owned):
-    """Texts as they were read, with labels `y` that index the labelling's classes, and units as in `Records`."""
-
-    texts: list[str]
-    y: Tensor
-    labelling: Labelling
-    owner: Tensor | None = None
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return self.labelling.classes
-
-    def converted(self, convert: Callable[[list[str]], Tensor]) -> Records:
-        """For the door. Each row of the result must depend on its own text alone, and have a public length."""
-        return Records(convert(self.texts), self.y, self.classes, self.owner, is_text=True)

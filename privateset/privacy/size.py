@@ -44,10 +44,16 @@ def size_share(declared: int | None, by_class: bool) -> float:
     return COUNT_SHARE * (declared is None) + HISTOGRAM_SHARE * by_class
 
 
+def known_size(data: PrivateData) -> Size:
+    """What `measure_size` found."""
+    known = data.journal.facts["size"]
+    return Size(known["units"], tuple(known["by_class"]), known["noise"])
+
+
 def measure_size(data: PrivateData, epsilon: float, declared: int | None, by_class: bool) -> Size:
     """Spend shares of `epsilon` on the size, or reuse a stopped run's. `declared` is never compared with the data."""
-    if known := data.journal.facts.get("size"):
-        return Size(known["units"], tuple(known["by_class"]), known["noise"])
+    if "size" in data.journal.facts:
+        return known_size(data)
     wanted = [("count", 1, COUNT_SHARE)] * (declared is None)
     wanted += [("histogram", len(data.classes), HISTOGRAM_SHARE)] * by_class
     # Answers lost in a crash stay spent. A new stage pays for new ones, and the plan gets that much less.

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from privateset.datasets.options import in_order
 from privateset.models import training
 from privateset.privacy.composition import together
 from privateset.privacy.statement import RECORD
@@ -16,7 +15,7 @@ from privateset.releases.coreset import Coreset, load
 from privateset.releases.release import GET_ANOTHER
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
-from privateset.system.labelling import folded
+from privateset.system.labelling import TEXT, folded, in_order
 from privateset.system.version import VERSION
 
 _log = logging.getLogger("privateset")
@@ -28,7 +27,7 @@ def _conversion(part: Coreset) -> dict[str, Any]:
 
 def _check(parts: Sequence[Coreset], names: Sequence[str], disjoint: bool) -> None:
     for part, name in zip(parts, names, strict=True):
-        if part.texts is not None:
+        if part.kind == TEXT:
             raise InputError(f"{name} is text, and only images can be combined. Send the releases side by side.")
         if faults := part._statement.faults():
             raise InputError(f"The statement of {name} is not sound. {faults[0]} {GET_ANOTHER}")

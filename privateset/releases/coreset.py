@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from privateset.models.encoders.pooling import POOLINGS, pooling_of
 from privateset.privacy.statement import Statement
 from privateset.releases import release
 from privateset.releases.release import PREVIEW, README, SAMPLES, TABLE
@@ -16,7 +17,7 @@ from privateset.releases.verification import checked
 from privateset.reports import readme
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
-from privateset.system.labelling import Labelling, folded
+from privateset.system.labelling import TEXT, Labelling, folded
 from privateset.system.spreadsheets import as_cell, write_rows
 
 
@@ -55,7 +56,7 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
         return f"<Coreset of {len(self)} samples in {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
     def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
-        text = self.texts is not None
+        text = self.kind == TEXT
         samples: dict[str, Any] = {"embeddings" if text else "x": self.x.numpy()} if self.x.numel() else {}
         if text:
             samples["texts"] = self.texts
@@ -68,7 +69,8 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
             title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
             draw_preview(self.x, self.y, self.classes, title, folder / PREVIEW)
         np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
-        instructions = readme.instructions(text, self.recipe.get("settings", {}))
+        settings = self.recipe.get("settings", {})
+        instructions = readme.instructions(text, settings.get("preset"), POOLINGS[pooling_of(settings)].source)
         (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
 
 
@@ -77,7 +79,7 @@ def describe(coreset: Coreset) -> str:
     shape = " × ".join(map(str, coreset.x.shape[1:]))
     kind = (
         f"images of {shape}"
-        if coreset.texts is None
+        if coreset.kind != TEXT
         else "texts" + f" with embeddings of {shape}" * bool(coreset.x.numel())
     )
     return readme.opening(
@@ -110,6 +112,6 @@ def load(path: StrPath) -> Coreset:
         )
     with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
         y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
-        texts = [str(text) for text in arrays["texts"]] if "labels" in recipe else None
+        texts = [str(text) for text in arrays["texts"]] if release.kind_of(recipe) == TEXT else None
         x = torch.from_numpy(arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0))))
     return Coreset(x.float(), y, classes, manifest.statement, recipe, texts)

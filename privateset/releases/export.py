@@ -16,6 +16,7 @@ from privateset.releases.coreset import Coreset, describe, write_table
 from privateset.releases.release import README, check_outside_releases
 from privateset.system.errors import InputError, check_choice
 from privateset.system.files import StrPath, is_clutter, resolve, staged, to_json, writing
+from privateset.system.labelling import TEXT
 from privateset.system.options import EXPORTS
 from privateset.system.spreadsheets import as_cell, write_rows
 
@@ -66,7 +67,7 @@ def _idx(coreset: Coreset, out: Path) -> None:
 
 
 def _csv(coreset: Coreset, out: Path) -> None:
-    if coreset.texts is not None:
+    if coreset.kind == TEXT:
         write_table(coreset, out)
         return
     x, labels = coreset.x.flatten(1).numpy(), (as_cell(coreset.classes[label]) for label in coreset.y.tolist())
@@ -86,7 +87,7 @@ _WRITERS: dict[str, Callable[[Coreset, Path], None]] = {"images": _images, "csv"
 def export(coreset: Coreset, to: str, out: StrPath) -> None:
     """Write `out`, a folder for `images` and `idx` and a file otherwise. It appears complete or not at all."""
     check_choice("--to", to, EXPORTS)
-    if coreset.texts is not None and to not in ("csv", "pt"):
+    if coreset.kind == TEXT and to not in ("csv", "pt"):
         raise InputError(f"The release is text, and --to {to} is for images. Use --to csv or --to pt.")
     path = resolve(out)
     if path.exists():

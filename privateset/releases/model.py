@@ -8,24 +8,19 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from privateset.models.architecture import Arch, Architecture, architectures
+from privateset.models.architecture import Arch, Architecture, one_architecture
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import TextEncoder, made_with
 from privateset.models.predictors import SCATTERING, EncoderHead, Network, Predictor, ScatteringHead
 from privateset.privacy.statement import Statement
 from privateset.releases.card import card
-from privateset.releases.release import GET_ANOTHER, README, WEIGHTS, Release
+from privateset.releases.coreset import Coreset, load
+from privateset.releases.release import GET_ANOTHER, README, WEIGHTS, Manifest, Release
 from privateset.releases.verification import checked
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
-
-
-def one_architecture(arch: Arch) -> Architecture:
-    first, *others = architectures(arch)
-    if others:
-        raise InputError(f"A model is one network, and --arch names {1 + len(others)}. Choose one.")
-    return first
+from privateset.system.labelling import TEXT
 
 
 class Model(Release):
@@ -45,16 +40,12 @@ class Model(Release):
     def __repr__(self) -> str:
         return f"<Model {self.recipe['settings']['arch']} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
-    @property
-    def _is_text(self) -> bool:
-        return "labels" in self.recipe
-
     def _untrained(self, arch: Arch | None, model: StrPath | None, device: torch.device) -> Predictor:
         settings, classes = self.recipe["settings"], len(self.classes)
         name, yours = settings["arch"], settings.get("arch_is_yours")
         if arch is not None and not yours and arch != name:
             raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
-        if self._is_text:
+        if self.kind == TEXT:
             encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
             if encoder.fingerprint != settings["fingerprint"]:
                 raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
@@ -82,17 +73,17 @@ class Model(Release):
         device = device or choose_device("auto")
         try:
             with seeded(device, "load"):
-                learner = self._untrained(arch, model, device)
-            learner.load(self.weights)
+                predictor = self._untrained(arch, model, device)
+            predictor.load(self.weights)
         except (KeyError, TypeError, RuntimeError) as error:
             fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
             raise InputError(f"The release's weights do not fit their network: {reason(error)}. {fix}") from None
-        self._kept = learner
-        return learner
+        self._kept = predictor
+        return predictor
 
     def logits(self, records: Any) -> Tensor:
         """(N, classes) on the CPU, for a list of texts, or for images (N, C, H, W) as bytes or on 0..1."""
-        if self._is_text:
+        if self.kind == TEXT:
             sound = isinstance(records, Sequence) and not isinstance(records, str)
             if not (sound and records and all(isinstance(text, str) for text in records)):
                 raise InputError("This model classifies text. Give a list of strings.")
@@ -103,8 +94,8 @@ class Model(Release):
                 shape = ", ".join(map(str, self.recipe["shape"]))
                 raise InputError(f"This model classifies images. Give an array (N, {shape}) of bytes, or on 0..1.")
             records = records if records.dtype == torch.uint8 else records.float()
-        learner = self._ready(None, None, None)
-        return learner.logits(learner.convert(records))
+        predictor = self._ready(None, None, None)
+        return predictor.logits(predictor.convert(records))
 
     def predict(self, records: Any) -> list[str]:
         """The likeliest class of each record, which is given as for `logits`."""
@@ -129,3 +120,7 @@ def load_model(
     if (arch, model, device) != (None, None, None):
         found._ready(arch, model, choose_device(device or "auto"))
     return found
+
+
+def open_release(path: StrPath) -> Coreset | Model:
+    return load_model(path) if WEIGHTS in Manifest.read(path).files else load(path)

@@ -23,6 +23,7 @@ from privateset.system.files import (
     versioned_json,
     writing,
 )
+from privateset.system.labelling import IMAGE, TEXT, Kind
 
 FORMAT = 1
 MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
@@ -46,11 +47,16 @@ def seal(folder: Path, statement: Statement) -> None:
     (folder / MANIFEST).write_text(to_json({"format": FORMAT, **statement.to_json(), "files": files}), encoding="utf-8")
 
 
+def kind_of(recipe: Mapping[str, Any]) -> Kind:
+    """No format has a field for it, and only a release of text has `labels`."""
+    return TEXT if "labels" in recipe else IMAGE
+
+
 class Release(ABC):
     """Samples or a model, with the privacy statement that covers them."""
 
     def __init__(self, statement: Statement, recipe: Mapping[str, Any]) -> None:
-        self._statement, self.recipe = statement, dict(recipe)
+        self._statement, self.recipe, self.kind = statement, dict(recipe), kind_of(recipe)
 
     @property
     def epsilon(self) -> float:

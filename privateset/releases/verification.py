@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from privateset.releases.release import GET_ANOTHER, MANIFEST, README, RECIPE, SAMPLES, TABLE, WEIGHTS, Manifest
+from privateset.releases.release import (
+    GET_ANOTHER,
+    MANIFEST,
+    README,
+    RECIPE,
+    SAMPLES,
+    TABLE,
+    WEIGHTS,
+    Manifest,
+    kind_of,
+)
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import StrPath, read_json
-from privateset.system.labelling import Labelling
+from privateset.system.labelling import TEXT, Labelling
 
 _log = logging.getLogger("privateset")
 
@@ -19,7 +29,7 @@ _log = logging.getLogger("privateset")
 def _needed(recipe: Mapping[str, Any]) -> list[str]:
     if recipe["method"] == "publish":
         return [WEIGHTS, README]
-    return [SAMPLES, README, *[TABLE] * ("labels" in recipe)]
+    return [SAMPLES, README, *[TABLE] * (kind_of(recipe) == TEXT)]
 
 
 def _most_branches(recipe: Mapping[str, Any]) -> int:
@@ -59,7 +69,7 @@ def _readme_faults(manifest: Manifest) -> Iterator[str]:
 
 def _samples_fault(arrays: Mapping[str, Any], recipe: Mapping[str, Any], classes: object) -> str | None:
     y, names = arrays["y"], arrays["classes"].tolist()
-    if "labels" in recipe:
+    if kind_of(recipe) == TEXT:
         x = arrays["embeddings"] if "embeddings" in arrays else np.zeros((len(arrays["texts"]), 0, 0))
         fits = x.ndim == 3 and len(arrays["texts"]) == len(x) and list(Labelling(recipe["labels"]).classes) == names
     else:

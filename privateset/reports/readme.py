@@ -1,9 +1,6 @@
 """The README that travels with a release. It holds no text of the user's."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from privateset.models.encoders.pooling import POOLINGS, pooling_of
+from collections.abc import Sequence
 
 _CHECKS = """\
 `recipe.json` says how it was made and how to train on it. `privacy.json` holds the accounting and the files' hashes,
@@ -136,8 +133,7 @@ def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]
     return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
 
 
-def instructions(text: bool, settings: Mapping[str, Any]) -> str:
-    """How to load and train. Of text releases, only those of `distill` have a `preset`."""
-    preset, pooled = settings.get("preset"), POOLINGS[pooling_of(settings)].source
+def instructions(text: bool, preset: str | None, pooled: str) -> str:
+    """How to load and train. Of text releases, only those of `distill` have a `preset`, and code for `pooled`."""
     learnt = [_ENCODER.replace("POOLED", pooled), _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
     return "\n".join([*([_TEXTS, *learnt] if text else [_IMAGES]), _CHECKS])

@@ -1,11 +1,10 @@
 """Where tensors live, and the seeded randomness that is public."""
 
-import ctypes
 import functools
 import hashlib
-import platform
 import random
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -76,14 +75,6 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     return send(torch.tensor(values, dtype=torch.float32), device)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's tensors back to the system, only to fault them in again at the next."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-
-
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
     """Seed torch from `key` within the block, then give the caller's generators back as they were."""
@@ -115,3 +106,13 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
+
+
+def seconds_of(work: Callable[[], Tensor]) -> float:
+    """The time of the quicker of two calls, as the first may compile."""
+    times = []
+    for _ in range(2):
+        began = time.perf_counter()
+        work().sum().item()  # Waits for a GPU to finish.
+        times.append(time.perf_counter() - began)
+    return min(times)

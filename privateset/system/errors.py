@@ -25,9 +25,15 @@ def check_number(flag: str, value: object, least: float, most: float) -> float:
     return float(value)
 
 
-def check_choice(flag: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
+def check_choice(flag: str, value: object, choices: Collection[object]) -> object:
+    if value not in list(choices):
         raise InputError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+    return value
+
+
+def refuse_text_flags(**given: object) -> None:
+    if named := [name for name, value in given.items() if value is not None]:
+        raise InputError(f"The data is images, and --{named[0].replace('_', '-')} is for text. Leave it out.")
 
 
 def reason(error: BaseException) -> str:

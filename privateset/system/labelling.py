@@ -1,4 +1,4 @@
-"""The label columns of a table of texts, whose combinations are the classes."""
+"""Kinds of data, classes, and the label columns whose combinations are a table's classes."""
 
 import math
 import unicodedata
@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import Final, Literal
 
+Kind = Literal["image", "text"]
+IMAGE: Final = "image"
+TEXT: Final = "text"
 # The one class of text that has no labels.
 UNLABELLED = "all"
 
@@ -37,6 +41,28 @@ class Labelling:
         return [label // math.prod(sizes[place + 1 :]) % sizes[place] for label in range(math.prod(sizes))]
 
 
+NO_COLUMNS = Labelling({})
+
+
 def as_words(name: str) -> str:
     """A label as a model should read it: `card_arrival` is two words."""
     return " ".join(name.replace("_", " ").split()) or name
+
+
+def in_order(names: Sequence[str]) -> tuple[str, ...]:
+    """Whole numbers first, in numeric order, then the other names."""
+
+    def key(name: str) -> tuple[float, str]:
+        return (int(name) if name.removeprefix("-").isdecimal() and len(name) < 100 else math.inf), name
+
+    return tuple(sorted(names, key=key))
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What is public about a dataset. Images have a `shape` (C, H, W), and texts a `labelling`."""
+
+    kind: Kind
+    classes: tuple[str, ...]
+    shape: tuple[int, int, int] = (0, 0, 0)
+    labelling: Labelling = NO_COLUMNS

@@ -1,8 +1,10 @@
 """How much memory there is, and refusing work that does not fit in it."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,3 +45,11 @@ def needing_memory(what: str, fix: str, size: float = 0) -> Iterator[None]:
         if is_out_of_memory(error):
             raise too_little_memory(what, 0, fix) from None
         raise
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's tensors back to the system, only to fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD

@@ -1,23 +1,206 @@
-"""The values that flags can take. It imports nothing, so that `--help` can list them at once."""
+"""Every option's default, check and help. Flags and keywords both fill these. It imports no torch, for `--help`."""
 
-PRESETS = ("fast", "paper")
-PRIORS = ("pixels", "generator")
-DISTANCES = ("rows", "cosine", "squared")
-# Each generator, with the keywords of `generate` that are its own.
-_WRITING = ("model", "template", "max_tokens", "temperature")
-GENERATORS = {
-    "merf": (),
-    "finetune": (*_WRITING, "epochs", "batch_size", "prompt_variance", "guidance"),
-    "evolve": (*_WRITING, "endpoint", "timeout", "encoder", "rounds", "variations", "variation", "selection"),
-}
-VARIATIONS = ("blanks", "paraphrase")
-SELECTIONS = ("top", "resample")
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from privateset.system.errors import InputError, check_choice, check_number, check_whole
+from privateset.system.files import StrPath
+
 BASELINES = ("dpsgd", "merf")
-LEARNERS = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF replay"}
+STRATEGIES = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF replay"}
 PROTOCOLS = ("quick", "paper", "dsa")
 TEXT_ARCHS = ("probe", "textcnn", "transformer")
 EXPORTS = ("images", "csv", "idx", "pt")
 SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
-BATCHINGS = ("poisson", "shuffle")
-MOST_EPOCHS = 1000
 AUDITED = ("distill", "publish", "finetune", "evolve", "merf")
+MOST_EPOCHS = 1000
+# Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
+MIN_MULTIPLIER = 0.1
+# The method that distils images under each preset.
+PRESETS = {
+    "fast": "privateset.methods.matching.images:ImageMatching",
+    "paper": "privateset.methods.matching.images:ImageMatching",
+}
+_MODEL = "NAME_OR_FOLDER"
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def option(help: str, default: Any = None, check: Callable[[str, Any], Any] | None = None, **flag: Any) -> Any:
+    """`check(flag, value)` gives the value to keep, and `flag` goes to argparse."""
+    return field(default=default, metadata={"help": help, "check": check, "flag": flag})
+
+
+def whole(help: str, default: int | None = None, least: int = 1, most: int = 10**9) -> Any:
+    return option(help, default, lambda flag, value: check_whole(flag, value, least, most), type=int, metavar="N")
+
+
+def number(help: str, default: float | None, least: float, most: float) -> Any:
+    return option(help, default, lambda flag, value: check_number(flag, value, least, most), type=float)
+
+
+def choice(help: str, default: str | None, choices: Collection[str]) -> Any:
+    return option(help, default, lambda flag, value: check_choice(flag, value, choices), choices=choices)
+
+
+def switch(help: str) -> Any:
+    return option(help, False, action="store_true")
+
+
+@dataclass(frozen=True)
+class Options:
+    """A value of None is left to the method."""
+
+    def __post_init__(self) -> None:
+        for known in fields(self):
+            if (value := getattr(self, known.name)) is not None and (check := known.metadata.get("check")):
+                object.__setattr__(self, known.name, check(flag_of(known.name), value))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [known.name for known in fields(cls)]
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From those keywords that are its own. None stands for the default."""
+        return cls(**{name: given[name] for name in cls.names() if given.get(name) is not None})
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+
+def refuse_unknown(call: str, given: Mapping[str, Any], *kinds: type[Options]) -> None:
+    if unknown := given.keys() - {name for kind in kinds for name in kind.names()}:
+        raise TypeError(f"{call}() got an unexpected keyword argument {min(unknown)!r}")
+
+
+READING = ("size", "channels", "range", "text_column", "label_column", "skip_bad")
+UNITS, LEDGER, MACHINE = ("unit", "classes"), ("ledger", "total_eps"), ("device", "seed")
+
+
+@dataclass(frozen=True)
+class RunOptions(Options):
+    """What every command that spends takes. `ReadOptions` checks those about the data."""
+
+    delta: float = option("δ, well under 1 / the number of units", 1e-5, type=float)
+    unit: Any = option("protect a person with all their records (default: one record)", metavar="folder|COLUMN")
+    classes: Any = option("declare the class names as public, or COLUMN=a,b for each", metavar="a,b,c")
+    records: int | None = whole("declare the number of units as public, which saves 1%% of ε")
+    size: int | Sequence[int] | None = option("resize every image to N × N, or to HxW", metavar="N")
+    channels: int | None = option("convert every image to grey or to colour", type=int, choices=(1, 3))
+    range: Sequence[float] | None = option("the values that are black and white", metavar="LOW,HIGH")
+    text_column: str | None = option("a table's column of texts (default: text)", metavar="NAME")
+    label_column: Any = option("its labels (default: label); for text it may repeat", action="append", metavar="NAME")
+    no_labels: bool = switch("read a table's texts without any labels")
+    skip_bad: bool = switch("leave out bad records, and list them")
+    out: StrPath | None = option("the release folder to write", metavar="DIR")
+    overwrite: bool = switch("replace an existing release; this refunds nothing")
+    resume: bool = switch("finish a run that was stopped")
+    ledger: StrPath | None = option("add up the releases from one dataset in this file", metavar="FILE")
+    total_eps: float | None = option("refuse a release that would take the ledger past this", type=float, metavar="E")
+    device: Any = option("auto (a CUDA GPU if there is one), cpu, cuda or cuda:N", "auto")
+    seed: int = whole("fixes public randomness only, never noise or sampling", 0, 0, 2**64)
+    progress: bool = True
+
+
+@dataclass(frozen=True)
+class MatchingOptions(Options):
+    preset: str = choice("fast, or the published algorithm", "fast", PRESETS)
+    spc: int = whole("samples per class", 10)
+    steps: int | None = whole("private steps (default: chosen from ε and the size)", most=10**6)
+    batch_size: int | None = whole("the expected number of units in a step")
+    prior: str = choice("what is optimised: the pixels, or a generator of them", "pixels", ("pixels", "generator"))
+    arch: Any = option("the networks matched: names between commas, or FILE.py", "convnet")
+    distance: str | None = choice("paper preset: of gradients (default: rows)", None, ("rows", "cosine", "squared"))
+    shared_augment: bool = switch("paper preset: augment records and samples alike")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.preset != "paper" and (self.distance or self.shared_augment):
+            raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
+
+    def flags(self) -> dict[str, Any]:
+        return self.pick("preset", "spc", "steps", "batch_size", "prior", "distance", "shared_augment")
+
+
+@dataclass(frozen=True)
+class DistillOptions(MatchingOptions):
+    model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    tokens: int | None = whole("text: the length of a sample (default: 10)", most=128)
+    max_tokens: int | None = whole("text: tokens read of each record (default: 128; paper preset, 64)", most=8192)
+
+
+@dataclass(frozen=True)
+class PublishOptions(Options):
+    arch: Any = option("scattering (the default), a network's name or FILE.py; for text, probe (the default) or lora")
+    batching: str = choice("how batches are drawn, and so how they are accounted", "poisson", ("poisson", "shuffle"))
+    schedule: str = choice("how the noise falls", "uniform", SCHEDULES)
+    public_validation: Any = option("public data whose accuracy steers --schedule validation", metavar="DATA")
+    epochs: int | None = whole("default: 40 for scattering and probe, 8 for lora, 15 for a network", most=MOST_EPOCHS)
+    batch_size: int | None = whole("the expected number of units in a step")
+    sigma: float | None = number("the first noise multiplier; the run ends at --eps", None, MIN_MULTIPLIER, 1e6)
+    learning_rate: float | None = number("Adam's (default: chosen from the number of steps)", None, 1e-8, 10)
+    model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    max_tokens: int | None = whole("text: tokens read of each record (default: 128)", most=8192)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule == "validation" and None not in (self.sigma, self.epochs):
+            raise InputError("With --sigma, --schedule validation runs until the budget is spent. Leave out --epochs.")
+        if (self.public_validation is None) == (self.schedule == "validation"):
+            raise InputError("--schedule validation and --public-validation DATA go together. Give both or neither.")
+
+
+@dataclass(frozen=True)
+class GeneratorOptions(Options):
+    samples: int | None = whole("how many to draw (default: 5000 images, 200 texts)")
+
+
+@dataclass(frozen=True)
+class WritingOptions(GeneratorOptions):
+    model: StrPath | None = option("the public language model (default: SmolLM2-135M-Instruct)", metavar=_MODEL)
+    template: str | None = option('the prompt, with each label column in braces: "Write a {label} review of a film."')
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(WritingOptions):
+    epochs: float | None = number("default: as many as visit 1,500 units, up to 5; 0 tunes nothing", None, 0, 1000)
+    batch_size: int = whole("the expected number of units in a step", 250)
+    prompt_variance: float = number("the weight of the wrong prompts' loss", 0.2, 0, 1)
+    guidance: float = number("how much to exaggerate what tells the classes apart; 1 is none", 4.0, 0, 10)
+    max_tokens: int = whole("the longest text", 48, 4, 4096)
+    temperature: float = number("for sampling", 0.9, 0.01, 5)
+
+
+@dataclass(frozen=True)
+class EvolutionOptions(WritingOptions):
+    """In the paper of Xie and others, T is `rounds` and L is `variations` + 1."""
+
+    endpoint: str | None = option("an OpenAI-compatible server, with its key in OPENAI_API_KEY", metavar="URL")
+    timeout: float = number("seconds for each call to the server", 120.0, 0.01, 86_400)
+    encoder: StrPath | None = option("the model that votes are cast in (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    rounds: int = whole("rounds of votes; 0 gives the model's first texts", 5, 0, 49)
+    variations: int = whole("made of each text in each round", 2, 1, 100)
+    variation: str = choice("how a text is varied", "blanks", ("blanks", "paraphrase"))
+    selection: str = choice("keep the most voted for, or resample as the older method", "top", ("top", "resample"))
+    max_tokens: int = whole("the longest text", 32, 4, 4096)
+    temperature: float = number("for sampling", 1.0, 0.01, 5)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        if given.get("selection") == "resample" and given.get("variations") is not None:
+            raise InputError("--selection resample makes one variation of each text. Leave out --variations.")
+        if given.get("timeout") is not None and given.get("endpoint") is None:
+            raise InputError("--timeout is for a server. Add --endpoint URL, or leave it out.")
+        return super().of(given)
+
+
+# Each method of `generate`, and its options.
+GENERATORS: dict[str, tuple[str, type[GeneratorOptions]]] = {
+    "merf": ("privateset.methods.merf:Merf", GeneratorOptions),
+    "finetune": ("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
+    "evolve": ("privateset.methods.text.evolution:Evolution", EvolutionOptions),
+}

@@ -184,22 +184,22 @@ class Streamed(torch.utils.data.IterableDataset):
 IDS = "ids"
 # The reader, how its input is written, and what says whose a record is.
 CONTAINERS = {
-    "unquoted csv": ("delimited", unquoted(",", "a.csv"), "patient"),
-    "unquoted tsv": ("delimited", unquoted("\t", "a.tsv"), "patient"),
-    "unquoted tsv, text last": ("delimited", unquoted("\t", "a.tsv", (1, 2, 0)), "patient"),
-    "quoted csv": ("delimited", quoted(",", "a.csv.gz"), "patient"),
-    "quoted tsv": ("delimited", quoted("\t", "a.tsv"), "patient"),
-    "json lines": ("texts", as_json("a.jsonl", False), "patient"),
-    "json list": ("texts", as_json("a.json", True), "patient"),
-    "parquet": ("tables", typed_table("a.parquet", lambda rows: as_parquet(rows, HEADER)), "patient"),
-    "xlsx": ("tables", typed_table("a.xlsx", lambda rows: workbook([HEADER, *rows])), "patient"),
+    "unquoted csv": ("tabular", unquoted(",", "a.csv"), "patient"),
+    "unquoted tsv": ("tabular", unquoted("\t", "a.tsv"), "patient"),
+    "unquoted tsv, text last": ("tabular", unquoted("\t", "a.tsv", (1, 2, 0)), "patient"),
+    "quoted csv": ("tabular", quoted(",", "a.csv.gz"), "patient"),
+    "quoted tsv": ("tabular", quoted("\t", "a.tsv"), "patient"),
+    "json lines": ("tabular", as_json("a.jsonl", False), "patient"),
+    "json list": ("tabular", as_json("a.json", True), "patient"),
+    "parquet": ("tabular", typed_table("a.parquet", lambda rows: as_parquet(rows, HEADER)), "patient"),
+    "xlsx": ("tabular", typed_table("a.xlsx", lambda rows: workbook([HEADER, *rows])), "patient"),
     "folder": ("folders", as_folder, "folder"),
-    "dicom": ("dicom", as_dicom, "PatientID"),
-    "manifest": ("manifest", as_manifest, "patient"),
-    "manifest by folder": ("manifest", as_manifest, "folder"),
+    "dicom": ("folders", as_dicom, "PatientID"),
+    "manifest": ("tabular", as_manifest, "patient"),
+    "manifest by folder": ("tabular", as_manifest, "folder"),
     "npz": ("npz", as_npz, "patient"),
     "idx": ("idx", as_idx, None),
-    "arrays": ("arrays", lambda _, rows: (stacked(rows), [row.label for row in rows]), IDS),
+    "arrays": ("objects", lambda _, rows: (stacked(rows), [row.label for row in rows]), IDS),
     "list of images": ("objects", lambda _, rows: (values(rows, False), [row.label for row in rows]), IDS),
     "list of texts": ("objects", lambda _, rows: (values(rows, True), [row.label for row in rows]), IDS),
     "Dataset of images": ("objects", lambda _, rows: Listed(rows, False), IDS),
@@ -218,7 +218,7 @@ def units_read(container, rows, by_person, skip_bad):
             found = reading.read_any(write(Path(folder), rows), options)
         except InputError:
             return None
-    contents = found.texts if hasattr(found, "texts") else [row.numpy().tobytes() for row in found.x]
+    contents = found.texts or [row.numpy().tobytes() for row in found.x]
     units = defaultdict(list)
     for index, (content, label) in enumerate(zip(contents, found.y.tolist(), strict=True)):
         units[index if found.owner is None else int(found.owner[index])].append((content, found.classes[label]))
@@ -263,10 +263,8 @@ def test_one_more_unit_leaves_the_others_as_they_were_read(container):
 
 
 def test_every_reader_is_tested():
-    sources = Path(reading.__file__).parent.glob("*.py")
-    readers = {path.stem for path in sources if re.search(r"^def read_", path.read_text(encoding="utf-8"), re.M)}
-    # The benchmarks are fixed public files, and the other two only serve the readers above.
-    assert readers - {reader for reader, *_ in CONTAINERS.values()} == {"benchmarks", "images", "reading"}
+    readers = {reader.__name__.rpartition(".")[2] for reader in reading.READERS}
+    assert readers - {reader for reader, *_ in CONTAINERS.values()} == {"benchmarks"}  # Those are fixed public files.
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 
 from privateset.methods.dpsgd.descent import Descent, DpSgd
 from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import STEPS, MatchingOptions, choose_recipe
+from privateset.methods.matching.recipes import STEPS, choose_recipe
 from privateset.models.architecture import Architecture
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
+from privateset.system.options import MatchingOptions
 from tests.support import CPU, random_records
 
 RECORDS = random_records(12, shape=(1, 16, 16))

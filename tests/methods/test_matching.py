@@ -9,11 +9,12 @@ import privateset
 from privateset.methods.matching import fast, kmeans, last_layer, paper
 from privateset.methods.matching.loop import OBJECTIVES, Matching, for_images
 from privateset.methods.matching.priors import Pixels
-from privateset.methods.matching.recipes import STEPS, MatchingOptions, Recipe, cautions, choose_recipe
+from privateset.methods.matching.recipes import STEPS, Recipe, cautions, choose_recipe
 from privateset.models.architecture import Architecture
 from privateset.privacy import door
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
+from privateset.system.options import MatchingOptions
 from tests.datasets.expected import read_as
 from tests.support import CPU, SeededSource, noiseless, random_records, stripes
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from privateset.methods import merf
 from privateset.methods.dpsgd.descent import Descent, DpSgd
+from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching import kmeans
 from privateset.methods.matching.fast import LastLayerMatching
 from privateset.methods.matching.last_layer import BIAS, Readout, last_layer_query
@@ -75,7 +76,7 @@ def plain(shape, classes):
 
 
 def published_query(name, factory=None):
-    return Network(Architecture(name, factory), SHAPE, 3, CPU).query()
+    return predictor_query(Network(Architecture(name, factory), SHAPE, 3, CPU))
 
 
 QUERIES = {
@@ -216,7 +217,7 @@ def test_a_scattering_heads_sum_equals_autograd_on_one_image_at_a_time(owner, ti
     slow = [
         torch.cat([g.flatten() for g in torch.autograd.grad(loss, learner.network.parameters())]) for loss in losses
     ]
-    [fast] = noiseless(replace(images, x=learner.convert(images.x)), replace(learner.query(), tile=tile))
+    [fast] = noiseless(replace(images, x=learner.convert(images.x)), replace(predictor_query(learner), tile=tile))
     assert_close(fast, slow_sum(slow, owners(images), 1.0))
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import privateset
+from privateset.methods.dpsgd.queries import predictor_query
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.predictors import AdaptedEncoder
 from privateset.models.pretrained import PAD
@@ -61,13 +62,17 @@ def test_lora_sums_equal_autograd_on_one_text_at_a_time(adapted, owner, tile):
         for x, y in zip(records.x, records.y, strict=True)
     )
     slow = [torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights)]) for loss in losses]
-    assert_close(noiseless(records, replace(adapted.query(), tile=tile))[0], slow_sum(slow, owners(records), 1.0))
+    assert_close(
+        noiseless(records, replace(predictor_query(adapted), tile=tile))[0], slow_sum(slow, owners(records), 1.0)
+    )
 
 
 @pytest.mark.parametrize("extra", [["\u200b"], ["[SEP] " * 999], ["the fee"] * 1100], ids=["no tokens", "long", "many"])
 def test_one_more_person_moves_loras_sum_by_at_most_its_bound(adapted, extra):
     more = records_of(adapted, TEXTS + extra, torch.cat([PEOPLE, torch.full((len(extra),), 5)]))
-    [before], [after] = (noiseless(records, adapted.query()) for records in (records_of(adapted, TEXTS, PEOPLE), more))
+    [before], [after] = (
+        noiseless(records, predictor_query(adapted)) for records in (records_of(adapted, TEXTS, PEOPLE), more)
+    )
     assert 0.01 < (after - before).norm() <= 1
 
 

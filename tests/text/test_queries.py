@@ -149,7 +149,7 @@ def test_the_prompt_variance_loss_equals_the_librarys_loss_on_one_document_at_a_
 ):
     """With a margin of -99, the wrong prompt is always too far behind to count."""
     tuned, held, gradients = exact_student, records(tokens(6), owner), []
-    monkeypatch.setattr(tuned, "tuning", finetune.FinetuneOptions(prompt_variance=weight))
+    monkeypatch.setattr(tuned, "options", finetune.FinetuneOptions(prompt_variance=weight))
     monkeypatch.setattr(finetune, "MARGIN", margin)
     model, weights = tuned.model, list(tuned.weights.parameters())
 

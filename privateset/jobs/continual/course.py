@@ -2,28 +2,40 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Unpack
 
 import torch
 
 from privateset.datasets.reading import Data, read
 from privateset.jobs.continual.scorer import TaskScorer, read_test
-from privateset.jobs.continual.strategies import MERF_SAMPLES, Strategies
+from privateset.jobs.continual.strategies import Strategies
 from privateset.jobs.continual.tasks import split
-from privateset.jobs.distill import Distiller
-from privateset.jobs.run import Job
-from privateset.methods import merf
-from privateset.methods.matching.recipes import MatchingOptions
-from privateset.methods.rehearsal import rehearse_descent, rehearse_merf
+from privateset.jobs.keywords import MatchingKeywords
+from privateset.jobs.run import Run
+from privateset.methods.dpsgd.descent import rehearse_descent
+from privateset.methods.merf import Merf
+from privateset.methods.method import sample_labels
 from privateset.models.architecture import Arch, architectures
 from privateset.models.training import protocol_for
 from privateset.releases.coreset import Coreset
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, check_choice
 from privateset.system.files import StrPath, check_writable, resolve, staged
-from privateset.system.options import BASELINES, LEARNERS
+from privateset.system.options import (
+    BASELINES,
+    PRESETS,
+    STRATEGIES,
+    GeneratorOptions,
+    MatchingOptions,
+    RunOptions,
+    refuse_unknown,
+)
+
+# A generator's samples are weaker than distilled ones and cost no more privacy, so DP-MERF replays more of them.
+MERF_SAMPLES = 5
 
 _log = logging.getLogger("privateset")
 
@@ -54,25 +66,29 @@ def _baselines(names: str | Sequence[str] | None) -> list[str]:
     return [name for name in BASELINES if name in listed]
 
 
-def _plot_path(job: Job, plot: StrPath | None) -> Path | None:
-    if plot is None and job.folder is not None:
-        plot = f"{job.folder.out}.accuracy.png"
+def _plot_path(run: Run, plot: StrPath | None) -> Path | None:
+    if plot is None and run.folder is not None:
+        plot = f"{run.folder.out}.accuracy.png"
     if plot is None:
         return None
     path = resolve(plot)
-    job.check_apart(path, "--plot")
-    if path.suffix.lower() != ".png" or path.is_dir() or (path.exists() and not job.replaces):
+    run.check_apart(path, "--plot")
+    if (
+        path.suffix.lower() != ".png"
+        or path.is_dir()
+        or (path.exists() and not (run.options.resume or run.options.overwrite))
+    ):
         raise InputError(f"The plot {path} must be a new file ending in .png. Choose another with --plot.")
     check_writable(path)
     return path
 
 
-def _draw(job: Job, curves: Mapping[str, Sequence[float]], tasks: Sequence[Sequence[str]], path: Path) -> None:
+def _draw(run: Run, curves: Mapping[str, Sequence[float]], tasks: Sequence[Sequence[str]], path: Path) -> None:
     from privateset.reports.pictures import draw_course
 
-    title = f"ε = {job.budget.epsilon:g} for each learner. From real test data: not private."
+    title = f"ε = {run.budget.epsilon:g} for each learner. From real test data: not private."
     with staged(path) as draft:
-        draw_course({LEARNERS[name]: curve for name, curve in curves.items()}, tasks, title, draft)
+        draw_course({STRATEGIES[name]: curve for name, curve in curves.items()}, tasks, title, draft)
 
 
 def continual(
@@ -86,85 +102,77 @@ def continual(
     eval_arch: Arch = "convnet",
     protocol: str = "quick",
     plot: StrPath | None = None,
-    spc: int = 10,
-    steps: int | None = None,
-    batch_size: int | None = None,
-    preset: str = "fast",
-    prior: str = "pixels",
-    arch: Arch = "convnet",
-    distance: str | None = None,
-    shared_augment: bool = False,
-    **shared: Any,
+    **options: Unpack[MatchingKeywords],
 ) -> Course:
     """Distil the classes task by task, and after each task score a network that trains on all the samples so far.
 
-    The keywords are the flags of `privateset continual`, and `shared` are those of `distill` for the guarantee,
-    reading, the release and the machine. The samples are (eps, delta)-differentially private. Each baseline spends
+    The keywords are the flags of `privateset continual`.
+    The samples are (eps, delta)-differentially private. Each baseline spends
     that again.
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
         StoppedError: The run failed after spending began. `resume=True` goes on from there.
     """
-    others = _baselines(baselines)
-    job = Job("continual", eps, 1 + len(others), **shared)
-    request = MatchingOptions(
-        preset, spc, steps, batch_size, prior, distance, shared_augment, job.records, job.seed, job.people
-    )
-    distiller, [learner, *more] = Distiller(request, architectures(arch)), architectures(eval_arch)
+    refuse_unknown("continual", options, RunOptions, MatchingOptions)
+    others, matching = _baselines(baselines), MatchingOptions.of(options)
+    run = Run("continual", eps, RunOptions.of(options), times=1 + len(others))
+    learner, *more = architectures(eval_arch)
     if more:
         raise InputError("--eval-arch must be one network here. Score others on the release, with evaluate.")
-    picture = _plot_path(job, plot)
-
-    held = read(data, job.options)
-    shape, classes = held.shape, held.classes
-    request.check_size(len(classes))
+    picture, held = _plot_path(run, plot), read(data, run.reading)
+    setup, shape, classes = run.setup(held), held.shape, held.classes
+    sample_labels(len(classes), matching.spc)
     groups = split(classes, tasks, order)
     names = [[classes[label] for label in task] for task in groups]
-    scorer = TaskScorer(job, read_test(job, test, held, groups), groups, learner, protocol_for(protocol, shape[0]))
-    flags = distiller.flags() | {"tasks": names, "baselines": others}
-    values = sum(distiller.values(shape, len(task)) for task in groups) + merf.values(len(classes)) * ("merf" in others)
-    with seeded(job.device, job.seed, "learner"):
+    scorer = TaskScorer(run, read_test(run, test, held, groups), groups, learner, protocol_for(protocol, shape[0]))
+
+    setups = [replace(setup, schema=replace(setup.schema, classes=tuple(task))) for task in names]
+    distillers = [resolve_name(PRESETS[matching.preset])(task, matching, one_task=True) for task in setups]
+    counts = [GeneratorOptions(MERF_SAMPLES * matching.spc * len(task)) for task in names]
+    generators = list(map(Merf, setups, counts)) if "merf" in others else []
+    flags = distillers[0].flags() | {"tasks": names, "baselines": others}
+    values = sum(method.values for method in (*distillers, *generators))
+    with seeded(run.device, setup.seed, "learner"):
         learner.check(shape, len(classes))
-        network = learner.build(shape, len(classes), scorer.protocol.narrow).to(job.device)
+        network = learner.build(shape, len(classes), scorer.protocol.narrow).to(run.device)
     if "dpsgd" in others:
         flags |= {"eval_arch": learner.label, "protocol": protocol}
         values += len(groups) * sum(weight.numel() for weight in network.parameters())
-    if others and job.budget.private:
-        whole = job.budgets(1 + len(others))
+    if others and run.budget.private:
+        whole = run.budgets(1 + len(others))
         _log.warning(
             f"Each baseline reads the records again, so this run spends ε = {whole.epsilon:g}, δ = {whole.delta:g} in "
-            f"all. The release on its own has ε = {job.budget.epsilon:g}."
+            f"all. The release on its own has ε = {run.budget.epsilon:g}."
         )
 
-    def rehearsal() -> None:
-        task = tuple(classes[: max(map(len, groups))])
+    def rehearsal() -> tuple[float, str]:
+        """The first task has the most classes."""
         if "dpsgd" in others:
-            rehearse_descent(learner, shape, classes, job.device)
-        if "merf" in others:
-            rehearse_merf(shape, task, job.device, MERF_SAMPLES * spc * len(task))
-        distiller.rehearse(job, shape, task, len(groups))
+            rehearse_descent(setup, learner)
+        found = [methods[0].rehearse() for methods in (distillers, generators) if methods]
+        return len(groups) * sum(seconds for seconds, _ in found), f"{len(groups)} tasks, each of {found[0][1]}"
 
-    with job.begin(held, flags, values, rehearsal) as run:
+    with run.begin(held, flags, values, rehearsal) as door:
         if coreset := run.written():
             samples = [torch.cat([coreset.x[coreset.y == label] for label in task]) for task in groups]
             return Course(coreset, names, scorer.replay("replay", samples), {}, picture)
-        learners = Strategies(run, groups, run.measure(by_class=True))
-        recipes = learners.recipes(request)
-        samples = learners.distil(distiller, recipes)
+        strategies = Strategies(run, groups, run.measure(by_class=True))
+        results = strategies.distil(distillers)
+        samples = [result.x for result in results if result.x is not None]
         curves = {"replay": scorer.replay("replay", samples)}
         for turn, name in enumerate(others, 2):
             if name == "dpsgd":
-                curves[name] = scorer.carried_on(learners.descend(turn, network, learner.factory is None))
+                curves[name] = scorer.carried_on(strategies.descend(turn, network, learner.factory is None))
             else:
-                curves[name] = scorer.replay(name, learners.generate(turn, request.spc))
+                curves[name] = scorer.replay(name, strategies.generate(turn, generators))
         if picture:
-            _draw(job, curves, names, picture)
+            _draw(run, curves, names, picture)
 
-        y = torch.tensor([label for task in groups for label in task]).repeat_interleave(request.spc)
-        settings = [{"classes": task} | distiller.settings(r) for task, r in zip(names, recipes, strict=True)]
+        y = torch.tensor([label for task in groups for label in task]).repeat_interleave(matching.spc)
+        settings = [{"classes": task, **result.settings} for task, result in zip(names, results, strict=True)]
+        joined = replace(results[0], settings={"tasks": settings}, x=torch.cat(samples)[y.argsort(stable=True)])
         # The baselines' stages come last, and nothing in the release depends on them.
-        stages = run.data.journal.ledger()[: -len(others) or None]
-        x = torch.cat(samples)[y.argsort(stable=True)]
-        coreset = run.release(x, y.sort().values, "continual", {"tasks": settings}, stages)
+        stages = door.journal.ledger()[: -len(others) or None]
+        coreset = run.deliver("continual", replace(joined, y=y.sort().values), stages)
         return Course(coreset, names, curves.pop("replay"), curves, picture)

@@ -1,4 +1,4 @@
-"""Scoring learners after each task. It reads real test records, so its figures are not private."""
+"""Scoring strategies after each task. It reads real test records, so its figures are not private."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from privateset.datasets.reading import Data, read_like
 from privateset.evaluation.evaluate import Trial
 from privateset.jobs.continual.tasks import Tasks, mean_over_tasks
-from privateset.jobs.run import Job
+from privateset.jobs.run import Run
 from privateset.models.architecture import Architecture
 from privateset.models.training import FIXED, Protocol, predict
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
-from privateset.system.options import LEARNERS
+from privateset.system.options import STRATEGIES
 
 
-def read_test(job: Job, test: Data, held: Records, tasks: Tasks) -> Records:
-    options = replace(job.options, classes=held.classes, unit=None, unit_ids=None, test=True, scoring=True)
+def read_test(run: Run, test: Data, held: Records, tasks: Tasks) -> Records:
+    options = replace(run.reading, classes=held.classes, unit=None, unit_ids=None, test=True, scoring=True)
     records = read_like(held.shape, test, options, "--test")
     for task in tasks:
         if not torch.isin(records.y, torch.tensor(task)).any():
@@ -31,9 +31,9 @@ def read_test(job: Job, test: Data, held: Records, tasks: Tasks) -> Records:
 
 @dataclass(frozen=True)
 class TaskScorer:
-    """Scores a learner after each task, on all classes so far and with no task label."""
+    """Scores a strategy after each task, on all classes so far and with no task label."""
 
-    job: Job
+    run: Run
     test: Records
     tasks: Tasks
     arch: Architecture
@@ -44,12 +44,12 @@ class TaskScorer:
 
     def replay(self, name: str, samples: Sequence[Tensor]) -> list[float]:
         """A fresh network trains on all samples so far. `samples` has each task's, as many for each class."""
-        job, found = self.job, []
+        run, found = self.run, []
         for count in range(1, len(self.tasks) + 1):
             test, x = self.test.of_classes(self._seen(count)), torch.cat(list(samples[:count]))
             y = torch.arange(len(test.classes)).repeat_interleave(len(x) // len(test.classes))
-            trial = Trial(test, self.protocol, None, 1, job.device, job.seed, job.progress)
-            [predicted] = trial.predictions(self.arch, x, y, f"{LEARNERS[name]}: training after task {count}")
+            trial = Trial(test, self.protocol, None, 1, run.device, run.options.seed, run.options.progress)
+            [predicted] = trial.predictions(self.arch, x, y, f"{STRATEGIES[name]}: training after task {count}")
             found.append(mean_over_tasks(predicted, test.y, self.tasks[:count]))
         return found
 

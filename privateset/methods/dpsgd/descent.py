@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from privateset.methods.matching.recipes import STEPS
-from privateset.methods.method import State, restore, snapshot
+from privateset.methods.method import Setup
+from privateset.methods.state import State, restore, snapshot
+from privateset.models.architecture import Architecture
 from privateset.models.training import FIXED
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.gradients import gradient_query, like_weights, trainable
+from privateset.privacy.isolation import check_network
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Query
-from privateset.system.devices import keep_freed_memory
+from privateset.system.devices import seeded
 
 
 def follow(gradient: Tensor, weights: Sequence[Tensor], optimiser: torch.optim.Optimizer) -> None:
@@ -72,7 +75,6 @@ class DpSgd:
         return replace(query, vectors=lambda batch: query.vectors(replace(batch, y=self._outputs[batch.y])))
 
     def run(self) -> Iterator[str]:
-        keep_freed_memory()
         weights = list(trainable(self._network).values())
         while self._data.remaining(STEPS):
             [total] = self._data.release(self.query(), STEPS)
@@ -81,3 +83,12 @@ class DpSgd:
 
     def state(self) -> State:
         return snapshot("network", self._network, self._optimiser)
+
+
+def rehearse_descent(setup: Setup, arch: Architecture) -> None:
+    """Take one step on invented records."""
+    shape, classes = setup.schema.shape, len(setup.schema.classes)
+    with arch.blamed(), seeded(setup.device, "rehearsal"):
+        check_network(arch, shape, classes)
+        network = arch.build(shape, classes).to(setup.device)
+        next(DpSgd(setup.stand_in(2, steps=1), Descent(2), network, arch.factory is None, range(classes), {}).run())

@@ -1,7 +1,10 @@
 """The matching loop, which serves every preset and prior."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,11 +15,18 @@ from privateset.methods.matching.objective import Objective
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Prior
 from privateset.methods.matching.recipes import START, STEPS, Recipe
-from privateset.methods.method import State, restore, snapshot
+from privateset.methods.method import Method, Setup, sample_labels
+from privateset.methods.state import State, restore, snapshot, stepping
 from privateset.models.architecture import Architecture
 from privateset.privacy.door import PrivateData
-from privateset.system.devices import keep_freed_memory, seeded
+from privateset.privacy.ledger import Event
+from privateset.privacy.size import Size
+from privateset.system.devices import seconds_of, seeded
+from privateset.system.options import MatchingOptions
 
+# A query takes its records a tile at a time, so a rehearsal on more than this would need no more memory.
+MOST_RECORDS = 1024
+_Options = TypeVar("_Options", bound=MatchingOptions)
 OBJECTIVES: dict[str, Callable[..., Objective]] = {"fast": LastLayerMatching, "paper": WholeGradientMatching}
 
 
@@ -41,7 +51,6 @@ class Matching:
 
     def run(self) -> Iterator[str]:
         data = self._data
-        keep_freed_memory()
         while data.planned(START) and data.remaining(START):
             with seeded(data.device, self._seed, START, data.used(START)):
                 self._cluster()
@@ -87,3 +96,47 @@ class Matching:
         """Class by class, on the run's device."""
         assert self._prior is not None
         return self._prior().detach().contiguous()
+
+
+def seconds_a_step(matching: Matching) -> float:
+    steps = matching.run()
+    step = seconds_of(lambda: matching.samples() if next(steps) else torch.zeros(()))
+    return step + matching.objective.upkeep(matching.samples())
+
+
+class Distillation(Method[_Options]):
+    """What the methods on this loop share. `labels` are those of the samples, class by class."""
+
+    name, fact = "distill", "recipe"
+
+    def __init__(self, setup: Setup, options: _Options) -> None:
+        super().__init__(setup, options)
+        self.labels, self.by_class = sample_labels(len(setup.schema.classes), options.spc), options.preset == "fast"
+
+    @abstractmethod
+    def recipe_for(self, size: Size, eps: float) -> Recipe: ...
+
+    @abstractmethod
+    def objective(self, door: PrivateData, recipe: Recipe) -> Objective: ...
+
+    @abstractmethod
+    def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
+        """How long the recipe would take, from a few steps on invented records."""
+
+    def rehearse(self) -> tuple[float, str]:
+        setup, recipe = self.setup, self.recipe_for(self.setup.assumed_size, self.setup.budget.epsilon)
+        fewer = ", or less with few records" * (not setup.records)
+        return self.seconds(recipe), f"{recipe.steps:,} steps on {setup.device}{fewer}; --steps shortens the run"
+
+    def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
+        return asdict(self.recipe_for(size, eps))
+
+    def adopt(self, chosen: Mapping[str, Any]) -> None:
+        self.recipe = Recipe.recalled(chosen, len(self.setup.schema.classes))
+
+    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+        return self.recipe.events(eps, delta)
+
+    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+        self.matching = Matching(door, self.recipe, self.objective(door, self.recipe), self.setup.seed, state)
+        return stepping(self.matching, state)

@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from privateset.methods.method import recalled
+from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
-from privateset.system.errors import InputError, check_choice, check_whole
-from privateset.system.options import DISTANCES, PRESETS, PRIORS
+from privateset.system.options import MatchingOptions
 
-MAX_SAMPLES = 10_000
-MAX_STEPS = 10**6
+TEXT_STEPS = 80
 # Up to this many samples, a step can afford to train its network on them.
 FEW_SAMPLES = 50
 # Under this `signal`, accuracy falls steeply.
@@ -23,41 +21,6 @@ WEAK_SIGNAL, WEAK_TEXT_SIGNAL = 100, 25
 FAIR_SIGNAL, STRONG_SIGNAL = 1100, 3000
 
 START, STEPS = "start", "steps"
-
-
-@dataclass(frozen=True)
-class MatchingOptions:
-    """The user's choices. `None` leaves one to the preset. `people` says that a unit may have many records."""
-
-    preset: str = "fast"
-    spc: int = 10
-    steps: int | None = None
-    batch_size: int | None = None
-    prior: str = "pixels"
-    distance: str | None = None
-    shared_augment: bool = False
-    records: int | None = None
-    seed: int = 0
-    people: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("--preset", self.preset, PRESETS)
-        check_choice("--prior", self.prior, PRIORS)
-        check_choice("--distance", self.distance or DISTANCES[0], DISTANCES)
-        if self.preset != "paper" and (self.distance or self.shared_augment):
-            raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
-        for name in ("spc", "steps", "batch_size", "records"):
-            if name == "spc" or getattr(self, name) is not None:
-                flag, most = f"--{name.replace('_', '-')}", MAX_STEPS if name == "steps" else 10**9
-                object.__setattr__(self, name, check_whole(flag, getattr(self, name), most=most))
-        object.__setattr__(self, "seed", check_whole("--seed", self.seed, 0, 2**64))
-
-    def check_size(self, classes: int) -> None:
-        if self.spc * classes > MAX_SAMPLES:
-            raise InputError(
-                f"--spc {self.spc} makes {self.spc * classes:,} samples, and the limit is {MAX_SAMPLES:,}. "
-                f"Use --spc {MAX_SAMPLES // classes} or less."
-            )
 
 
 _IMAGES_ONLY = (
@@ -141,26 +104,26 @@ def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _paper(request: MatchingOptions, size: Size) -> Recipe:
+def _paper(options: MatchingOptions, size: Size) -> Recipe:
     """Chen, Kerkouche and Fritz (2022). Their table has 1, 10, 20 and 50 a class; this rule passes through it."""
-    outer, inner = min(request.spc, 50), 1 if request.spc == 1 else int(_clamp(500 // request.spc, 10, 50))
-    if request.prior == "generator":
+    outer, inner = min(options.spc, 50), 1 if options.spc == 1 else int(_clamp(500 // options.spc, 10, 50))
+    if options.prior == "generator":
         outer, inner = 2, 10
-    batch = min(request.batch_size or 256, size.units)
+    batch = min(options.batch_size or 256, size.units)
     return Recipe(
         "paper",
-        request.spc,
-        request.steps or 1000 * outer * 10,
+        options.spc,
+        options.steps or 1000 * outer * 10,
         batch / size.units,
         batch,
-        learning_rate=0.01 if request.prior == "generator" else 0.1,
+        learning_rate=0.01 if options.prior == "generator" else 0.1,
         bound=0.1,
-        prior=request.prior,
+        prior=options.prior,
         outer=outer,
         batches=10,
         inner=inner,
-        distance=request.distance or "rows",
-        shared_augment=request.shared_augment,
+        distance=options.distance or "rows",
+        shared_augment=options.shared_augment,
     )
 
 
@@ -195,10 +158,10 @@ def _between(strength: float, weak: float, strong: float) -> float:
 
 
 def _first_draft(
-    request: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool
+    options: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool, people: bool
 ) -> Recipe:
     """All but the number of steps and their learning rate."""
-    grey, few = shape[0] == 1, classes * request.spc <= FEW_SAMPLES and not one_task
+    grey, few = shape[0] == 1, classes * options.spc <= FEW_SAMPLES and not one_task
     weights, weighted = _balance(size, classes, firmly=few)
     # Augmented copies pay for few samples or a weak signal. Otherwise their time is better spent on a larger batch,
     # which needs less noise a record, or with a strong signal on the MLP.
@@ -206,23 +169,23 @@ def _first_draft(
     larger = FAIR_SIGNAL < strength <= STRONG_SIGNAL and not few
     small = max(shape[1:]) <= 32 and classes <= 20
     rich = grey and small and strength > STRONG_SIGNAL and not (few or one_task)
-    usual = 256 if request.people or one_task else (704 if grey else 1024) if larger else 512
-    batch = min(request.batch_size or max(usual, 4 * classes), size.units)
+    usual = 256 if people or one_task else (704 if grey else 1024) if larger else 512
+    batch = min(options.batch_size or max(usual, 4 * classes), size.units)
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
     return Recipe(
         "fast",
-        request.spc,
+        options.spc,
         steps=0,
         sample_rate=batch / size.units,
         expected_batch_size=batch,
         learning_rate=0.0,
         bound=0.5,
-        prior=request.prior,
+        prior=options.prior,
         start_rounds=6 if strength < 300 else 10,
         start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
-        augmented=min(2 * request.spc, 50 // classes) if copies else 0,
+        augmented=min(2 * options.spc, 50 // classes) if copies else 0,
         # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
         life=150 if few and grey and strength > 1000 else 0,
         colour=1.0 if grey else _between(strength, 0.3, 1),
@@ -239,39 +202,48 @@ def _first_draft(
     )
 
 
-def _fast(request: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool) -> Recipe:
-    recipe = _first_draft(request, size, shape, classes, strength, one_task)
-    few, generator = classes * request.spc <= FEW_SAMPLES, request.prior == "generator"
+def _fast(
+    options: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool, people: bool
+) -> Recipe:
+    recipe = _first_draft(options, size, shape, classes, strength, one_task, people)
+    few, generator = classes * options.spc <= FEW_SAMPLES, options.prior == "generator"
     # In forward passes over 28 × 28 pixels. How many records a person has is private, so it is guessed.
-    work = recipe.images_a_step(classes, 4 if request.people else 1) * shape[1] * shape[2] / 784
+    work = recipe.images_a_step(classes, 4 if people else 1) * shape[1] * shape[2] / 784
     most = 300 if one_task else 500 if generator else 800 if few else 1200 if recipe.mlp_weight else 1300
-    steps = request.steps or round(_clamp(_between(strength, 300, most), 200, max(200, 1.5e6 / work)))
+    steps = options.steps or round(_clamp(_between(strength, 300, most), 200, max(200, 1.5e6 / work)))
     # The samples travel about as far as the signal can guide them, in however many steps.
     travel = _between(strength, 2 if shape[0] == 1 else 1.2, 4 if one_task else 6 if few else 18)
     return replace(recipe, steps=steps, learning_rate=min(0.03, travel / steps) / (15 if generator else 1))
 
 
 def choose_recipe(
-    request: MatchingOptions, size: Size, shape: Shape, classes: int, eps: float, delta: float, one_task: bool = False
+    options: MatchingOptions,
+    size: Size,
+    shape: Shape,
+    classes: int,
+    eps: float,
+    delta: float,
+    one_task: bool = False,
+    people: bool = False,
 ) -> Recipe:
     """`size` is noised or declared, and (eps, delta) is what is left for the plan.
 
     With `one_task`, the samples must also tell their classes from others, which the run never sees.
     """
-    if request.preset == "paper":
-        return _paper(request, size)
-    return _fast(request, size, shape, classes, signal(size, eps, delta, classes), one_task)
+    if options.preset == "paper":
+        return _paper(options, size)
+    return _fast(options, size, shape, classes, signal(size, eps, delta, classes), one_task, people)
 
 
-def text_recipe(request: MatchingOptions, size: Size, tokens: int) -> Recipe:
+def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
     """The records' features are fixed, so the fast preset takes few steps, on all of them or on very many."""
-    if request.preset == "paper":
-        return replace(_paper(request, size), prior="tokens", tokens=tokens)
-    batch, steps = min(request.batch_size or 16_384, size.units), request.steps or 80
+    if options.preset == "paper":
+        return replace(_paper(options, size), prior="tokens", tokens=tokens)
+    batch, steps = min(options.batch_size or 16_384, size.units), options.steps or TEXT_STEPS
     counts = [max(count, size.noise) for count in size.by_class]
     return Recipe(
         "fast",
-        request.spc,
+        options.spc,
         steps,
         batch / size.units,
         batch,

@@ -1,120 +1,78 @@
 """`distill` on text: token embeddings through the matching loop, and their decoding."""
 
-import logging
 import math
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from privateset.jobs.papers import contents
-from privateset.jobs.progress import announce, bar
-from privateset.jobs.run import Job
-from privateset.methods.matching.loop import Matching
+from privateset.methods.matching.loop import MOST_RECORDS, Distillation, Matching, seconds_a_step
 from privateset.methods.matching.objective import Objective
-from privateset.methods.matching.recipes import STEPS, MatchingOptions, Recipe, text_recipe
-from privateset.methods.rehearsal import MOST_RECORDS, seconds_a_step
+from privateset.methods.matching.recipes import STEPS, TEXT_STEPS, Recipe, text_recipe
+from privateset.methods.method import Result, Setup
+from privateset.methods.state import State
 from privateset.methods.text.decoding import fitting_words, nearest_words
 from privateset.methods.text.objectives import CnnMatching, ProbeMatching
+from privateset.models.encoders.pooling import resumed_pooling
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.textcnn import CNN_TOKENS
-from privateset.privacy.door import stand_in
-from privateset.privacy.records import Texts
+from privateset.privacy.door import PrivateData
 from privateset.privacy.size import Size
-from privateset.releases.coreset import Coreset
-from privateset.system.errors import InputError, check_whole
-from privateset.system.files import StrPath
-from privateset.system.labelling import Labelling, as_words
+from privateset.system.bar import bar
+from privateset.system.errors import InputError
+from privateset.system.labelling import TEXT, as_words
+from privateset.system.options import DistillOptions
 
 TOKENS = 10
 
-_log = logging.getLogger("privateset")
 
+class TextMatching(Distillation[DistillOptions]):
+    kind, titles = TEXT, {STEPS: "Matching"}
 
-class TextDistiller:
-    """A user's choices for gradient matching on text, checked, with the encoder loaded."""
-
-    def __init__(
-        self,
-        request: MatchingOptions,
-        labelling: Labelling,
-        arch: object,
-        model: StrPath | None,
-        tokens: int | None,
-        max_tokens: int | None,
-        device: torch.device,
-        pooling: str | None = None,
-    ) -> None:
-        if not labelling.columns:
+    def __init__(self, setup: Setup, options: DistillOptions) -> None:
+        if not setup.schema.labelling.columns:
             raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
-        if request.prior != "pixels" or request.shared_augment or arch != "convnet":
+        if options.prior != "pixels" or options.shared_augment or options.arch != "convnet":
             raise InputError(
                 "The data is text, and --prior, --arch and --shared-augment are for images. Leave them out."
             )
-        request.check_size(len(labelling.classes))
-        self.request, self.fast = request, request.preset == "fast"
-        self._names = [", ".join(map(as_words, row)) for row in labelling.rows]
-        self.tokens = check_whole("--tokens", TOKENS if tokens is None else tokens, most=128)
-        usual = READ_TOKENS if self.fast else CNN_TOKENS
-        self.read = check_whole("--max-tokens", usual if max_tokens is None else max_tokens, most=8192)
-        self.encoder = TextEncoder(model, device, pooling=pooling)
-        self.encoder.check_room(max(self.read, self.tokens) + self.encoder.specials, "Lower --max-tokens or --tokens.")
-        _ = self.encoder.words  # A model that cannot be decoded into is refused before anything is spent.
+        super().__init__(setup, options)
+        self._fast, self._tokens = options.preset == "fast", options.tokens or TOKENS
+        self._read = options.max_tokens or (READ_TOKENS if self._fast else CNN_TOKENS)
+        self._encoder = encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
+        encoder.check_room(max(self._read, self._tokens) + encoder.specials, "Lower --max-tokens or --tokens.")
+        _ = encoder.words  # A model that cannot be decoded into is refused before anything is spent.
+        self.values = len(self.labels) * (self._tokens + encoder.specials) * encoder.table.shape[1]
 
     def flags(self) -> dict[str, Any]:
-        """What a resumed run must leave as it was."""
-        own = {"model": f"{self.encoder.name} {self.encoder.fingerprint}", "tokens": self.tokens}
-        own["pooling"] = self.encoder.pooling
-        return {k: v for k, v in asdict(self.request).items() if k != "people"} | own | {"max_tokens": self.read}
+        own = {"model": f"{self._encoder.name} {self._encoder.fingerprint}", "pooling": self._encoder.pooling}
+        return self.options.flags() | own | {"tokens": self._tokens, "max_tokens": self._read}
 
-    def convert(self, texts: list[str]) -> Tensor:
-        return (self.encoder.features if self.fast else self.encoder.tokens)(texts, self.read)
+    def encode(self, records: list[str]) -> Tensor:
+        return (self._encoder.features if self._fast else self._encoder.tokens)(records, self._read)
 
-    def recipe(self, size: Size) -> Recipe:
-        return text_recipe(self.request, size, self.tokens)
+    def recipe_for(self, size: Size, eps: float) -> Recipe:
+        return text_recipe(self.options, size, self._tokens)
 
-    def objective(self, recipe: Recipe) -> Objective:
-        return (ProbeMatching if self.fast else CnnMatching)(recipe, self.encoder, self._names)
+    def objective(self, door: PrivateData, recipe: Recipe) -> Objective:
+        names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
+        return (ProbeMatching if self._fast else CnnMatching)(recipe, self._encoder, names)
 
-    def seconds(self, recipe: Recipe) -> float:
-        """How long the recipe's steps would take, from two on invented records."""
-        record = torch.ones(self.encoder.width) if self.fast else self.encoder.words[0][: self.read].int()
+    def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
+        record = torch.ones(self._encoder.width) if self._fast else self._encoder.words[0][: self._read].int()
         batch = math.ceil(recipe.expected_batch_size)
-        count = min(batch, 16 * MOST_RECORDS if self.fast else MOST_RECORDS)
-        door = stand_in(record, tuple(self._names), count, self.encoder.device, {STEPS: 2})
-        return recipe.steps * batch / count * seconds_a_step(Matching(door, recipe, self.objective(recipe), seed=0))
+        count = min(batch, 16 * MOST_RECORDS if self._fast else MOST_RECORDS)
+        door = self.setup.stand_in(count, record, steps=2)
+        step = batch / count * seconds_a_step(Matching(door, recipe, self.objective(door, recipe), seed=0))
+        return (recipe.steps + TEXT_STEPS * self._fast) * step  # Decoding takes about as long as the usual steps.
 
-
-def distill_text(job: Job, texts: Texts, distiller: TextDistiller) -> Coreset:
-    request, encoder, classes = distiller.request, distiller.encoder, len(texts.classes)
-
-    def rehearsal() -> None:
-        draft = distiller.recipe(Size(request.records or 10**6, (1.0,) * classes))
-        # Decoding takes about as long as the fast preset's usual steps.
-        seconds = distiller.seconds(draft) * (1 + distiller.fast * 80 / draft.steps)
-        announce(seconds, f"{draft.steps:,} steps on {job.device}; --steps shortens the run")
-
-    _log.info(f"Reading the texts with {encoder.name}.")
-    held = texts.converted(distiller.convert)
-    values = request.spc * classes * (distiller.tokens + encoder.specials) * encoder.table.shape[1]
-    with job.begin(held, distiller.flags(), values, rehearsal) as run:
-        if coreset := run.written():
-            return coreset
-        recipe = run.plan_matching(distiller.fast, lambda size, _: distiller.recipe(size))
-        matching = Matching(run.data, recipe, distiller.objective(recipe), job.seed, run.state)
-        run.drive(matching, run.data, {STEPS: "Matching"})
-        samples = matching.samples()
-        if distiller.fast:
-            with bar("Decoding", recipe.spc * recipe.tokens, job.progress) as progress:
-                decoded = fitting_words(encoder, samples, classes, progress.update)
+    def finish(self, state: State, size: Size) -> Result:
+        encoder, recipe, samples = self._encoder, self.recipe, self.matching.samples()
+        if self._fast:
+            with bar("Decoding", recipe.spc * recipe.tokens, self.setup.progress) as progress:
+                texts = fitting_words(encoder, samples, len(self.setup.schema.classes), progress.update)
         else:
-            decoded = nearest_words(encoder, samples)
-        model = {"model": encoder.name}
-        settings = recipe.in_use() | encoder.settings()
-        advice = (
-            "logistic regression on the encoder's pooled features" if distiller.fast else "a text CNN, from scratch"
-        )
-        about = contents(job, texts.labelling, model, distiller.read, f"{advice}: README.md has the code")
-        labels = torch.arange(classes).repeat_interleave(recipe.spc)
-        return run.release(encoder.framed(samples), labels, "distill", settings, about=about, texts=decoded)
+            texts = nearest_words(encoder, samples)
+        advice = "logistic regression on the encoder's pooled features" if self._fast else "a text CNN, from scratch"
+        made = recipe.in_use() | encoder.settings(), encoder.framed(samples), self.labels, texts
+        return Result(*made, models=[encoder.name], max_tokens=self._read, advice=f"{advice}: README.md has the code")

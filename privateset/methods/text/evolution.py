@@ -1,87 +1,36 @@
 """Aug-PE (Xie and others, 2024): a public model writes candidates, and the records vote for them."""
 
 import json
-import math
-import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from privateset.methods.method import State
-from privateset.models.encoders.text import TextEncoder
-from privateset.models.writing import Prompt, Writer, insist
+from privateset.methods.method import Result, Setup, apportion, spent
+from privateset.methods.state import State
+from privateset.methods.text.author import Author, Candidate, SilentModelError
+from privateset.methods.text.writer import Writing
+from privateset.models.encoders.text import READ_TOKENS, TextEncoder
+from privateset.models.endpoint import Endpoint, EndpointError
+from privateset.models.language import LanguageModel
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.privacy.size import Size, known_size
+from privateset.system.bar import bar
 from privateset.system.devices import seeded
+from privateset.system.errors import InputError, StoppedError
+from privateset.system.options import EvolutionOptions
 
 VOTES = "votes"
-TOKENS_A_WORD = 1.3
-# A variation's length is its parent's, give or take this share of the limit, and at least `SHORTEST` tokens.
-JITTER, SHORTEST = 0.2, 6
-# A blank leaves at most this share of a text's words.
-MOST_KEPT = 0.6
-TONES = ("casual", "plain", "vivid", "terse", "personal", "matter-of-fact")
 
-# A class and a text.
-Candidate = tuple[int, str]
-
-
-class SilentModelError(RuntimeError):
-    """The model answered a class's prompt with nothing, again and again."""
-
-
-@dataclass(frozen=True)
-class EvolutionOptions:
-    """The paper's T is `rounds`, and its L is `variations` + 1."""
-
-    rounds: int = 5
-    variations: int = 2
-    variation: str = "blanks"
-    selection: str = "top"
-    max_tokens: int = 32
-    temperature: float = 1.0
-
-    def events(self, eps: float, delta: float) -> dict[str, Event]:
-        return {VOTES: calibrate(eps, delta, 1.0, self.rounds)} if self.rounds else {}
-
-    def calls(self, samples: int) -> int:
-        """How many texts are asked of the model, if none comes back empty."""
-        if self.selection == "resample":
-            return samples * max(1, self.rounds)
-        return samples * (1 + self.variations * self.rounds)
-
-
-@dataclass(frozen=True)
-class Author:
-    """The paper's random and variation APIs, for a model and the prompt of each class."""
-
-    writer: Writer
-    prompts: Sequence[str]
-    breeding: EvolutionOptions
-
-    def _prompt(self, label: int, parent: str, chance: random.Random) -> Prompt:
-        asked, words, most = self.prompts[label], parent.split(), self.breeding.max_tokens
-        if not parent:
-            return Prompt(asked, most)
-        length = round(min(most, max(SHORTEST, chance.gauss(TOKENS_A_WORD * len(words), JITTER * most))))
-        if self.breeding.variation == "paraphrase":
-            return Prompt(f'{asked} Rephrase this one in a {chance.choice(TONES)} way: "{parent}"', length)
-        kept = int(chance.uniform(0, MOST_KEPT) * min(len(words), length / TOKENS_A_WORD))
-        return Prompt(asked, max(1, length - math.floor(TOKENS_A_WORD * kept)), " ".join(words[:kept]))
-
-    def write(self, parents: Sequence[Candidate]) -> list[Candidate]:
-        """A variation of each text, or a new text for an empty one. A variation that fails is its parent."""
-        chance = random.Random(int(torch.randint(2**62, ())))
-        asks = [self._prompt(label, text, chance) for label, text in parents]
-        texts = insist(lambda prompts: self.writer.write(prompts, self.breeding.temperature), asks)
-        found = [(label, text or parent) for (label, parent), text in zip(parents, texts, strict=True)]
-        if silent := [label for label, text in found if not text]:
-            raise SilentModelError(f"the model gives no text for the prompt {self.prompts[silent[0]]!r}")
-        return found
+_log = logging.getLogger("privateset")
 
 
 def vote_query(candidates: Tensor, labels: Tensor) -> Query:
@@ -108,42 +57,71 @@ def choose(votes: Tensor, labels: Tensor, quotas: Sequence[int], selection: str)
     return chosen
 
 
-class Evolution:
-    """Evolves one text for each of `labels`. `data` holds the encoder's features, and has the votes planned.
+def calls(options: EvolutionOptions, samples: int, rounds: int) -> int:
+    """How many texts are asked of the model in so many rounds, if none comes back empty."""
+    return samples * (max(1, rounds) if options.selection == "resample" else 1 + options.variations * rounds)
 
-    `on_texts(count)` is called whenever texts are written, which a checkpoint then holds.
-    """
 
-    def __init__(
-        self,
-        data: PrivateData,
-        author: Author,
-        encoder: TextEncoder,
-        labels: Tensor,
-        seed: int,
-        state: State,
-        on_texts: Callable[[int], object],
-    ) -> None:
-        self._data, self._author, self._encoder, self._labels = data, author, encoder, labels
-        self._seed, self._on_texts = seed, on_texts
-        saved = json.loads(state["texts"].numpy().tobytes()) if "texts" in state else {}
-        self.kept: list[Candidate] = [(label, text) for label, text in saved.get("kept", ())]
-        self._young: list[Candidate] = [(label, text) for label, text in saved.get("young", ())]
-        self._voted: bool = saved.get("voted", False)
-        self._features: dict[str, Tensor] = {}
+class Evolution(Writing[EvolutionOptions]):
+    """A checkpoint holds every text that has been written, so a resumed run asks only for the rest."""
 
-    def written(self) -> int:
-        """How many of the run's texts are written, or lost with their round."""
-        rounds = self._data.used(VOTES) if self._data.planned(VOTES) else 0
-        done = replace(self._author.breeding, rounds=rounds).calls(len(self.kept))
-        return done + len(self._young)
+    name = "evolve"
 
-    def _fill(self, found: list[Candidate], parents: Sequence[Candidate], round_: int) -> None:
+    def __init__(self, setup: Setup, options: EvolutionOptions) -> None:
+        super().__init__(setup, options)
+        self._encoder = TextEncoder(options.encoder, setup.device, "--encoder")
+        self._encoder.check_room(READ_TOKENS + self._encoder.specials, "Choose another --encoder.")
+        self._writer: Endpoint | LanguageModel
+        if options.endpoint is None:
+            self._writer = local = LanguageModel(options.model, setup.device, chat=True)
+            longest = max(len(local.tokenizer(prompt)["input_ids"]) for prompt in self.prompts)
+            local.check_room(longest + 3 * options.max_tokens + 64, "Lower --max-tokens, or shorten --template.")
+        else:
+            with _as_refusals():
+                self._writer = Endpoint(options.endpoint, os.fspath(options.model or ""), options.timeout)
+        self._author, self._features = Author(self._writer, self.prompts, options), dict[str, Tensor]()
+        self._calls = calls(options, self.samples, options.rounds)
+        self.values = self.samples * (2 + options.variations) * options.max_tokens
+
+    def flags(self) -> dict[str, Any]:
+        """The server may move, but a resumed run must ask for the same model, by its whole name."""
+        options, remote = self.options, self.options.endpoint is not None
+        model = os.fspath(options.model) if remote and options.model else self._writer.name
+        own = {"samples": self.samples, "model": model, "encoder": self._encoder.name, "endpoint": remote}
+        return {name: value for name, value in (super().flags() | own).items() if name != "timeout"}
+
+    def encode(self, records: list[str]) -> Tensor:
+        return self._encoder.features(records) if self.options.rounds else torch.zeros(len(records), 1)
+
+    def rehearse(self) -> tuple[float, str]:
+        """Write a text of each class, to find a prompt or a model that fails and to time one that works. Then vote."""
+        setup, remote, classes = self.setup, self.options.endpoint is not None, len(self.prompts)
+        order, began = torch.arange(classes if remote else max(classes, min(16, self._calls))), time.perf_counter()
+        if remote:
+            _log.warning(
+                f"This run makes {self._calls:,} calls to the server, after {classes} to try it, and more if replies "
+                "are empty."
+            )
+        with seeded(setup.device, setup.seed, "trial"), _as_refusals():
+            # A server that fails is sent one call, and not a batch of them.
+            for part in (order[: int(remote)], *order[int(remote) :].split(self._writer.batch)):
+                self._author.write([(index % classes, "") for index in part.tolist()])
+        # Calls run side by side, and a full batch takes under half as long a text as this one.
+        seconds = (time.perf_counter() - began) / len(order) * self._calls / 2
+        rows = torch.ones(self.samples * (1 + self.options.variations), self._encoder.width, device=setup.device)
+        query = vote_query(rows, torch.arange(len(rows), device=setup.device) % classes)
+        setup.stand_in(2, rows[0], votes=1).release(query, VOTES)
+        return seconds, f"the model to write {self._calls:,} texts"
+
+    def plan(self, size: Size, eps: float, delta: float) -> dict[str, Event]:
+        return {VOTES: calibrate(eps, delta, 1.0, self.options.rounds)} if self.options.rounds else {}
+
+    def _fill(self, found: list[Candidate], parents: Sequence[Candidate], round_: int) -> Iterator[int]:
         while len(found) < len(parents):
-            with seeded(self._data.device, self._seed, "write", round_, len(found)):
-                written = self._author.write(parents[len(found) : len(found) + self._author.writer.batch])
+            with seeded(self.setup.device, self.setup.seed, "write", round_, len(found)):
+                written = self._author.write(parents[len(found) : len(found) + self._writer.batch])
             found += written
-            self._on_texts(len(written))
+            yield len(written)
 
     def _embedded(self, texts: Sequence[str]) -> Tensor:
         new = [text for text in dict.fromkeys(texts) if text not in self._features]
@@ -151,28 +129,64 @@ class Evolution:
         self._features = {text: known[text] for text in texts}
         return torch.stack([known[text] for text in texts])
 
-    def _candidates(self, round_: int) -> list[Candidate]:
-        breeding = self._author.breeding
-        if breeding.selection == "top":
-            self._fill(self._young, [text for text in self.kept for _ in range(breeding.variations)], round_)
-            return self.kept + self._young
-        if self._voted:  # The older method replaces each chosen text by one variation of it.
-            self._fill(self._young, self.kept, round_)
-        return self._young or self.kept
-
-    def run(self) -> Iterator[str]:
-        data, quotas = self._data, self._labels.bincount().tolist()
-        self._fill(self.kept, [(label, "") for label in self._labels.tolist()], -1)
-        while data.planned(VOTES) and data.remaining(VOTES):
-            candidates = self._candidates(data.used(VOTES))
+    def _evolve(self, door: PrivateData, pool: dict[str, Any]) -> Iterator[int]:
+        """Yields how many texts were written, each time that the pool has changed."""
+        options, wanted = self.options, apportion(self.samples, known_size(door).by_class)
+        yield from self._fill(pool["kept"], [(label, "") for label in wanted.tolist()], -1)
+        while door.planned(VOTES) and door.remaining(VOTES):
+            top, kept = options.selection == "top", pool["kept"]
+            # The older method replaces each chosen text by one variation of it.
+            parents = [text for text in kept for _ in range(options.variations if top else pool["voted"])]
+            yield from self._fill(pool["young"], parents, door.used(VOTES))
+            candidates = kept + pool["young"] if top else pool["young"] or kept
             labels = torch.tensor([label for label, _ in candidates])
             features = self._embedded([text for _, text in candidates])
-            [votes] = data.release(vote_query(features.to(data.device), labels.to(data.device)), VOTES)
-            with seeded(data.device, self._seed, VOTES, data.used(VOTES)):
-                chosen = choose(votes[:, 0].cpu(), labels, quotas, self._author.breeding.selection)
-            self.kept, self._young, self._voted = [candidates[row] for row in chosen], [], True
-            yield VOTES
+            [votes] = door.release(vote_query(features.to(door.device), labels.to(door.device)), VOTES)
+            with seeded(door.device, self.setup.seed, VOTES, door.used(VOTES)):
+                chosen = choose(votes[:, 0].cpu(), labels, wanted.bincount().tolist(), options.selection)
+            pool |= {"kept": [candidates[row] for row in chosen], "young": [], "voted": True}
+            yield 0
 
-    def state(self) -> State:
-        text = json.dumps({"kept": self.kept, "young": self._young, "voted": self._voted})
-        return {"texts": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+        rounds, pool = self.options.rounds, _pool(state)
+        done = calls(self.options, len(pool["kept"]), door.used(VOTES) if rounds else 0) + len(pool["young"])
+        with bar("Writing", self._calls, self.setup.progress, done) as progress:
+            try:
+                for count in self._evolve(door, pool):
+                    state["texts"] = torch.frombuffer(bytearray(json.dumps(pool).encode()), dtype=torch.uint8)
+                    yield VOTES
+                    if rounds:  # The figure covers the round that these texts are for.
+                        progress.set_postfix_str(spent(door, VOTES, min(door.used(VOTES) + 1, rounds)), refresh=False)
+                    progress.update(count)
+            except (EndpointError, SilentModelError) as error:
+                cause = error if isinstance(error, EndpointError) else f"The run stopped, because {error}."
+                later = (
+                    "Then run the same command with --resume." if door.journal.path else "What it spent stays spent."
+                )
+                raise StoppedError(f"{cause} {later}") from None
+
+    def finish(self, state: State, size: Size) -> Result:
+        texts, unused = [text for _, text in _pool(state)["kept"]], ["variations"] * (self.options.selection != "top")
+        return self.result(
+            texts,
+            apportion(self.samples, size.by_class),
+            READ_TOKENS,
+            unused,
+            model=self._writer.name,
+            encoder=self._encoder.name,
+        )
+
+
+def _pool(state: State) -> dict[str, Any]:
+    """The texts that are `kept`, this round's `young` ones, and whether a vote has been held."""
+    return json.loads(state["texts"].numpy().tobytes()) if state else {"kept": [], "young": [], "voted": False}
+
+
+@contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except EndpointError as error:
+        raise InputError(str(error)) from None
+    except SilentModelError as error:
+        raise InputError(f"In a trial, {error}. Change --template or --model, or raise --max-tokens.") from None

@@ -1,8 +1,8 @@
 """A language model fine-tuned with DP-SGD to continue each class's prompt (after Agarwal, 2024)."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from privateset.methods.dpsgd.descent import follow
 from privateset.methods.matching.recipes import STEPS
-from privateset.methods.method import State, restore, snapshot
+from privateset.methods.method import Result, Setup, apportion
+from privateset.methods.state import State, restore, snapshot
+from privateset.methods.text.writer import Writing
 from privateset.models.adapters import LabelVectors, add_lora
 from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD
@@ -19,8 +21,11 @@ from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.query import Batch, Part, Query, Vectors
-from privateset.system.devices import keep_freed_memory, seeded
+from privateset.privacy.size import Size
+from privateset.system.bar import bar
+from privateset.system.devices import seconds_of, seeded
 from privateset.system.labelling import Labelling
+from privateset.system.options import FinetuneOptions
 
 # By default, training visits about this many units in all, which a CPU can afford, in at most so many epochs.
 VISITS, MOST_EPOCHS = 1500, 5
@@ -32,51 +37,30 @@ LABEL_SHARE = 0.6
 LORA_TRAVEL, LABEL_TRAVEL = 0.04, 0.13
 
 
-@dataclass(frozen=True)
-class FinetuneOptions:
-    """`prompt_variance` is λ. `guidance` multiplies the differences between the label vectors while sampling."""
-
-    epochs: float | None = None
-    batch_size: int = 250
-    prompt_variance: float = 0.2
-    guidance: float = 4.0
-    max_tokens: int = 48
-    temperature: float = 0.9
-
-    def visits(self, units: float) -> float:
-        return min(VISITS, MOST_EPOCHS * units) if self.epochs is None else self.epochs * units
-
-    def events(self, units: float, eps: float, delta: float) -> dict[str, Event]:
-        """With so few epochs, large batches earn far more from sampling than small ones."""
-        batch = min(self.batch_size, units)
-        steps = max(1, round(self.visits(units) / batch))
-        return {STEPS: calibrate(eps, delta, batch / units, steps)} if self.visits(units) else {}
-
-
 class TunedModel:
     """`model`, adapted in place, with the prompt of each class."""
 
     def __init__(
-        self, model: LanguageModel, labelling: Labelling, prompts: Sequence[str], tuning: FinetuneOptions
+        self, model: LanguageModel, labelling: Labelling, prompts: Sequence[str], options: FinetuneOptions
     ) -> None:
-        self.model, self.tuning = model, tuning
-        self.prompts = [Prompt(prompt, tuning.max_tokens) for prompt in prompts]
+        self.model, self.options = model, options
+        self.prompts = [Prompt(prompt, options.max_tokens) for prompt in prompts]
         self._ids = [model.prompt_ids(prompt) for prompt in self.prompts]
-        model.check_room(max(map(len, self._ids)) + tuning.max_tokens, "Lower --max-tokens, or shorten --template.")
+        model.check_room(max(map(len, self._ids)) + options.max_tokens, "Lower --max-tokens, or shorten --template.")
         self.labels, self.lora = LabelVectors(model, labelling), add_lora(model)
         self.weights = nn.ModuleList([self.labels, self.lora])
 
     def loss(self, tokens: Tensor, label: int, wrong: int) -> Tensor:
         """One document's Prompt Variance Loss: NLL(right prompt) − λ NLL(wrong prompt), the latter bounded."""
         text = tokens.where(tokens != PAD, self.model.end)[: int((tokens != PAD).sum()) + 1].long()
-        classes = [label, wrong] if self.tuning.prompt_variance and wrong != label else [label]
+        classes = [label, wrong] if self.options.prompt_variance and wrong != label else [label]
         with self.labels.steering([self.labels.of(classes)]):
             logits = self.model.logits([self._ids[c] for c in classes], text)
         right, *others = F.cross_entropy(logits.flatten(0, 1), text.repeat(len(classes)), reduction="none").chunk(
             len(classes)
         )
         loss = right.mean()
-        return loss - self.tuning.prompt_variance * sum(nll.mean().clamp(max=loss.item() + MARGIN) for nll in others)
+        return loss - self.options.prompt_variance * sum(nll.mean().clamp(max=loss.item() + MARGIN) for nll in others)
 
     def query(self, shift: int) -> Query:
         """Each document's gradient, as two vectors of unit length: for the label vectors, and for LoRA.
@@ -101,53 +85,81 @@ class TunedModel:
 
     @torch.no_grad()
     def write(self, labels: Sequence[int]) -> list[str]:
-        vectors = self.labels.by_class(self.tuning.guidance)[list(labels)]
+        vectors = self.labels.by_class(self.options.guidance)[list(labels)]
         rows = [vectors]
 
         def choose(prompts: list[int]) -> None:
             rows[0] = vectors[prompts]
 
         with self.labels.steering(rows):
-            return self.model.write([self.prompts[label] for label in labels], self.tuning.temperature, choose)
+            return self.model.write([self.prompts[label] for label in labels], self.options.temperature, choose)
 
 
-class Finetuning:
-    """Trains `tuned`. `data` holds token ids, and has the tuning's events planned."""
+class Finetuning(Writing[FinetuneOptions]):
+    name, titles = "finetune", {STEPS: "Fine-options"}
 
-    def __init__(self, data: PrivateData, tuned: TunedModel, seed: int, state: State) -> None:
-        self._data, self._tuned, self._seed = data, tuned, seed
-        steps = data.event(STEPS).count if data.planned(STEPS) else 1
+    def __init__(self, setup: Setup, options: FinetuneOptions) -> None:
+        super().__init__(setup, options)
+        self._model = LanguageModel(options.model, setup.device)
+        with seeded(setup.device, setup.seed, "adapters"), torch.enable_grad():
+            self._tuned = TunedModel(self._model, setup.schema.labelling, self.prompts, options)
+        self.values = sum(w.numel() for w in self._tuned.weights.parameters()) + self.samples * options.max_tokens * 2
+
+    def flags(self) -> dict[str, Any]:
+        return super().flags() | {"samples": self.samples, "model": self._model.name}
+
+    def encode(self, records: list[str]) -> Tensor:
+        return self._model.tokens(records, self.options.max_tokens)
+
+    def _visits(self, units: float) -> float:
+        return min(VISITS, MOST_EPOCHS * units) if self.options.epochs is None else self.options.epochs * units
+
+    def rehearse(self) -> tuple[float, str]:
+        """Train on an invented document of the greatest length, and begin a full batch of texts."""
+        setup, options, model = self.setup, self.options, self._model
+        door = setup.stand_in(1, torch.arange(100, 100 + options.max_tokens).int() % len(model.tokenizer), steps=2)
+        seconds = seconds_of(lambda: door.release(self._tuned.query(1), STEPS)[0])
+        with seeded(setup.device, "rehearsal"):
+            model.write([Prompt(self.prompts[0], 2)] * min(self.samples, model.batch), 1.0)
+        # The number of records is private, and the default's work has a bound that does not need it.
+        visits = self._visits(setup.records or (VISITS if options.epochs is None else 1000))
+        assumed = f"{VISITS // MOST_EPOCHS} records or more" if options.epochs is None else "each 1,000 records"
+        # A written token takes about half of a trained one, in a large batch.
+        seconds *= visits + self.samples / (2 + 2 * bool(options.prompt_variance))
+        return seconds, f"{self.samples:,} texts on {setup.device}" + f", with {assumed}" * (not setup.records)
+
+    def plan(self, size: Size, eps: float, delta: float) -> dict[str, Event]:
+        """With so few epochs, large batches earn far more from sampling than small ones."""
+        batch, visits = min(self.options.batch_size, size.units), self._visits(size.units)
+        return {STEPS: calibrate(eps, delta, batch / size.units, max(1, round(visits / batch)))} if visits else {}
+
+    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+        tuned, steps = self._tuned, door.event(STEPS).count if door.planned(STEPS) else 1
         # Each value has its own records. With many values they are few, and the vectors must take smaller steps.
         crowd = max(1, len(tuned.labels.vectors) / 2)
         groups = [
             {"params": [tuned.labels.vectors], "lr": LABEL_TRAVEL / math.sqrt(steps * crowd)},
             {"params": list(tuned.lora), "lr": LORA_TRAVEL / math.sqrt(steps)},
         ]
-        self._optimiser = torch.optim.Adam(groups, betas=(0.5, 0.99))
-        restore("adapters", tuned.weights, self._optimiser, state)
-
-    def run(self) -> Iterator[str]:
-        data, weights = self._data, list(self._tuned.weights.parameters())
-        keep_freed_memory()
-        while data.planned(STEPS) and data.remaining(STEPS):
-            with seeded(data.device, self._seed, STEPS, data.used(STEPS)):
-                shift = int(torch.randint(1, max(2, len(data.classes)), ()))
+        optimiser = torch.optim.Adam(groups, betas=(0.5, 0.99))
+        restore("adapters", tuned.weights, optimiser, state)
+        while door.planned(STEPS) and door.remaining(STEPS):
+            with seeded(door.device, self.setup.seed, STEPS, door.used(STEPS)):
+                shift = int(torch.randint(1, max(2, len(door.classes)), ()))
             # Adam ignores the gradient's scale, so the sums need no dividing.
-            total = torch.cat(data.release(self._tuned.query(shift), STEPS), dim=1)
-            follow(total, weights, self._optimiser)
+            follow(
+                torch.cat(door.release(tuned.query(shift), STEPS), dim=1), list(tuned.weights.parameters()), optimiser
+            )
+            state |= snapshot("adapters", tuned.weights, optimiser)
             yield STEPS
 
-    def state(self) -> State:
-        return snapshot("adapters", self._tuned.weights, self._optimiser)
-
-
-def sample(tuned: TunedModel, labels: Sequence[int], seed: int, on_texts: Callable[[int], object]) -> list[str]:
-    """A text for each label. One that stays empty after three tries is its prompt."""
-    texts, size = list[str](), tuned.model.batch
-    for start in range(0, len(labels), size):
-        part = labels[start : start + size]
-        with seeded(tuned.model.device, seed, "sample", start):
-            found = insist(tuned.write, part)
-        texts += [text or tuned.prompts[label].text for text, label in zip(found, part, strict=True)]
-        on_texts(len(part))
-    return texts
+    def finish(self, state: State, size: Size) -> Result:
+        """A text that stays empty after three tries is its prompt."""
+        labels, texts = apportion(self.samples, size.by_class), list[str]()
+        with bar("Writing", self.samples, self.setup.progress) as progress:
+            for part in (part.tolist() for part in labels.split(self._model.batch)):
+                with seeded(self.setup.device, self.setup.seed, "sample", len(texts)):
+                    found = insist(self._tuned.write, part)
+                texts += [text or self.prompts[label] for text, label in zip(found, part, strict=True)]
+                progress.update(len(part))
+        return self.result(texts, labels, self.options.max_tokens, model=self._model.name)

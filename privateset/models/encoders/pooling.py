@@ -47,3 +47,8 @@ def declared_pooling(config: Mapping[str, Any]) -> str:
 def pooling_of(settings: Mapping[str, Any]) -> str:
     """What a release was made with. One that names no pooling used the mean."""
     return settings.get("pooling", MEAN)
+
+
+def resumed_pooling(stopped: Mapping[str, Any] | None) -> str | None:
+    """A stopped run keeps its pooling, whatever the model declares."""
+    return None if stopped is None else stopped.get("--pooling", MEAN)

@@ -1,0 +1,85 @@
+"""The types of the public functions' keywords, for editors and type checkers. A test holds them to the options."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import torch
+
+from privateset.datasets.options import Classes, Columns, Size
+from privateset.datasets.reading import Data
+from privateset.models.architecture import Arch
+from privateset.system.files import StrPath
+
+
+class CountKeywords(TypedDict, total=False):
+    unit: Any
+    classes: Classes | None
+    size: Size | None
+    channels: int | None
+    range: Sequence[float] | None
+    text_column: str | None
+    label_column: Columns | None
+    skip_bad: bool
+    ledger: StrPath | None
+    total_eps: float | None
+
+
+class RunKeywords(CountKeywords, total=False):
+    delta: float
+    records: int | None
+    no_labels: bool
+    out: StrPath | None
+    overwrite: bool
+    resume: bool
+    device: str | torch.device
+    seed: int
+    progress: bool
+
+
+class MatchingKeywords(RunKeywords, total=False):
+    preset: str
+    spc: int
+    steps: int | None
+    batch_size: int | None
+    prior: str
+    arch: Arch
+    distance: str | None
+    shared_augment: bool
+
+
+class DistillKeywords(MatchingKeywords, total=False):
+    model: StrPath | None
+    tokens: int | None
+    max_tokens: int | None
+
+
+class TrainingKeywords(RunKeywords, total=False):
+    model: StrPath | None
+    max_tokens: int | None
+    batch_size: int | None
+
+
+class PublishKeywords(TrainingKeywords, total=False):
+    arch: Arch | None
+    batching: str
+    schedule: str
+    public_validation: Data | None
+    epochs: int | None
+    sigma: float | None
+    learning_rate: float | None
+
+
+class GenerateKeywords(TrainingKeywords, total=False):
+    samples: int | None
+    template: str | None
+    temperature: float | None
+    epochs: float | None
+    prompt_variance: float | None
+    guidance: float | None
+    endpoint: str | None
+    timeout: float | None
+    encoder: StrPath | None
+    rounds: int | None
+    variations: int | None
+    variation: str | None
+    selection: str | None
