@@ -1,12 +1,11 @@
 """Differentiable augmentation of normalised images. Pixels that come in from outside are zero, which is the mean."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
+from kornia.geometry.transform import warp_affine
 from torch import Tensor
 
 from privateset.system.devices import send
@@ -48,6 +47,7 @@ class Augmentation:
         return x
 
     def _warp(self, x: Tensor, chosen: dict[str, Tensor], count: int) -> Tensor:
+        """The draws are ours, as kornia's random crop and flip would make a GPU wait."""
         height, width = x.shape[2:]
         angle, stretch, shift = torch.zeros(count), torch.ones(count, 2), torch.zeros(count, 2)
         if "rotate" in chosen:
@@ -60,24 +60,14 @@ class Augmentation:
                 shift[:, axis] = chosen["shift"] * torch.randint(-most, most + 1, (count,))
         if "flip" in chosen:
             stretch[chosen["flip"] & (torch.rand(count) < 0.5), 0] = -1
-        # Where each pixel comes from, on -1..1. Inverting a matrix for this would make a GPU wait.
-        cos, sin = angle.cos(), angle.sin()
-        back = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2) / stretch[:, None]
-        back *= 2 / torch.tensor([width - 1, height - 1])
-        maps = send(torch.cat([back, -shift[:, None] @ back], dim=1), x.device)
-        grid = (_pixels(height, width, x.device) @ maps).view(count, height, width, 2).to(x.dtype)
-        return F.grid_sample(x, grid.expand(len(x), -1, -1, -1), align_corners=True)
-
-
-@functools.lru_cache(maxsize=8)
-def _pixels(height: int, width: int, device: torch.device) -> Tensor:
-    """Each pixel's (across, down, 1), from the centre."""
-    down, across = (torch.arange(side, device=device) - (side - 1) / 2 for side in (height, width))
-    return F.pad(torch.cartesian_prod(down, across).flip(1), (0, 1), value=1)
+        cos, sin, centre = angle.cos(), angle.sin(), torch.tensor([width - 1, height - 1]) / 2
+        linear = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2) * stretch[:, None]
+        maps = torch.cat([linear, (centre + shift - linear @ centre)[..., None]], dim=2)
+        return warp_affine(x, send(maps.to(x.dtype), x.device), (height, width))
 
 
 def _colour(x: Tensor, count: int) -> Tensor:
-    """Brightness, saturation and contrast."""
+    """Brightness, saturation and contrast. Kornia's would clamp normalised images to 0..1."""
     brightness, saturation, contrast = send(torch.rand(3, count, 1, 1, 1, dtype=x.dtype), x.device)
     x = x + brightness - 0.5
     x = torch.lerp(x.mean(1, keepdim=True), x, 2 * saturation)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.models import fused
 from privateset.models.classifiers import first_padding
-from privateset.models.fused.body import Body
 from privateset.system.devices import send
 
 WIDTHS = (16, 32, 64)
@@ -30,9 +30,9 @@ def in_torch(x: Tensor, kernels: Sequence[Tensor]) -> Tensor:
 
 def convnet_cells(kernels: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     """3 × (convolution, instance norm, ReLU, average pool), from images (N, C, H, W) to cells (N, H, W, C)."""
-    if not Body.suits(kernels[0]):
+    if not fused.suits(kernels[0]):
         return lambda x: in_torch(x, kernels)
-    return Body(kernels, [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS])
+    return fused.body_of(kernels, [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS])
 
 
 def blurred(cells: Tensor, weight: float) -> Tensor:

@@ -25,23 +25,18 @@ def _linear(layer: nn.Linear, x: Tensor, slope: Tensor) -> Iterator[Vectors]:
         yield Vectors(None, slope.flatten(1, -2).sum(1))
 
 
-def _convolution(layer: nn.Conv2d, x: Tensor, slope: Tensor) -> Iterator[Vectors]:
-    (down, across), (height, width) = map(int, layer.padding), layer.kernel_size
-    windows = (
-        F.pad(x, (across, across, down, down)).unfold(2, height, layer.stride[0]).unfold(3, width, layer.stride[1])
-    )
-    patches = windows.permute(0, 1, 4, 5, 2, 3).reshape(len(x), x.shape[1] * height * width, -1)
-    yield Vectors(None, (slope.flatten(2) @ patches.mT).flatten(1))
-    yield Vectors(None, slope.sum((2, 3)))
+def _by_opacus(layer: Any, x: Tensor, slope: Tensor) -> Iterator[Vectors]:
+    """Opacus's rules read the input's strides, and are silently wrong unless it is contiguous."""
+    from opacus import GradSampleModule  # Slow to import.
+
+    found = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [x.contiguous()], slope)
+    for weight in (layer.weight, layer.bias):
+        yield Vectors(None, found[weight].flatten(1) if weight in found else slope)  # A frozen weight's is never used.
 
 
-def _group_norm(layer: nn.GroupNorm, x: Tensor, slope: Tensor) -> Iterator[Vectors]:
-    slope = slope.reshape(*x.shape[:2], -1)
-    yield Vectors(None, (slope * F.group_norm(x, layer.num_groups, eps=layer.eps).reshape(slope.shape)).sum(2))
-    yield Vectors(None, slope.sum(2))
-
-
-_RULES: dict[type, _Rule] = {nn.Linear: _linear, nn.Conv2d: _convolution, nn.GroupNorm: _group_norm}
+# Opacus's rule for a linear layer would form the gradient.
+_RULES: dict[type, _Rule] = {nn.Linear: _linear}
+_RULES |= dict.fromkeys((nn.Conv2d, nn.GroupNorm, nn.LayerNorm, nn.InstanceNorm2d), _by_opacus)
 _WEIGHTLESS = (
     *(nn.Sequential, nn.Identity, nn.Flatten, nn.Dropout, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
@@ -54,9 +49,11 @@ def is_plain(network: nn.Module) -> bool:
 
     def plain(layer: nn.Module) -> bool:
         hooked = any(value for name, value in vars(layer).items() if name == "forward" or name.endswith("_hooks"))
-        if isinstance(layer, nn.Conv2d) and (
-            (layer.groups, layer.dilation, layer.padding_mode) != (1, (1, 1), "zeros") or isinstance(layer.padding, str)
-        ):
+        if isinstance(layer, nn.Conv2d) and (layer.padding_mode != "zeros" or isinstance(layer.padding, str)):
+            return False
+        if isinstance(layer, nn.LayerNorm) and layer.weight is not None and layer.bias is None:
+            return False
+        if getattr(layer, "track_running_stats", False):
             return False
         if isinstance(layer, nn.Flatten) and (layer.start_dim, layer.end_dim) != (1, -1):
             return False

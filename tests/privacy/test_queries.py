@@ -20,6 +20,7 @@ from privateset.models.architecture import Architecture
 from privateset.models.classifiers import CLASSIFIERS
 from privateset.models.predictors import Network, ScatteringHead
 from privateset.privacy.gradients import gradient_query
+from privateset.privacy.layerwise import is_plain
 from privateset.privacy.query import Part, Query, Vectors
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
@@ -204,6 +205,30 @@ def hooked():
 @pytest.mark.parametrize("layers", [reused, hooked, lambda: [nn.Linear(64, 64), nn.ReLU(inplace=True)]])
 def test_a_row_of_stock_layers_that_hooks_would_get_wrong_is_right(layers):
     check_whole_gradients(nn.Sequential(nn.Flatten(), *layers(), nn.Linear(64, 3)), False, None, 5)
+
+
+STOCK = {
+    "grouped": lambda: nn.Conv2d(4, 4, 3, padding=1, groups=2),
+    "dilated": lambda: nn.Conv2d(4, 4, 3, padding=2, dilation=2, bias=False),
+    "uneven": lambda: nn.Conv2d(4, 4, (1, 3), padding=(0, 1)),
+    "layer norm": lambda: nn.LayerNorm((4, 8, 8)),
+    "layer norm of rows": lambda: nn.LayerNorm(8),
+    "layer norm with no weights": lambda: nn.LayerNorm(8, elementwise_affine=False),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+}
+NOT_STOCK = {
+    "reflected": lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+    "layer norm with no bias": lambda: nn.LayerNorm(8, bias=False),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", STOCK | NOT_STOCK)
+def test_the_layers_that_opacus_serves_equal_autograd(name, layout):
+    layers = nn.Conv2d(1, 4, 3, padding=1), nn.Tanh(), (STOCK | NOT_STOCK)[name](), nn.Flatten(), nn.Linear(256, 3)
+    network = nn.Sequential(*layers).to(memory_format=layout)
+    assert is_plain(network) == (name in STOCK)
+    check_whole_gradients(network, False, None, 5)
 
 
 @by_record_and_person

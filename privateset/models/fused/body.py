@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 
@@ -44,11 +43,6 @@ class Body:
         with torch.no_grad():
             self._kernels = _three(kernels[0].permute(2, 3, 1, 0), *map(_at_points, kernels[1:]))
         self._norms = _three(*(norm[None, None] for norm in norms))
-
-    @staticmethod
-    def suits(kernel: Tensor) -> bool:
-        plain = kernel.dtype == torch.get_default_dtype() == torch.float32 and not torch.is_autocast_enabled("cpu")
-        return plain and kernel.is_cpu and len(kernel) % LANES == 0 and not numba.config.DISABLE_JIT
 
     def __call__(self, x: Tensor) -> Tensor:
         """Features (N, H, W, C) of images (N, C, H, W). No activation is kept: the backward pass makes them again."""

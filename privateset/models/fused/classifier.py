@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privateset.models import fused
 from privateset.models.classifiers import ConvNet
-from privateset.models.fused.body import Body
 
 
 def quickest(network: nn.Module) -> nn.Module:
@@ -24,12 +24,12 @@ class FusedConvNet(nn.Module):
 
     @staticmethod
     def suits(layers: nn.Module) -> bool:
-        return type(layers) is ConvNet and Body.suits(next(layers.parameters()))
+        return type(layers) is ConvNet and fused.suits(next(layers.parameters()))
 
-    def _body(self) -> Body:
+    def _body(self) -> Any:
         layers = list(self.layers)
         norms = [torch.stack([norm.weight, norm.bias]) for norm in layers[1:12:4]]
-        return Body([convolution.weight for convolution in layers[:12:4]], norms)
+        return fused.body_of([convolution.weight for convolution in layers[:12:4]], norms)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers[-1](self._body()(x).permute(0, 3, 1, 2).flatten(1))

@@ -10,7 +10,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-LANES = 16
+from privateset.models.fused import LANES as LANES
+
 _IR = ir.VectorType(ir.FloatType(), LANES)
 # In annotations: such a value exists only inside compiled code.
 Vector = Any
