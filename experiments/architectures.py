@@ -18,9 +18,9 @@ def table(data: str) -> Table:
         [NAMES[data], *NETWORKS],
         [
             ["Ours", *(Cell(distilled(data), arch=name) for name in names)],
-            ["Paper", *PUBLISHED[data][0]],
+            ["Chen and others", *PUBLISHED[data][0]],
             ["Our DP-MERF", *(Cell(merf, arch=name) for name in names)],
-            ["Paper's DP-MERF", *PUBLISHED[data][1]],
+            ["DP-MERF, in Chen and others", *PUBLISHED[data][1]],
         ],
     )
 

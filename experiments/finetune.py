@@ -24,14 +24,17 @@ VARIANTS = {
     "λ = 0": tuned(8, 1000, prompt_variance=0),
     "The untuned model": tuned(8, 1000, epochs=0),
 }
+KINDS = ("accuracy", "distance", "real distance", "seconds")
+# The accuracy of the release whose command docs/results.md gives under "Time on two cores".
+TIMED_RUN = 61.7
 TABLES = [
     Table("finetune: grid", ["Records", "Classifier", *(f"ε = {eps:g}".replace("inf", "∞") for eps in BUDGETS)], GRID),
     Table(
         "finetune: variants",
         ["1,000 records, ε = 8", "Accuracy", "Distance", "Distance of real texts", "Seconds"],
         [
-            [name, *(figure(release, kind) for kind in ("accuracy", "distance", "real distance", "seconds"))]
-            for name, release in VARIANTS.items()
+            *([name, *(figure(release, kind) for kind in KINDS)] for name, release in VARIANTS.items()),
+            ["The default, on another draw of records", TIMED_RUN, None, None, None],
         ],
     ),
 ]

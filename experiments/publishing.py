@@ -23,7 +23,11 @@ def for_images() -> Table:
     merf = (Cell(Release("generate", data, eps, (("method", "merf"),))) for data, eps in columns)
     rows: list[list[Entry]] = [
         ["`publish`", "One classifier, as accurate as can be", *(published(Release("publish", *c)) for c in columns)],
-        ["`distill`", "100 images, to train any network on", *(Cell(distilled(*column)) for column in columns)],
+        [
+            "`distill`",
+            "100 images, to train small networks on from scratch",
+            *(Cell(distilled(*column)) for column in columns),
+        ],
         ["`generate --method merf`", "Thousands of varied images", *merf],
     ]
     header = ["Images", "When the receiver needs", *(f"{NAMES[data]}, ε = {eps}" for data, eps in columns)]
@@ -49,7 +53,7 @@ def for_text() -> Table:
             "A set to train on, with our encoder",
             *(figure(s, "embeddings accuracy") for s in sets),
         ],
-        ["`distill`, keywords", "A set for any text classifier", *(figure(s, "accuracy") for s in sets)],
+        ["`distill`, keywords", "A set of plain strings to train on", *(figure(s, "accuracy") for s in sets)],
         ["`generate --method finetune`", "Sentences, from a model that you can train", *written("finetune")],
         ["`generate --method evolve`", "Sentences, from a model that you can only call", *written("evolve")],
     ]

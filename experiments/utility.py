@@ -1,4 +1,4 @@
-"""Utility by ε and by the number of samples: `python experiments/utility.py`."""
+"""Utility beside published figures, and by ε: `python experiments/utility.py`."""
 
 from harness.command import main
 from harness.plots import Lines, panels
@@ -7,16 +7,15 @@ from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 EPSILONS, IMAGES = (1, 2, 4, 10), (*GREY, "cifar10")
 # Chen, Kerkouche and Fritz (2022), for ε = 1 and 10.
 PUBLISHED = {
-    "mnist": {"Paper, 20 a class": (80.9, 95.6), "Paper's DP-MERF": (72.7, 85.7)},
-    "fashion-mnist": {"Paper, 20 a class": (70.2, 77.7), "Paper's DP-MERF": (61.2, 72.4)},
+    "mnist": {"Chen and others, 20 a class": (80.9, 95.6), "DP-MERF, in Chen and others": (72.7, 85.7)},
+    "fashion-mnist": {"Chen and others, 20 a class": (70.2, 77.7), "DP-MERF, in Chen and others": (61.2, 72.4)},
 }
-PUBLISHED_BY_SAMPLES = {"mnist": (94.9, 95.6), "fashion-mnist": (75.6, 77.7)}
 
 
 def headline() -> Table:
     rows: list[list[Entry]] = [
         ["Ours, ε = 10", *(Cell(distilled(data), "paper", releases=3) for data in GREY), None],
-        ["Paper, ε = 10", 94.9, 75.6, None],
+        ["Chen and others, ε = 10", 94.9, 75.6, None],
         ["Ours, ε = 1", *(Cell(distilled(data, 1), "dsa", releases=3) for data in IMAGES)],
         ["NDPDC, ε = 1", 93.1, 77.7, 39.4],
         ["Dosser, ε = 1, with auxiliary images", 95.3, 81.6, 44.2],
@@ -37,14 +36,7 @@ def by_epsilon() -> Table:
     return Table("utility: by ε", ["ε", *map(str, EPSILONS)], rows, prefer_full=False, plot=plot)
 
 
-def by_samples() -> Table:
-    rows: list[list[Entry]] = []
-    for data, published in PUBLISHED_BY_SAMPLES.items():
-        rows += [[NAMES[data], *(Cell(distilled(data, spc=spc)) for spc in (10, 20, 50))], ["Paper", *published, None]]
-    return Table("utility: by samples", ["Samples a class", "10", "20", "50"], rows, prefer_full=False)
-
-
-TABLES = [headline(), by_epsilon(), by_samples()]
+TABLES = [headline(), by_epsilon()]
 
 if __name__ == "__main__":
     main(TABLES)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from harness.tables import NOT_RUN, Cell, Results
+from harness.tables import Cell, Results
 
 # For each line's name, its points: a place on the x-axis, and a cell or a published value.
 Lines = Mapping[str, Sequence[tuple[float, Cell | float]]]
@@ -24,7 +24,7 @@ def panels(by_title: Mapping[str, Lines], x_label: str, y_label: str) -> Callabl
                 means = {x: statistics.fmean(values) for x, values in found.items() if values}
                 line = "-" if isinstance(points[0][1], Cell) else ""
                 axes.plot(
-                    list(means), list(means.values()), marker + line, label=name if means else f"{name}: {NOT_RUN}"
+                    list(means), list(means.values()), marker + line, label=name if means else f"{name}: not measured"
                 )
             axes.set_xticks(sorted({x for points in lines.values() for x, _ in points}))
             axes.grid(alpha=0.3)

@@ -1,7 +1,7 @@
 """Tables of cells to measure beside published values, and their Markdown."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ Results = Mapping[str, Sequence[Mapping[str, Any]]]
 TEXTS = {"sst2": "SST-2", "banking77": "Banking77", "imdb": "IMDb", "yelp": "Yelp"}
 NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | TEXTS
 GREY = ("mnist", "fashion-mnist")
-NOT_RUN = "not run"
 _DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "real distance": 3}
 
 
@@ -79,9 +78,29 @@ def published(release: Release, name: str = "accuracy", releases: int = 1, heavy
 Entry = Cell | float | str | None
 
 
+def _cells(entries: Iterable[Entry]) -> list[Cell]:
+    return [entry for entry in entries if isinstance(entry, Cell)]
+
+
+def _text(entry: Entry, results: Results, with_protocol: bool) -> str:
+    if not isinstance(entry, Cell):
+        return "" if entry is None else entry if isinstance(entry, str) else f"{entry:.1f}"
+    if not (values := entry.values(results)):
+        return ""
+    digits = _DIGITS.get(entry.figure or "", 1)
+    several = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
+    each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * several
+    if entry.figure:
+        return f"{statistics.fmean(values):,.{digits}f}{each}"
+    return f"**{statistics.fmean(values):.1f}**{each}" + f", `{entry.protocol}` protocol" * with_protocol
+
+
 @dataclass(frozen=True)
 class Table:
-    """A number in a row is a published value. With `prefer_full`, a `paper` figure stands in for a `quick` one."""
+    """A number in a row is a value from elsewhere, usually a published one.
+
+    With `prefer_full`, a row is shown under the `paper` protocol in place of `quick` once all of it is measured so.
+    """
 
     name: str
     header: Sequence[str]
@@ -90,24 +109,38 @@ class Table:
     plot: Callable[[Results, Path], None] | None = None
 
     def cells(self) -> list[Cell]:
-        return [entry for row in self.rows for entry in row if isinstance(entry, Cell)]
+        return [cell for row in self.rows for cell in _cells(row)]
 
-    def _text(self, entry: Entry, results: Results) -> str:
-        if not isinstance(entry, Cell):
-            return "" if entry is None else entry if isinstance(entry, str) else f"{entry:.1f}"
-        if self.prefer_full and entry.in_full().values(results):
-            entry = entry.in_full()
-        values = entry.values(results)
-        if not values:
-            return NOT_RUN
-        digits = _DIGITS.get(entry.figure or "", 1)
-        several = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
-        each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * several
-        if entry.figure:
-            return f"{statistics.fmean(values):,.{digits}f}{each}"
-        return f"**{statistics.fmean(values):.1f}**{each} `{entry.protocol}`"
+    def _in_one_protocol(self, row: Sequence[Entry], results: Results) -> Sequence[Entry]:
+        full = [entry.in_full() if isinstance(entry, Cell) else entry for entry in row]
+        return full if self.prefer_full and all(cell.values(results) for cell in _cells(full)) else row
+
+    def _not_measured(self, rows: Sequence[Sequence[Entry]], results: Results) -> str:
+        """One sentence for all the cells with no result, which names their rows and the command that fills them."""
+        missing = [(row, cell) for row in rows for cell in _cells(row) if not cell.values(results)]
+        if not missing:
+            return ""
+        labels = dict.fromkeys(f"“{[entry for entry in row if isinstance(entry, str)][-1]}”" for row, _ in missing)
+        command = f"scripts/reproduce {self.name.split(':')[0]}" + " --full" * any(cell.heavy for _, cell in missing)
+        command += "".join(
+            f" --data {name}=FOLDER" for name in TEXTS if any(c.release.data == name for _, c in missing)
+        )
+        count = f"{len(missing)} figure" + "s" * (len(missing) > 1)
+        return f"Not measured: {count} for {' and '.join(labels)}, which `{command}` would add."
 
     def markdown(self, results: Results) -> str:
-        rows = [self.header, *([self._text(entry, results) for entry in row] for row in self.rows)]
-        lines = ["|" + "|".join(f" {text} " if text else " " for text in row) + "|" for row in rows]
-        return "\n".join([lines[0], "|" + "---|" * len(self.header), *lines[1:]])
+        """Rows and columns with no result are left out. A protocol that all the figures share is named once."""
+        rows = [self._in_one_protocol(row, results) for row in self.rows]
+        protocols = {cell.protocol for row in rows for cell in _cells(row) if not cell.figure and cell.values(results)}
+        shown, heading = list[list[str]](), ""
+        for row in rows:
+            texts = [_text(entry, results, len(protocols) > 1) for entry in row]
+            heading = texts[0] or heading  # That of a row which is left out goes to the next one under it.
+            if not _cells(row) or any(cell.values(results) for cell in _cells(row)):
+                shown.append([heading, *texts[1:]])
+                heading = ""
+        kept = [column for column in range(len(self.header)) if any(row[column] for row in shown)]
+        lines = ["|" + "|".join(f" {row[i]} " if row[i] else " " for i in kept) + "|" for row in (self.header, *shown)]
+        table = "\n".join([lines[0], "|" + "---|" * len(kept), *lines[1:]]) if shown else ""
+        notes = [f"Bold figures use the `{protocol}` protocol." for protocol in protocols if len(protocols) == 1]
+        return "\n\n".join(filter(None, [table, " ".join([*notes, self._not_measured(rows, results)]).strip()]))
