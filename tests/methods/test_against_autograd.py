@@ -2,7 +2,9 @@
 
 import copy
 import math
+from dataclasses import replace
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -20,8 +22,16 @@ RECORDS = random_records(12, shape=(1, 16, 16))
 CONVNET = Architecture("convnet-16")
 
 
+# The mean and the deviation that the paper preset normalises by, which it holds in float32.
+GREY = torch.tensor(0.3).item()
+
+
+def records():
+    return replace(RECORDS, x=RECORDS.x.to(torch.get_default_dtype()))
+
+
 def without_noise(steps):
-    data = PrivateData(RECORDS, Budget(math.inf, 1e-5), CPU)
+    data = PrivateData(records(), Budget(math.inf, 1e-5), CPU)
     data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", 0, 1, steps)})
     return data
 
@@ -32,8 +42,8 @@ def gradient(network, x, y, **options):
 
 def clipped_mean(network, labels, bound):
     total = [torch.zeros_like(weight) for weight in network.parameters()]
-    for x, y in zip(RECORDS.x, labels, strict=True):
-        own = gradient(network, (x[None] - 0.3) / 0.3, y[None])
+    for x, y in zip(records().x, labels, strict=True):
+        own = gradient(network, (x[None] - GREY) / GREY, y[None])
         norm = math.sqrt(sum(part.square().sum() for part in own))
         for running, part in zip(total, own, strict=True):
             running += part * min(1, bound / norm) / len(labels)
@@ -42,7 +52,6 @@ def clipped_mean(network, labels, bound):
 
 def paper_error(monkeypatch, steps, seed):
     """How far the samples end from those of the published algorithm, as a share of how far they moved."""
-    monkeypatch.undo()
     torch.manual_seed(seed)
     network = CONVNET.build(RECORDS.shape, 3)
     same = copy.deepcopy(network)
@@ -52,7 +61,7 @@ def paper_error(monkeypatch, steps, seed):
     matching = Matching(data := without_noise(steps), recipe, for_images(data, recipe, [CONVNET]), seed=0)
     assert (list(untouched.run()), len(list(matching.run()))) == ([], steps)
 
-    start = (untouched.samples() - 0.3) / 0.3
+    start = (untouched.samples() - GREY) / GREY
     samples, labels, velocity = start.clone(), torch.tensor([0, 0, 1, 1, 2, 2]), 0
     for step in range(steps):
         for _ in range(50 if step == 10 else 0):
@@ -65,14 +74,24 @@ def paper_error(monkeypatch, steps, seed):
                 distance += 1 - (row * other).sum() / (row.norm() * other.norm())
         velocity = 0.5 * velocity + torch.autograd.grad(distance, leaf)[0]
         samples = samples - 0.1 * velocity
-    return ((matching.samples() - 0.3) / 0.3 - samples).norm() / (samples - start).norm()
+    return ((matching.samples() - GREY) / GREY - samples).norm() / (samples - start).norm()
 
 
-def test_paper_steps_equal_the_published_algorithm(monkeypatch):
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+def test_a_paper_step_on_the_fused_passes_equals_the_published_algorithm(monkeypatch):
     assert paper_error(monkeypatch, 1, seed=0) < 1e-3
-    # The eleventh step follows the network's first training on the samples. There, round-off flips a ReLU in about
-    # half of all networks, which ones depending on the processor. A wrong algorithm would miss in every one.
-    assert any(paper_error(monkeypatch, 12, seed) < 1e-4 for seed in range(16))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_paper_steps_equal_the_published_algorithm(monkeypatch, float64, seed):
+    """The eleventh step follows the network's first training on the samples, where float32's round-off flips ReLUs."""
+    assert paper_error(monkeypatch, 12, seed) < 1e-5
 
 
 def test_dp_sgd_equals_momentum_on_the_clipped_mean():

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -33,10 +34,10 @@ def digits():
 
 def test_matching_improves_on_its_start_for_real_digits(digits):
     train, test = digits
-    options = {"eps": 10, "spc": 2, "batch_size": 128, "progress": False}
-    start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 200))
+    options = {"eps": 10, "spc": 1, "batch_size": 128, "progress": False}
+    start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 120))
     before, after = (privateset.evaluate(coreset, test, progress=False)[0].accuracy for coreset in (start, matched))
-    assert 65 < before < after - 1
+    assert 65 < before < after - 2
 
 
 @pytest.mark.parametrize(("preset", "prior"), [("paper", "pixels"), ("paper", "generator"), ("fast", "generator")])
@@ -106,13 +107,16 @@ def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
 
     def gradient():
         torch.manual_seed(1)
-        objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], (1, 8, 8), 3, CPU)
+        objective = fast.LastLayerMatching(recipe, [Architecture("lenet")], (1, 8, 8), 3, CPU)
         query, loss = objective.pose(samples.requires_grad_(), 0)
         return torch.autograd.grad(loss(noiseless(random_records(12), query)), samples)[0]
 
+    monkeypatch.setattr(fast, "checkpoint", recomputed := Mock(wraps=fast.checkpoint))
     whole = gradient()
+    assert recomputed.call_count == 0
     monkeypatch.setattr(fast, "MOST_PIXELS", 300)
     assert (gradient() - whole).norm() < 1e-3 * whole.norm()
+    assert recomputed.call_count > 1
 
 
 def test_a_noiseless_lloyd_round_moves_each_centre_to_its_clusters_mean():

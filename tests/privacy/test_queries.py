@@ -18,6 +18,7 @@ from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.recipes import Recipe
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import CLASSIFIERS
+from privateset.models.fused.classifier import FusedConvNet
 from privateset.models.predictors import Network, ScatteringHead
 from privateset.privacy.gradients import gradient_query
 from privateset.privacy.layerwise import is_plain
@@ -187,7 +188,7 @@ def test_whole_gradients_equal_autograd_on_one_record_at_a_time(build, owner, ti
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_layer_by_layer_gives_the_true_gradients_of_every_classifier(name, monkeypatch):
-    monkeypatch.setattr("privateset.models.rearranged.MOST_SIDE", 0)  # As for large images, or on a GPU.
+    monkeypatch.setattr(FusedConvNet, "suits", lambda _: False)  # As on a GPU.
     check_whole_gradients(CLASSIFIERS[name](SHAPE, 3, 8), True, None, 5)
 
 
