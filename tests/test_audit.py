@@ -84,14 +84,17 @@ def test_the_curve_agrees_with_mann_and_whitney_and_with_counting():
 
 @pytest.fixture(scope="module")
 def noise(tmp_path_factory):
-    """Random images with random labels, which can only be memorised."""
+    """Random images with random labels, which can only be memorised.
+
+    With under 368 non-members, a rate of 1% may well mean no false alarm, and its interval then starts at 0.
+    """
     path, random = tmp_path_factory.mktemp("noise") / "noise.npz", np.random.default_rng(0)
-    x, y = random.integers(0, 256, (400, 8, 8), np.uint8), np.arange(200) % 4
-    np.savez(path, x_train=x[:200], y_train=y, x_test=x[200:], y_test=y)
+    x, y = random.integers(0, 256, (800, 16, 16), np.uint8), np.arange(800) % 10
+    np.savez(path, x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
     return path
 
 
-@pytest.mark.parametrize("command", ["publish --arch mlp --epochs 40", "distill --spc 50 --steps 1"])
+@pytest.mark.parametrize("command", ["publish --arch mlp --epochs 40", "distill --spc 20 --steps 1"])
 def test_members_are_found_in_the_control_and_not_in_the_release(cli, noise, tmp_path, source, command):
     name, *flags = command.split()
     for out, eps in (("release", 0.5), ("control", "inf")):
@@ -100,6 +103,8 @@ def test_members_are_found_in_the_control_and_not_in_the_release(cli, noise, tmp
     found = cli("audit", tmp_path / "release", *sides, "--control", tmp_path / "control", "--json").json
     assert found["auc"] < 0.6 < 0.7 < found["control"]["auc"]
     assert all(point["interval"][0] <= point["bound"] for point in found["points"])
-    assert found["control"]["points"][-1]["interval"][0] > found["points"][-1]["bound"]
+    assert [point["false_positive_rate"] for point in found["points"]] == [0.01, 0.1]
+    for control, point in zip(found["control"]["points"], found["points"], strict=True):
+        assert control["interval"][0] > point["bound"]
     assert Image.open(tmp_path / "release.membership.png").width > 500
     cli("audit", tmp_path / "control", *sides, "--control", tmp_path / "release").refused("--eps inf")
