@@ -36,11 +36,16 @@ def run_readme(release, monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "arch", "steps", "least"), [("fast", "probe", 30, 90), ("paper", "textcnn", 150, 70)]
+    ("preset", "steps", "arch", "bars"),
+    [
+        ("fast", 30, "probe", {"embeddings": 90, "text": 70}),
+        ("paper", 150, "textcnn", {"embeddings": 70, "text": 50}),
+    ],
 )
 def test_distilling_learns_and_the_releases_readme_trains_on_it(
-    cli, desk, few_words, tmp_path, monkeypatch, preset, arch, steps, least
+    cli, desk, few_words, source, tmp_path, monkeypatch, preset, steps, arch, bars
 ):
     out, small = tmp_path / "out", ["--spc", 2, "--tokens", 4, "--steps", steps, "--batch-size", 128]
     assert cli("distill", desk, "--eps", 8, "--out", out, "--preset", preset, *small).status == 0
@@ -52,14 +57,26 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
         (arch, "embeddings"),
         (arch, "text"),
     ]
-    assert learnt["accuracy"] >= least > learnt["without_data"]["accuracy"]
-    assert preset == "paper" or decoded["accuracy"] >= 70
+    assert bars["embeddings"] > learnt["without_data"]["accuracy"]
     assert learnt["majority"] == pytest.approx(100 / 3)
 
-    found, rows = run_readme(out, monkeypatch), tickets(60, seed=1)
-    for name, bar in (("from_embeddings", least), ("from_texts", 70 * (preset == "fast"))):
-        predicted = found[name]([row[0] for row in rows])
-        assert 100 * np.mean([f"k{label + 1}" == row[1] for label, row in zip(predicted, rows, strict=True)]) >= bar
+    torch.manual_seed(0)
+    found, (texts, topics, *_) = run_readme(out, monkeypatch), zip(*tickets(60, seed=1), strict=True)
+    predicted = {"embeddings": found["from_embeddings"](texts), "text": found["from_texts"](texts)}
+    truth, scores = (
+        torch.tensor([list(TOPICS).index(topic) for topic in topics]),
+        {"embeddings": learnt, "text": decoded},
+    )
+    for samples, bar in bars.items():
+        assert scores[samples]["accuracy"] >= bar
+        assert 100 * (predicted[samples] == truth).double().mean() >= bar
+
+    coreset, encoder = privateset.load(out), TextEncoder(ENCODER, CPU)
+    logits = Probe.fitted(encoder.features(coreset.texts), coreset.y, 3)(encoder.features(texts))
+    # The README's probe has no penalty on its bias, so the two may settle a near tie differently.
+    clear = -logits.topk(2).values.diff()[:, 0] > 0.15
+    assert clear.sum() >= 20
+    assert predicted["text"][clear].tolist() == logits.argmax(1)[clear].tolist()
 
 
 def test_features_equal_the_models_own_recipe():
