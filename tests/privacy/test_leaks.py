@@ -15,7 +15,6 @@ from tests.support import ROOT, contents, picture, stripes, write_files
 
 EXAMPLE = ROOT / "models" / "small_cnn.py"
 DISTILL = "distill --spc 2 --steps 5"
-MERF = "generate --method merf --samples 9"
 CONTINUAL = "continual --tasks 2 --spc 1 --steps 2 --eval-arch mlp --baselines dpsgd,merf"
 PUBLISH = "publish --epochs 3"
 METHODS = {
@@ -28,8 +27,6 @@ METHODS = {
     "paper": f"{DISTILL} --preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
     "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
     "paper, generator": f"{DISTILL} --preset paper --prior generator --arch convnet-4 --batch-size 8",
-    "merf": MERF,
-    "merf by person": f"{MERF} --unit patient",
     "continual": CONTINUAL,
     "continual by person": f"{CONTINUAL} --unit patient",
     "publish": PUBLISH,
@@ -94,11 +91,15 @@ def replayed(cli, tmp_path, monkeypatch, prepare):
     return outputs
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, brief, tmp_path, monkeypatch, method):
-    first, second = replay(cli, tmp_path, monkeypatch, METHODS[method])
+def check_replay(cli, tmp_path, monkeypatch, method):
+    first, second = replay(cli, tmp_path, monkeypatch, method)
     assert first == second
     assert any("ε spent" in line for line in first[3])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, brief, tmp_path, monkeypatch, method):
+    check_replay(cli, tmp_path, monkeypatch, METHODS[method])
 
 
 def test_the_replay_catches_a_method_that_starts_from_the_records(cli, tmp_path, monkeypatch):
@@ -121,11 +122,10 @@ def assert_absent(out, *texts):
     assert b"one person with all their records" in found["README.md"]
 
 
-@pytest.mark.parametrize(
-    "method", [f"{DISTILL} --arch mlp", f"{DISTILL} --arch mlp --preset paper", MERF, CONTINUAL, PUBLISH]
-)
-@pytest.mark.parametrize(("path", "unit"), [("", "folder"), ("index.csv", "patient")])
-def test_a_planted_string_is_in_no_file_of_the_release(cli, brief, tmp_path, method, path, unit):
+by_folder_and_manifest = pytest.mark.parametrize(("path", "unit"), [("", "folder"), ("index.csv", "patient")])
+
+
+def check_marker(cli, tmp_path, method, path, unit):
     marker = "ZEBRAQUARTZ"
     x, y = stripes(88, classes=4)
     files = {f"{y[i]}/{marker}{i}/{marker}.png": picture(x[i], comment=marker) for i in range(88)}
@@ -135,3 +135,11 @@ def test_a_planted_string_is_in_no_file_of_the_release(cli, brief, tmp_path, met
     flags = ["--unit", unit, "--skip-bad", "--ledger", root / f"{marker}.json"]
     assert cli(*command(method, root / path, out, root / path), *flags).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", root / path, "--skip-bad", "--json").json["digest"])
+
+
+@pytest.mark.parametrize(
+    "method", [f"{DISTILL} --arch mlp", f"{DISTILL} --arch mlp --preset paper", CONTINUAL, PUBLISH]
+)
+@by_folder_and_manifest
+def test_a_planted_string_is_in_no_file_of_the_release(cli, brief, tmp_path, method, path, unit):
+    check_marker(cli, tmp_path, method, path, unit)
