@@ -123,10 +123,27 @@ def test_a_run_gives_its_time_before_it_reserves_anything(cli, data, tmp_path, m
     assert list(tmp_path.iterdir()) == []
 
 
-def test_help_and_budget_do_not_import_torch():
-    script = "import sys; from privateset.cli.main import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    assert "4.3772" in python("-c", script, *["budget", "--sigma", "1", "--sample-rate", "1", "--steps", "1"]).stdout
-    assert "distill" in python("-m", "privateset", "--help", env={"PYTHONIOENCODING": "ascii"}).stdout
+def importing(*arguments):
+    """What a new interpreter prints, and the packages that it imports."""
+    done = python("-X", "importtime", *arguments, env={"PYTHONIOENCODING": "ascii"})
+    return done.stdout, set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [("--help", "distill"), ("generate --help", "--rounds"), ("budget --sigma 1 --sample-rate 1 --steps 1", "4.3772")],
+)
+def test_help_and_budget_do_not_import_torch(command, shown):
+    printed, packages = importing("-m", "privateset", *command.split())
+    assert shown in printed
+    assert packages & {"privateset", "torch"} == {"privateset"}
+
+
+@pytest.mark.slow
+def test_the_jobs_do_not_import_numba():
+    jobs = (path.relative_to(ROOT).with_suffix("").parts for path in ROOT.glob("privateset/jobs/**/[a-z]*.py"))
+    _, packages = importing("-c", f"from privateset import *; import {', '.join(map('.'.join, jobs))}")
+    assert packages & {"torch", "numba", "llvmlite"} == {"torch"}
 
 
 def test_the_public_names():
@@ -175,6 +192,6 @@ def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout(tmp_pa
     x, y = stripes(90)
     np.savez(tmp_path / "own.npz", x=x, y=y)
     script = "import sys, privateset.cli.main as cli; assert cli.__file__.startswith(sys.path[1]); sys.exit(cli.main())"
-    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", "--arch", "lenet", *SMALL]
+    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", *SMALL]
     python("-c", script, *arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
     assert len(privateset.load(tmp_path / "out")) == 6
