@@ -10,7 +10,7 @@ import privateset
 from privateset.jobs.continual.tasks import mean_over_tasks, split
 from privateset.privacy import accounting, door
 from privateset.privacy.ledger import Event
-from tests.support import FIXTURES, ROOT, SeededSource, stripes
+from tests.support import FIXTURES, ROOT, SeededSource, shorten, stripes
 from tests.test_resume import stop_at_checkpoint
 
 QUICK = ["--tasks", 2, "--spc", 2, "--steps", 3, "--batch-size", 32, "--eval-arch", "mlp"]
@@ -84,11 +84,21 @@ def test_each_baseline_is_charged_to_the_ledger_and_not_to_the_release(cli, four
     assert cli("verify", out, "--json").json["epsilon"] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize("checkpoint", [12, 20, 28, 33, 45])
-def test_without_noise_a_resumed_course_equals_an_unbroken_one(four, tmp_path, monkeypatch, checkpoint):
+@pytest.fixture(scope="module")
+def noiseless_course(four):
+    """Its options, and what it gives when it is not stopped."""
     options = {"tasks": 2, "spc": 30, "steps": 3, "batch_size": 400, "records": 400, "eval_arch": "mlp"}
     options |= {"eps": float("inf"), "baselines": "dpsgd,merf", "arch": "mlp"}
-    unbroken = privateset.continual(four, four, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        shorten(patch.setattr)
+        return options, privateset.continual(four, four, **options)
+
+
+@pytest.mark.parametrize("checkpoint", [12, 20, 28, 33, 45])
+def test_without_noise_a_resumed_course_equals_an_unbroken_one(
+    four, noiseless_course, tmp_path, monkeypatch, checkpoint
+):
+    options, unbroken = noiseless_course
     stop_at_checkpoint(monkeypatch, checkpoint)
     with pytest.raises(KeyboardInterrupt):
         privateset.continual(four, four, out=tmp_path / "out", **options)

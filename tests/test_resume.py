@@ -20,6 +20,7 @@ from tests.crash import crash
 from tests.support import FIXTURES, SMALL, contents
 
 FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
+BRIEF = [*FAST, "--steps", 4]
 PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "patient"]
 
 
@@ -35,16 +36,17 @@ def assert_covered(cli, out, draws, sums_a_query):
 
 
 # The fast preset draws twice for the size, then twice a query: 6 rounds, and 150 steps that are charged in threes.
+# A kill before or after the steps needs only a few of them.
 @pytest.mark.parametrize(
     ("flags", "kills", "lost"),
     [
-        (FAST, [("journal", 2)], 0),
-        (FAST, [("reserved", 1)], 0),
-        (FAST, [("draw", 1)], 0),
-        (FAST, [("draw", 7)], 0.5),
+        (BRIEF, [("journal", 2)], 0),
+        (BRIEF, [("reserved", 1)], 0),
+        (BRIEF, [("draw", 1)], 0),
+        (BRIEF, [("draw", 7)], 0.5),
         (FAST, [("draw", 42), ("archive", 5), ("draw", 4)], 2),
-        (FAST, [("sealed", 1)], 0),
-        (FAST, [("written", 1)], 0),
+        (BRIEF, [("sealed", 1)], 0),
+        (BRIEF, [("written", 1)], 0),
         (PAPER, [("draw", 32)], 2),
     ],
 )
@@ -63,7 +65,7 @@ def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
 
     assert cli(*command, "--resume").status == 0
     draws = (tmp_path / "draws").read_text().split() + source.draws
-    assert assert_covered(cli, out, draws, 2 if flags is FAST else 1) == lost
+    assert assert_covered(cli, out, draws, 1 if flags is PAPER else 2) == lost
     assert [entry["epsilon"] for entry in json.loads(ledger.read_text())["releases"]] == [2]
     cli(*command, "--resume").refused("no unfinished run")
 
