@@ -29,6 +29,7 @@ def test_the_lower_bound_has_the_reference_values(outcome, expected):
     assert lower_bound(*outcome) == pytest.approx(expected, abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["distill", "publish", "merf", "finetune", "evolve"])
 def test_each_method_passes_and_its_control_is_seen_through(audit, method):
     fewer = ["--canaries", 100] * (method in ("finetune", "evolve"))
@@ -41,6 +42,7 @@ def test_each_method_passes_and_its_control_is_seen_through(audit, method):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("method", ["distill", "publish"])
 def test_a_planted_fault_fails_the_audit(audit, method, fault):
@@ -94,6 +96,7 @@ def noise(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["publish --arch mlp --epochs 40", "distill --spc 20 --steps 1"])
 def test_members_are_found_in_the_control_and_not_in_the_release(cli, noise, tmp_path, source, command):
     name, *flags = command.split()

@@ -3,6 +3,8 @@
 import benchmark_scale
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_scale_benchmark_sees_the_reader_and_the_door(data, monkeypatch):
     monkeypatch.setattr(benchmark_scale, "STEPS", 3)

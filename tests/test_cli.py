@@ -169,6 +169,7 @@ def test_the_public_names():
     assert all(getattr(privateset, name) for name in privateset.__all__)
 
 
+@pytest.mark.slow
 def test_the_mnist_experiment_runs_on_the_real_digits(tmp_path):
     script = ROOT / "experiments" / "mnist.py"
     found = json.loads(python(script, "--eps", 10, "--steps", 15, "--eval-arch", "mlp", "--json", cwd=tmp_path).stdout)
@@ -177,6 +178,7 @@ def test_the_mnist_experiment_runs_on_the_real_digits(tmp_path):
     assert found["results"][0]["accuracy"] > 70
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout(tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")

@@ -62,6 +62,7 @@ def test_one_release_without_privacy_takes_the_guarantee_away(disjoint, tmp_path
     assert privateset.load(tmp_path / "both").guarantee.startswith("NOT PRIVATE")
 
 
+@pytest.mark.slow
 def test_a_task_added_later_is_learnt_with_the_earlier_ones():
     (x, y), test = stripes(2000, classes=4), stripes(200, 1, classes=4)
     early, late = ((x[rows], y[rows]) for rows in (y < 2, y >= 2))

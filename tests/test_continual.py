@@ -36,6 +36,7 @@ def test_the_score_is_a_mean_over_tasks_and_not_over_records():
     assert mean_over_tasks(predicted, truth, [[7, 4], [0, 9]]) == (75 + 50) / 2
 
 
+@pytest.mark.slow
 def test_replay_remembers_the_first_task_and_dp_sgd_forgets_it(monkeypatch, tmp_path):
     monkeypatch.undo()
     monkeypatch.setattr(door, "Source", SeededSource)
@@ -62,6 +63,7 @@ def test_records_tasks_are_branches_that_each_spend_the_whole_budget(cli, four, 
     assert spent == pytest.approx([1.94, 1.94], rel=0.01)
 
 
+@pytest.mark.slow
 def test_peoples_tasks_compose_even_when_no_person_is_in_two(cli, four, tmp_path):
     x, y = stripes(400, shape=(8, 8), classes=4)
     np.savez(tmp_path / "apart.npz", x=x, y=y, patient=np.arange(400) // 8 * 4 + y)
@@ -72,6 +74,7 @@ def test_peoples_tasks_compose_even_when_no_person_is_in_two(cli, four, tmp_path
     assert 1.4 < accounting.epsilon([Event(**event) for event in branch], 1e-5) <= 1.945
 
 
+@pytest.mark.slow
 def test_each_baseline_is_charged_to_the_ledger_and_not_to_the_release(cli, four, tmp_path):
     ledger, out = tmp_path / "ledger.json", tmp_path / "out"
     command = ["continual", four, "--test", four, "--eps", 0.1, "--out", out, "--ledger", ledger, *QUICK, "--json"]
@@ -94,6 +97,7 @@ def noiseless_course(four):
         return options, privateset.continual(four, four, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [12, 20, 28, 33, 45])
 def test_without_noise_a_resumed_course_equals_an_unbroken_one(
     four, noiseless_course, tmp_path, monkeypatch, checkpoint
@@ -146,6 +150,7 @@ def test_bad_input_is_refused_with_nothing_spent(cli, four, tmp_path, monkeypatc
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_the_paper_preset_a_generator_and_a_users_learner_work_together(four):
     options = {"preset": "paper", "prior": "generator", "arch": "mlp", "eval_arch": ROOT / "models" / "small_cnn.py"}
     course = privateset.continual(four, four, 5, tasks=2, spc=1, steps=2, batch_size=8, baselines="dpsgd", **options)

@@ -55,6 +55,7 @@ def test_training_is_the_protocols_sgd_written_out():
     torch.testing.assert_close(network.state_dict(), slow.state_dict(), atol=2e-7, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_command_prints_the_cross_architecture_table(cli, release, data, short):
     names = ["convnet", "lenet", "alexnet", "vgg11", "resnet18", "mlp"]
     found = cli("evaluate", release, "--test", data, "--arch", "all", "--runs", 2, "--json").json
@@ -74,6 +75,7 @@ def test_a_test_set_is_matched_by_class_name(release):
         privateset.evaluate(release, (x, y + 1))
 
 
+@pytest.mark.slow
 def test_the_real_baseline_trains_on_the_real_labels_and_both_are_drawn(cli, release, data, tmp_path):
     x, y = stripes(60)
     np.savez(tmp_path / "wrong.npz", x=x, y=(y + 1) % 3)

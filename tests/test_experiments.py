@@ -75,6 +75,7 @@ def test_rows_and_columns_with_no_result_are_left_out_and_headings_are_kept():
     assert table.markdown({}).startswith("Not measured: 5 figures")
 
 
+@pytest.mark.slow
 def test_a_stopped_table_goes_on_and_measures_nothing_twice(brief, four, tmp_path, monkeypatch, capsys):
     path = tmp_path / "results.json"
     flags = ["--results", path, "--data", f"mnist={four}"]

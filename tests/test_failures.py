@@ -128,6 +128,7 @@ def can_mount():
     return shutil.which("unshare") and not subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_mount(), reason="needs a mount namespace")
 def test_a_real_mount_point_gets_a_release_and_a_read_only_one_is_refused_first(command, tmp_path):
     (out := tmp_path / "out").mkdir()

@@ -7,6 +7,8 @@ import pytest
 
 from privateset.privacy.account import Account
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)
 def test_a_damaged_file_gives_a_result_or_a_refusal(name):

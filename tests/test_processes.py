@@ -20,6 +20,8 @@ from tests.support import ROOT, SeededSource, picture, stripes, write_files
 from tests.test_resume import assert_covered
 from tests.text.support import ENCODER, write_tickets
 
+pytestmark = pytest.mark.slow
+
 
 def environments():
     with socket.socket() as free:

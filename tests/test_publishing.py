@@ -59,6 +59,7 @@ def test_a_model_is_published_verified_and_scored(cli, published, data, tmp_path
     assert np.mean(np.array(privateset.load_model(published).predict(x[:, None])) == y.astype(str)) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "shape"), [("scattering", (9, 70, 3)), ("lenet", (8, 8)), ("convnet-4", (12, 8, 3)), ("resnet18", (8, 8))]
 )
@@ -82,6 +83,7 @@ def test_scattering_ignores_a_small_shift_and_sees_a_turn():
     assert (first - shifted).norm() < (first - turned).norm() / 3
 
 
+@pytest.mark.slow
 def test_a_users_network_is_trained_and_needs_its_file_again(cli, data, tmp_path):
     out = tmp_path / "model"
     assert cli("publish", data, "--eps", 8, "--out", out, "--arch", EXAMPLE, "--records", 600).status == 0
@@ -113,6 +115,7 @@ def test_each_batching_has_its_own_accounting_and_the_draws_equal_it(
     assert cli("verify", tmp_path / "model").status == 0
 
 
+@pytest.mark.slow
 def test_with_sigma_a_run_lasts_as_long_as_the_paper_says(data):
     options = {"batching": "shuffle", "schedule": "step", "sigma": 10, "records": 600, "progress": False}
     assert privateset.publish(data, 5.68, **options).recipe["settings"]["epochs_run"] == 31
@@ -132,6 +135,7 @@ def test_accuracy_stalls_when_it_gains_under_a_point_between_looks():
     assert [stalled(rising[:10] + [rising[7] + gain] * 10) for gain in (0.009, 0.011)] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batching", "accountant"), [("shuffle", "gaussian_filter"), ("poisson", "renyi_filter")])
 def test_the_validation_schedule_follows_the_public_data_under_a_filter(
     cli, data, public, tmp_path, monkeypatch, source, batching, accountant
@@ -186,6 +190,7 @@ def test_a_refusal_spends_nothing(cli, data, public, tmp_path, source, flags, wo
     assert (sorted(tmp_path.iterdir()), source.draws) == (before, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "draws", "charged"),
     [

@@ -37,6 +37,7 @@ def assert_covered(cli, out, draws, sums_a_query):
 
 # The fast preset draws twice for the size, then twice a query: 6 rounds, and 150 steps that are charged in threes.
 # A kill before or after the steps needs only a few of them.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "kills", "lost"),
     [
@@ -71,6 +72,7 @@ def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
 
 
 # A course draws twice for the size, 2 × 15 times for replay, about 2 × 4 for DP-SGD and 2 × 8 for DP-MERF.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "kills"),
     [
@@ -98,6 +100,7 @@ def test_kill_9_then_resume_the_other_methods(cli, brief, four, tmp_path, source
     assert paid - len(kills) <= len(draws) <= paid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("point", "count"), [("draw", 19), ("sealed", 1)])
 def test_ctrl_c_leaves_no_half_written_release(cli, data, tmp_path, release, point, count):
     out = shutil.copytree(release, tmp_path / "release")
@@ -109,6 +112,7 @@ def test_ctrl_c_leaves_no_half_written_release(cli, data, tmp_path, release, poi
     assert cli(*command, "--resume", "--json").json["epsilon"] == privateset.load(out).epsilon == 2
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_never_leaves_a_draw_uncovered(cli, data, tmp_path, source, monkeypatch):
     sync, statuses = os.fsync, set()
     for allowed in [*range(0, 16, 2), 17, 38, 59, 71, 74, 77, 80]:

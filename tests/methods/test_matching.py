@@ -32,6 +32,7 @@ def digits():
     return (records.x[:5000], records.y[:5000]), (records.x[-1000:], records.y[-1000:])
 
 
+@pytest.mark.slow
 def test_matching_improves_on_its_start_for_real_digits(digits):
     train, test = digits
     options = {"eps": 10, "spc": 1, "batch_size": 128, "progress": False}
@@ -40,6 +41,7 @@ def test_matching_improves_on_its_start_for_real_digits(digits):
     assert 65 < before < after - 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "prior"), [("paper", "pixels"), ("paper", "generator"), ("fast", "generator")])
 def test_each_sample_comes_to_look_like_its_class(preset, prior):
     x, y = stripes(3000, shape=(8, 8))
@@ -66,6 +68,7 @@ def test_any_shape_and_number_of_classes_gives_a_balanced_set_on_0_to_1(count, s
     assert len(coreset.x.flatten(1).unique(dim=0)) == len(coreset)
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_learnt_at_20_to_1():
     x, y = stripes(6000, classes=2)
     keep = (y == 0) | (np.arange(6000) < 300)

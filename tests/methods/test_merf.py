@@ -23,6 +23,7 @@ def test_samples_follow_the_shares_and_no_class_is_left_out():
     assert apportion(3, [900, 100, 1]).tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_generator_learns_each_class_and_their_noisy_shares(monkeypatch):
     monkeypatch.setattr(door, "Source", SeededSource)
     monkeypatch.setattr(merf, "UPDATES", 120)

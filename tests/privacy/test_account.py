@@ -32,6 +32,7 @@ def spent(path):
     return [entry["epsilon"] for entry in json.loads(path.read_text())["releases"]]
 
 
+@pytest.mark.slow
 def test_runs_that_race_for_one_ledger_cannot_overspend_it(tmp_path):
     ledger, pipe = tmp_path / "ledger.json", subprocess.PIPE
     racers = [

@@ -45,6 +45,7 @@ def test_an_unsampled_gaussian_meets_the_formula_of_balle_and_wang():
     assert norm.cdf(mu / 2 - eps / mu) - math.exp(eps) * norm.cdf(-mu / 2 - eps / mu) == pytest.approx(1e-6, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("eps", [1, 10])
 def test_opacus_agrees_with_a_calibrated_plan_of_two_phases(eps):
@@ -53,6 +54,7 @@ def test_opacus_agrees_with_a_calibrated_plan_of_two_phases(eps):
     assert 0.99 * eps < second_opinion(start, steps) < eps + 0.015
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eps", [0.01, 1e3, 1e300])
 def test_extreme_budgets_calibrate(eps):
     event = accounting.calibrate(eps, 1e-10, 0.1, 20)

@@ -34,6 +34,8 @@ METHODS = {
     "publish, user's network": f"{PUBLISH} --arch {EXAMPLE} --schedule exponential",
     "publish, validation": "publish --arch mlp --batching shuffle --epochs 11 --schedule validation",
 }
+# The replays of the quick tier: one for each method.
+QUICK = ("fast by person", "paper", "continual", "publish")
 
 
 def without_timings(log):
@@ -97,7 +99,9 @@ def check_replay(cli, tmp_path, monkeypatch, method):
     assert any("ε spent" in line for line in first[3])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in METHODS]
+)
 def test_other_data_with_the_same_answers_gives_identical_files_and_logs(cli, brief, tmp_path, monkeypatch, method):
     check_replay(cli, tmp_path, monkeypatch, METHODS[method])
 

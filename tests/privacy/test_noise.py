@@ -115,6 +115,7 @@ def test_one_seed_gives_two_noises(data, preset):
     assert torch.equal(run(math.inf), run(math.inf))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [None, "patient"])
 def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, monkeypatch, unit):
     source, journals = SeededSource(), []

@@ -24,6 +24,7 @@ def test_the_papers_budget_buys_the_papers_epochs(cli, name):
     assert found["rho"] == pytest.approx(sum(0.5 / sigma(t) ** 2 for t in range(epochs)))
 
 
+@pytest.mark.slow
 def test_shuffled_batches_get_no_amplification(cli, tmp_path):
     flags = ["--sigma", 6, "--batching", "shuffle", "--epochs", 400, "--sample-rate", 0.01]
     found = cli("budget", *flags, "--plot", tmp_path / "cost.png", "--json").json
@@ -45,6 +46,7 @@ def test_a_scaled_schedule_spends_the_budget(cli, name):
     assert 0.99 < sum((shape(0) / shape(t) / found["sigma"]) ** 2 for t in range(25)) < 1.00001
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_opacus_agrees_with_a_scaled_schedule_of_poisson_batches():
     events = Schedule("step", 1, 0.05, 20).calibrated(25, 2, 1e-5).events(25)

@@ -10,6 +10,8 @@ from privateset.models.writing import Prompt
 from tests.support import contents, table
 from tests.text.support import HEADER, TOPICS, any_ticket, reply, serving, tickets
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-PLANTEDKEY"
 # Each class's prompt is tried before anything is spent.
 TRIAL = len(TOPICS)

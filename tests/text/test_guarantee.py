@@ -13,6 +13,8 @@ from tests.support import contents, table
 from tests.test_resume import assert_covered
 from tests.text.support import HEADER, tickets, write_tickets
 
+pytestmark = pytest.mark.slow
+
 SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1, "probe": 1, "lora": 1}
 BOTH = ["--label-column", "label", "--label-column", "mood"]
 

@@ -79,6 +79,7 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
     assert predicted["text"][clear].tolist() == logits.argmax(1)[clear].tolist()
 
 
+@pytest.mark.slow
 def test_features_equal_the_models_own_recipe():
     """Mean pooling under the attention mask, then unit length, as its model card says."""
     encoder, texts = TextEncoder(ENCODER, CPU), ["Where is my card?", "no", "It was a long and dull film, I thought."]
@@ -87,6 +88,7 @@ def test_features_equal_the_models_own_recipe():
     torch.testing.assert_close(encoder.features(texts), summed / summed.norm(dim=1, keepdim=True), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_real_tokens_decode_to_themselves(encoder):
     texts = ["my card is late", "the film was dull"]
     assert nearest_words(encoder, encoder.table[encoder.tokens(texts, 4)]) == texts
@@ -112,6 +114,7 @@ def test_the_distance_equals_its_formula():
     assert frechet(torch.tensor(a), torch.tensor(b[:30])) == pytest.approx(expected.real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
 def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(terse, monkeypatch, chat):
     monkeypatch.setattr(language, "quick_type", lambda _: torch.float32)
@@ -133,6 +136,7 @@ def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(te
     assert model.tokenizer.decode(model.prompt_ids(prompts[1])).endswith('Reply: "It was' if chat else ":\nIt was")
 
 
+@pytest.mark.slow
 def test_fine_tuning_teaches_each_class_its_own_texts(monkeypatch):
     texts, labels = ["Tea and cake."] * 3 + ["Rain all day."] * 3, list("aaabbb")
     monkeypatch.setattr(finetune, "LABEL_TRAVEL", 1.0)
@@ -157,6 +161,7 @@ def test_prompts_are_filled_from_the_labels():
     assert tidy('"I saw "Up" twice.', cut=False) == 'I saw "Up" twice.'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "flags", "words"),
     [
@@ -184,6 +189,7 @@ def test_bad_flags_are_refused_with_nothing_spent(cli, methods, desk, tmp_path, 
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_images_and_text_are_not_taken_for_each_other(cli, data, release, desk, tmp_path):
     spend = ["--eps", 1, "--out", tmp_path / "out"]
     cli("generate", data, "--method", "evolve", *spend).refused("Text is needed")
@@ -203,6 +209,7 @@ def test_without_the_extra_the_message_says_how_to_install_it(cli, desk, tmp_pat
     assert cli("inspect", desk, "--json").json["records"] == 600
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_plan(cli, methods, desk):
     plan = cli("inspect", desk, "--eps", 4.3772 / 0.97, "--json", *methods["fast"][1:]).json["plan"]
     assert (plan["samples"], plan["steps"], plan["sample_rate"]) == (3, 4, 1)
@@ -225,6 +232,7 @@ def test_texts_stay_text_in_a_spreadsheet_and_read_back_unchanged(cli, tmp_path,
     assert torch.load(tmp_path / "a.pt", weights_only=True)["texts"] == coreset.texts
 
 
+@pytest.mark.slow
 def test_a_control_says_so_in_every_file(cli, methods, desk, tmp_path):
     assert cli("distill", desk, "--eps", "inf", "--out", tmp_path / "out", *methods["fast"][1:]).status == 0
     for content in contents(tmp_path / "out").values():
@@ -234,6 +242,7 @@ def test_a_control_says_so_in_every_file(cli, methods, desk, tmp_path):
     assert [score["trained_on"] for score in other.json["results"]] == ["text"]
 
 
+@pytest.mark.slow
 def test_text_releases_and_runs_written_by_version_1_still_open(cli, desk, tmp_path):
     written, learnt = privateset.load(WRITTEN), privateset.load(FIXTURES / "embeddings-release-1")
     assert (len(written), written[0], written.classes[1]) == (24, (written.texts[0], 0), "k1 | m2")
@@ -247,6 +256,7 @@ def test_text_releases_and_runs_written_by_version_1_still_open(cli, desk, tmp_p
     assert (len(resumed), resumed._statement.stages[-1].branches[0][0].count) == (3, 2)
 
 
+@pytest.mark.slow
 def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk, shallow, tmp_path, monkeypatch):
     monkeypatch.setitem(learners.SCHEDULES, "textcnn", (64, 1, 60, 60))
     monkeypatch.setitem(learners.SCHEDULES, "transformer", (8, 1, 5, 5))
@@ -273,6 +283,7 @@ def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk
     assert ("class names alone" in shown, "m1" in shown, "k1" in shown, "Fréchet" in shown) == (True, True, False, True)
 
 
+@pytest.mark.slow
 def test_text_without_labels_is_generated_and_scored_by_next_words(cli, methods, desk, shallow, tmp_path, monkeypatch):
     monkeypatch.setitem(learners.SCHEDULES, "next-word", (1, 1, 25, 25))
     name, *flags = methods["evolve"]

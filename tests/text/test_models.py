@@ -17,6 +17,8 @@ from privateset.models.language import LanguageModel
 from privateset.models.writing import Prompt
 from tests.support import CPU
 
+pytestmark = pytest.mark.slow
+
 WORDS = [f"w{n}" for n in range(60)]
 DATA = [" ".join(WORDS[n % 2 :: 2][n % 7 :][:5]) for n in range(40)], ["ab"[n % 2] for n in range(40)]
 EXACT = {"eps": math.inf, "epochs": 1, "progress": False}

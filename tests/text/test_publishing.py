@@ -16,6 +16,8 @@ from tests.support import CPU, noiseless
 from tests.test_publishing import run_card
 from tests.text.support import tickets, write_tickets
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [row[0] for row in tickets(12)]
 
 

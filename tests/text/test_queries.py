@@ -89,12 +89,14 @@ def test_one_more_unit_moves_the_cnns_gradient_by_at_most_its_bound(token, copie
     assert_bounded(query, tokens(12), torch.full((copies, 6), token).int(), moves=token == 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("token", "copies"), [(50_000, 1), (PAD, 1), (7, 4)])
 def test_one_more_unit_moves_the_language_models_gradient_by_at_most_its_bound(terse, token, copies):
     """In the precision that real runs use here."""
     assert_bounded(replace(student_of(terse).query(1), tile=3), tokens(4), torch.full((copies, 6), token).int())
 
 
+@pytest.mark.slow
 def test_a_records_features_and_tokens_do_not_depend_on_the_others(encoder):
     texts = ["a short one", "[SEP] and [PAD] are only text", "drip " * 50_000, "\u200b", "one more here"]
     together = encoder.features(texts)
@@ -143,6 +145,7 @@ def test_the_votes_equal_a_loop_over_the_records(owner, tile):
     assert_close(votes, slow_sum(torch.eye(9)[nearest], owners(held), 1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "weight", "margin"), [(None, 0.5, 99), (PEOPLE[:6], 0.5, -99), (PEOPLE[:6], 0, 99)])
 def test_the_prompt_variance_loss_equals_the_librarys_loss_on_one_document_at_a_time(
     exact_student, monkeypatch, owner, weight, margin
