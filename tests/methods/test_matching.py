@@ -38,7 +38,7 @@ def test_matching_improves_on_its_start_for_real_digits(digits):
     options = {"eps": 10, "spc": 1, "batch_size": 128, "progress": False}
     start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 120))
     before, after = (privateset.evaluate(coreset, test, progress=False)[0].accuracy for coreset in (start, matched))
-    assert 65 < before < after - 2
+    assert 65 < before < after - 5
 
 
 @pytest.mark.slow
