@@ -27,15 +27,13 @@ VARIANTS = {
 KINDS = ("accuracy", "distance", "real distance", "seconds")
 # The accuracy of the release whose command docs/results.md gives under "Time on two cores".
 TIMED_RUN = 61.7
+ROWS: list[list[Entry]] = [[name, *(figure(release, kind) for kind in KINDS)] for name, release in VARIANTS.items()]
 TABLES = [
     Table("finetune: grid", ["Records", "Classifier", *(f"ε = {eps:g}".replace("inf", "∞") for eps in BUDGETS)], GRID),
     Table(
         "finetune: variants",
         ["1,000 records, ε = 8", "Accuracy", "Distance", "Distance of real texts", "Seconds"],
-        [
-            *([name, *(figure(release, kind) for kind in KINDS)] for name, release in VARIANTS.items()),
-            ["The default, on another draw of records", TIMED_RUN, None, None, None],
-        ],
+        [*ROWS, ["The default, on another draw of records", TIMED_RUN, None, None, None]],
     ),
 ]
 

@@ -137,7 +137,7 @@ class Table:
             texts = [_text(entry, results, len(protocols) > 1) for entry in row]
             heading = texts[0] or heading  # That of a row which is left out goes to the next one under it.
             if not _cells(row) or any(cell.values(results) for cell in _cells(row)):
-                shown.append([heading, *texts[1:]])
+                shown.append([heading, *texts[1:], *[""] * (len(self.header) - len(texts))])
                 heading = ""
         kept = [column for column in range(len(self.header)) if any(row[column] for row in shown)]
         lines = ["|" + "|".join(f" {row[i]} " if row[i] else " " for i in kept) + "|" for row in (self.header, *shown)]
