@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from privateset.jobs.distill import distill
     from privateset.jobs.generate import generate
     from privateset.jobs.publish import publish
+    from privateset.jobs.synthesise import synthesise
     from privateset.releases.combination import combine
     from privateset.releases.coreset import Coreset, load
     from privateset.releases.model import Model, load_model
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "load_model",
     "publish",
+    "synthesise",
 ]
 
 # Imported on first use, so that `--help` and `budget` do not wait for torch.
@@ -46,6 +48,7 @@ _HOMES = {
     "Coreset": "releases.coreset",
     "load": "releases.coreset",
     "distill": "jobs.distill",
+    "synthesise": "jobs.synthesise",
     "generate": "jobs.generate",
     "Course": "jobs.continual.course",
     "continual": "jobs.continual.course",

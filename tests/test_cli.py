@@ -165,6 +165,7 @@ def test_the_public_names():
         "load",
         "load_model",
         "publish",
+        "synthesise",
     ]
     assert all(getattr(privateset, name) for name in privateset.__all__)
 

@@ -21,12 +21,34 @@ def short(monkeypatch):
 
 def test_scores_by_hand():
     truth, runs = torch.tensor([0, 0, 0, 2]), [torch.tensor([0, 0, 0, 0]), torch.tensor([0, 1, 1, 0])]
-    score = evaluation.score("net", "quick", runs, truth, ["a", "b", "c"])
+    score = evaluation.score("net", "quick", [torch.eye(3)[run] for run in runs], truth, ["a", "b", "c"])
     assert (score.accuracies, score.accuracy, score.majority) == ([75, 25], 50, 75)
     assert score.std == pytest.approx(25 * 2**0.5)
     assert score.per_class == pytest.approx({"a": 200 / 3, "c": 0})
     assert score.balanced_accuracy == pytest.approx(100 / 3)
     assert score.confusion == [[4, 2, 0], [0, 0, 0], [2, 0, 0]]
+
+
+def test_the_auc_is_the_share_of_pairs_in_order_with_ties_as_halves():
+    torch.manual_seed(0)
+    truth, logits = torch.randint(3, (60,)), torch.randint(3, (60, 3)).double()
+    chances, areas = logits.softmax(1).round(decimals=9), []
+    for label in range(3):
+        pairs = [(a, b) for a in chances[truth == label, label] for b in chances[truth != label, label]]
+        areas.append(sum(1 if a > b else 0.5 if a == b else 0 for a, b in pairs) / len(pairs))
+    assert evaluation.score("net", "quick", [logits], truth, "abc").auc == pytest.approx(sum(areas) / 3)
+    assert evaluation.score("net", "quick", [logits], 0 * truth, "abc").auc is None
+
+
+@pytest.mark.parametrize(("sizes", "recalls"), [((200, 200), (0.7, 0.9)), ((300, 12, 30), (0.98, 0.6, 0.9))])
+def test_the_interval_holds_the_true_balanced_accuracy_19_times_in_20(sizes, recalls):
+    torch.manual_seed(0)
+    truth, count, inside = torch.repeat_interleave(torch.tensor(sizes)), len(sizes), 0
+    for _ in range(1000):
+        predicted = truth.where(torch.rand(len(truth)) < torch.tensor(recalls)[truth], (truth + 1) % count)
+        low, high = evaluation.score("net", "quick", [torch.eye(count)[predicted]], truth, "abc"[:count]).interval
+        inside += low <= 100 * sum(recalls) / count <= high
+    assert 930 <= inside <= 975
 
 
 @pytest.mark.parametrize(

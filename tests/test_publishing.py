@@ -50,6 +50,13 @@ def public(tmp_path):
     return tmp_path / "public.npz"
 
 
+def test_a_network_from_scratch_is_trained_on_pixels_from_0_to_1(data, monkeypatch):
+    seen = []
+    monkeypatch.setattr("privateset.models.predictors.Network.prepare", lambda _, x: seen.append(float(x.max())) or x)
+    privateset.publish(data, 3, arch="mlp", epochs=1)
+    assert 0.9 < max(seen) <= 1
+
+
 def test_a_model_is_published_verified_and_scored(cli, published, data, tmp_path):
     assert sorted(contents(published)) == ["README.md", "model.safetensors", "privacy.json", "recipe.json"]
     assert cli("verify", published, "--json").json["epsilon"] == pytest.approx(3)

@@ -42,3 +42,13 @@ def invent_models(folder: Path) -> tuple[Path, Path]:
             network.save_pretrained(folder / name)
             tokenizer.save_pretrained(folder / name)
     return folder / "writer", folder / "encoder"
+
+
+def invent_encoder(folder: Path) -> Path:
+    """A small image encoder with random weights. Like the default's first, it has stages whose texture is measured."""
+    transformers = library("transformers", "pretrained")
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, _WIDTH], depths=[1, 1], layer_type="basic")
+    with quietly(transformers, loading=True):
+        transformers.ResNetModel(config).save_pretrained(folder / "encoder")
+        transformers.ConvNextImageProcessor().save_pretrained(folder / "encoder")
+    return folder / "encoder"

@@ -85,7 +85,10 @@ class _PlantedRun(Run):
 
 def _run(run: Run, method: str, preset: str, count: int, scratch: Path) -> None:
     labels = list(map(str, range(count)))
-    if method == "distill":
+    if preset == "pretrained":
+        options = DistillOptions(preset, spc=1, steps=1, encoder=canaries.invent_encoder(scratch), encoder_size=16)
+        distill_in(run, (canaries.images(count), labels), options)
+    elif method == "distill":
         # One network's whole gradients overlap too much for a sure attack. The paper preset changes it every 10 steps.
         steps, arch = (STEPS, "convnet") if preset == "fast" else (10 * STEPS, "mlp")
         options = DistillOptions(preset, spc=1, steps=steps, batch_size=EVERYONE, arch=arch)

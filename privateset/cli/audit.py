@@ -10,7 +10,7 @@ from privateset.cli.console import Report, paragraphs, table
 from privateset.evaluation.evaluate import options_for
 from privateset.privacy.ledger import epsilon_to_json
 from privateset.privacy.statement import RECORD
-from privateset.releases.model import open_release
+from privateset.releases.model import Model, open_release
 from privateset.releases.release import free_picture, new_picture
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole
@@ -18,7 +18,7 @@ from privateset.system.files import resolve
 from privateset.system.options import READING
 
 _OF_METHOD = ("method", "eps", "delta", "preset", "canaries")
-_OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", *READING)
+_OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", "encoder", *READING)
 _VERDICTS = {
     "failed": "FAILED: that is more than the claim of ε = {epsilon_claimed:g}. Send no release from this installation. "
     "A sound method fails by chance less than once in 20 audits, so run it again, and report it if it recurs.",
@@ -59,6 +59,9 @@ def _release(args: Namespace) -> Report:
     control = None if args.control is None else open_release(args.control)
     if control is not None:
         membership.check_control(released, control)
+    for model in (released, control):
+        if isinstance(model, Model):
+            model._ready(args.arch, args.model, device, args.encoder)
     picture = new_picture(args.plot, "--plot") or free_picture(resolve(args.release), "membership")
     options = options_for(released, **{name: getattr(args, name) for name in READING})
     with seeded(device, check_whole("--seed", args.seed, 0, 2**64), "sides"):

@@ -50,6 +50,10 @@ def distill(args: Namespace) -> Report:
     return released(privateset.distill(**keywords(args)), args.out)
 
 
+def synthesise(args: Namespace) -> Report:
+    return released(privateset.synthesise(**keywords(args)), args.out)
+
+
 def generate(args: Namespace) -> Report:
     return released(privateset.generate(**keywords(args)), args.out)
 
@@ -127,6 +131,7 @@ def inspect(args: Namespace) -> Report:
             "A run plans from a noisy size, so its figures will differ a little."
         )
         parts = [*_warned(plan["warnings"]), *parts, paragraphs(summary)]
+    parts += [paragraphs(data["advice"])] if "advice" in data else []
     parts.append("Nothing was spent. These figures are exact, and so not private: keep them with the data.")
     return Report(data, "\n\n".join(parts))
 

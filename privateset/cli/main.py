@@ -46,6 +46,17 @@ def _parser() -> flags.Parser:
     flags.add_spending(distill)
     flags.add_method(distill, DistillOptions)
 
+    synthesise = command("synthesise", "Make other samples from a release of the pretrained preset. Spends nothing.")
+    add = synthesise.add_argument
+    add("release", metavar="RELEASE")
+    flags.add(synthesise, MatchingOptions, "spc")
+    add("--steps", type=int, metavar="N", help="steps of synthesis (default: 120)")
+    add("--size", type=flags.sides, metavar="N", help="the samples' side, or HxW (default: the release's)")
+    flags.add(synthesise, MatchingOptions, "prior", default=None, help="what is optimised (default: the release's)")
+    add("--encoder", metavar="A,B", help="where the release's encoders are, if they cannot be downloaded")
+    flags.add(synthesise, RunOptions, "out", required=True)
+    flags.add(synthesise, RunOptions, "overwrite", *MACHINE)
+
     generate = command("generate", "Spend --eps on a generator, and sample a synthetic set of any size from it.")
     generate.add_argument("data", metavar="DATA", help=flags.DATA)
     generate.add_argument(
@@ -86,17 +97,28 @@ def _parser() -> flags.Parser:
     add("--test", required=True, metavar="DATA", help=flags.DATA)
     add(
         "--arch",
-        help="convnet (the default), lenet, alexnet, vgg11, resnet18, mlp, all or FILE.py, between commas; "
+        help="between commas: convnet (the default), lenet, alexnet, vgg11, resnet18, mlp, all or FILE.py from "
+        "scratch, or probe (the default for the pretrained preset) and finetune on each --encoder; "
         "for text, probe (the default), textcnn, transformer or all",
     )
     add("--runs", type=int, default=1, help="networks to train for each architecture (default: 1)")
     flags.add_protocol(evaluate)
     add("--augment", metavar="none|LIST", help="in place of the protocol's: colour,shift,cutout,scale,rotate,flip")
     add("--normalise", type=flags.numbers, metavar="MEAN,STD", help="in place of the release's own")
-    add("--real", metavar="DATA", help="as a baseline, also train each network on this real data")
+    add(
+        "--real",
+        metavar="DATA",
+        help="baselines: also train on this real data, and for images on as few as the samples",
+    )
     add("--confusion", metavar="FILE.png", help="draw the confusion matrices")
     add("--model", metavar="NAME_OR_FOLDER", help="text: the pretrained model that is probed or trained")
-    add("--encoder", metavar="NAME_OR_FOLDER", help="generated text: the model that its distance is measured in")
+    add(
+        "--encoder",
+        metavar="A,B",
+        help="images: encoders by name or folder (default: the release's own, and one that it never saw); "
+        "generated text: the model that its distance is measured in",
+    )
+    add("--encoder-size", type=int, metavar="N", help="the side that they see (default: the release's, or 112)")
     add("--lengths", metavar="FILE.png", help="text: plot its lengths (for generated text: RELEASE.lengths.png)")
     flags.add_reading(evaluate)
     flags.add(evaluate, RunOptions, *MACHINE)
@@ -144,6 +166,7 @@ def _parser() -> flags.Parser:
     add("--plot", metavar="FILE.png", help="the ROC curves, which are not private (default: RELEASE.membership.png)")
     add("--arch", metavar="FILE.py", help="the network of a published model, if it is your own")
     add("--model", metavar="NAME_OR_FOLDER", help="text: the encoder")
+    add("--encoder", metavar="A,B", help="a published probe's image encoders, if they are in folders")
     flags.add_reading(audit)
     flags.add(audit, RunOptions, *MACHINE)
     return parser

@@ -10,20 +10,44 @@ if TYPE_CHECKING:
     from privateset import Score
 
 
+def _on_encoders(scores: Sequence["Score"]) -> list[str]:
+    """Encoders' names are long, so each gets a row, and a number that heads its column of classes."""
+    baselines = ["As many real", "All real"] * bool(scores[0].real)
+    summary = [["", "Accuracy", "Balanced", "95% interval", "AUC", *baselines]]
+    for number, s in enumerate(scores, 1):
+        name = f"{number}. {s.arch}" + f" on {s.encoder}, {'matched' if s.matched else 'unseen'}" * bool(s.encoder)
+        row = [name, _accuracy(s), f"{s.balanced_accuracy:.1f}", "{:.1f} to {:.1f}".format(*s.interval or (0, 100))]
+        row.append("" if s.auc is None else f"{s.auc:.3f}")
+        summary.append(row + [f"{real.balanced_accuracy:.1f}" for real in (s.real_subset, s.real) if real])
+    first = scores[0]
+    summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}"])
+    summary[-1] += [""] * (len(summary[0]) - 3)
+    by_class = [["Class", *(f"{number}." for number in range(1, len(scores) + 1))]]
+    by_class += [[label, *(f"{s.per_class[label]:.1f}" for s in scores)] for label in first.per_class]
+    note = (
+        "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
+    )
+    notes = [note] * any(s.matched for s in scores) + ["The real records' figures are balanced too."] * bool(baselines)
+    return [table(summary), table(by_class), *[paragraphs(" ".join(notes))] * bool(notes)]
+
+
+def _accuracy(s: "Score") -> str:
+    return f"{s.accuracy:.1f}" + f" ± {s.std:.1f}" * (len(s.accuracies) > 1)
+
+
 def _tables(scores: Sequence["Score"]) -> list[str]:
     """For scores on one set of labels."""
     first, shown = scores[0], dict[str, "Score"]()
     for ours in scores:
         shown[ours.arch + f" on {ours.trained_on}" * bool(ours.trained_on)] = ours
+        if ours.real_subset:
+            shown[f"{ours.arch} on as many real"] = ours.real_subset
         if ours.real:
             shown[f"{ours.arch} on real data"] = ours.real
     if first.without_data:
         shown["class names alone" if first.per_class else "untuned model"] = first.without_data
     summary = [["", "Accuracy", "Balanced"]]
-    summary += [
-        [name, f"{s.accuracy:.1f}" + f" ± {s.std:.1f}" * (len(s.accuracies) > 1), f"{s.balanced_accuracy:.1f}"]
-        for name, s in shown.items()
-    ]
+    summary += [[name, _accuracy(s), f"{s.balanced_accuracy:.1f}"] for name, s in shown.items()]
     if not first.per_class:
         return [table([row[:2] for row in summary])]
     summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}"])
@@ -36,9 +60,12 @@ def scored(scores: Sequence["Score"]) -> Report:
     first, runs = scores[0], len(scores[0].accuracies)
     protocol = f"{first.protocol} protocol, " * (first.trained_on is None)
     how = "of the published model" if first.protocol == "published" else f"{protocol}{runs} run{'s' * (runs > 1)}"
-    parts = [f"Test accuracy in percent, {how}:"]
-    for column in dict.fromkeys(s.column for s in scores):
-        parts += _tables([s for s in scores if s.column == column])
+    if first.protocol in ("probe", "finetune"):
+        parts = ["Test accuracy in percent:", *_on_encoders(scores)]
+    else:
+        parts = [f"Test accuracy in percent, {how}:"]
+        for column in dict.fromkeys(s.column for s in scores):
+            parts += _tables([s for s in scores if s.column == column])
     data = {"results": [asdict(s) for s in scores], "protocol": first.protocol, "majority": first.majority}
     if first.distance is not None:
         data["distance"] = first.distance

@@ -1,6 +1,7 @@
 """Scoring a release: train classifiers on it alone, and test them on real data. These figures are not private."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +15,10 @@ from privateset.datasets.reading import Data, read_like
 from privateset.evaluation.published import examine
 from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text import TextTrial
+from privateset.evaluation.transfer import PROBE, TRANSFER_ARCHS, TransferTrial, as_many, encoders_for
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.augment import parse_operations
+from privateset.models.encoders.images import Sources, recorded_encoders
 from privateset.models.training import Normaliser, Protocol, predict, protocol_for, train
 from privateset.privacy.ledger import is_number
 from privateset.privacy.records import Records
@@ -42,7 +45,7 @@ class Trial:
     progress: bool
 
     def predictions(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> list[Tensor]:
-        """Each run's labels for the test records."""
+        """Each run's logits for the test records."""
         test, protocol, normalise = self.test, self.protocol, self.normaliser or Normaliser.of(x)
         built_in, predictions = arch.factory is None, []
         with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
@@ -55,6 +58,30 @@ class Trial:
 
     def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
         return score(arch.name, self.protocol.name, self.predictions(arch, x, y, title), self.test.y, self.test.classes)
+
+    def beside(self, real: Records | None, arch: Architecture, x: Tensor, y: Tensor) -> Score:
+        """The samples' score, with those of all the `real` records and of as many as there are samples."""
+        title = f"Training {arch.name}"
+        found = self.run(arch, x, y, title)
+        if real is None:
+            return found
+        with seeded(self.device, self.seed, "subset"):
+            rows = as_many(real.y, y)
+        subset = self.run(arch, real.x[rows], real.y[rows], f"{title} on as many real records")
+        return replace(found, real=self.run(arch, real.x, real.y, f"{title} on real data"), real_subset=subset)
+
+
+def _image_archs(arch: Arch | None, pretrained: bool) -> list[Architecture | str]:
+    """Networks to train from scratch, and the names of ways to train on a pretrained one."""
+    if arch is None:
+        return [PROBE] if pretrained else [Architecture("convnet")]
+    if isinstance(arch, list | tuple) and arch:
+        return [found for item in arch for found in _image_archs(item, pretrained)]
+    if isinstance(arch, str) and "," in arch and not Path(arch).is_file():
+        return _image_archs(arch.split(","), pretrained)
+    if isinstance(arch, str) and arch.strip().lower() in TRANSFER_ARCHS:
+        return [arch.strip().lower()]
+    return [*architectures(arch)]
 
 
 def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | None:
@@ -114,20 +141,22 @@ def evaluate(
     label_column: Columns | None = None,
     text_column: str | None = None,
     model: StrPath | None = None,
-    encoder: StrPath | None = None,
+    encoder: Sources | None = None,
+    encoder_size: int | None = None,
     lengths: StrPath | None = None,
     skip_bad: bool = False,
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
 ) -> list[Score]:
-    """Train each architecture from scratch on `coreset`, `runs` times, and score it on `test`.
+    """Train each architecture on `coreset`, `runs` times, and score it on `test`.
 
     A published model is scored as it is.
 
-    The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "convnet"
-    for images and "probe" for text. Returns one `Score` for each architecture, and for text for each label column and
-    each of the embeddings and the texts. They are computed from real records without noise, and are not private.
+    The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "probe"
+    for text, for a release of the pretrained preset and with an `encoder`, and otherwise "convnet". Returns one `Score`
+    for each architecture and image encoder, and for text for each label column and each of the embeddings and the
+    texts. They are computed from real records without noise, and are not private.
 
     Raises:
         InputError: Bad input.
@@ -138,16 +167,18 @@ def evaluate(
     reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad)
     if isinstance(coreset, Model):
         given: dict[str, object] = {"runs": runs > 1, "protocol": protocol != "quick", "real": real is not None}
-        given |= {"augment": augment, "normalise": normalise, "encoder": encoder, "lengths": lengths}
+        given |= {"augment": augment, "normalise": normalise, "encoder-size": encoder_size, "lengths": lengths}
         if flag := next((name for name, value in given.items() if value), None):
             raise InputError(f"The release is a trained model, and --{flag} is for samples. Leave it out.")
-        scores = examine(coreset, coreset._ready(arch, model, device), test, reading)
+        scores = examine(coreset, coreset._ready(arch, model, device, encoder), test, reading)
         if picture:
             _draw(scores, coreset, picture)
         return scores
     if coreset.kind == TEXT:
         if protocol != "quick" or augment is not None or normalise is not None:
             raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
+        if encoder_size is not None or not isinstance(encoder, str | os.PathLike | None):
+            raise InputError("The release is text, and --encoder-size and several encoders are for images.")
         if picture and not labelling_of(coreset).columns:
             raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
         plot = new_picture(lengths, "--lengths")
@@ -155,29 +186,36 @@ def evaluate(
         if picture:
             _draw(scores, coreset, picture)
         return scores
-    refuse_text_flags(model=model, encoder=encoder, lengths=lengths)
+    refuse_text_flags(model=model, lengths=lengths)
 
-    shape, archs = coreset.x.shape[1:], architectures("convnet" if arch is None else arch)
+    shape, recorded = coreset.x.shape[1:], recorded_encoders(coreset.recipe)
+    archs = _image_archs(arch, bool(recorded or encoder or encoder_size))
+    scratch, ways = [a for a in archs if isinstance(a, Architecture)], [a for a in archs if isinstance(a, str)]
+    if not ways and (encoder, encoder_size) != (None, None):
+        raise InputError("--encoder and --encoder-size are for --arch probe or finetune. Add one, or leave them out.")
+    if not scratch and (protocol, augment, normalise) != ("quick", None, None):
+        raise InputError(
+            "--protocol, --augment and --normalise are for networks trained from scratch. Add --arch convnet, or "
+            "leave them out."
+        )
     recipe, normaliser = protocol_for(protocol, shape[0]), _normaliser(normalise, shape[0])
     if augment is not None:
         recipe = replace(recipe, augmentation=replace(recipe.augmentation, operations=parse_operations(augment)))
     with seeded(device, "check"):
-        for candidate in archs:
+        for candidate in scratch:
             candidate.check((shape[0], shape[1], shape[2]), len(coreset.classes))
+    encoders = encoders_for(recorded, encoder, encoder_size, device) if ways else []
 
     trial = Trial(
         read_like(shape, test, replace(reading, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
     )
     held = None if real is None else read_like(shape, real, reading, "--real")
 
-    scores = []
-    for candidate in archs:
-        result = trial.run(candidate, coreset.x, coreset.y, f"Training {candidate.name}")
-        if held is not None:
-            result = replace(
-                result, real=trial.run(candidate, held.x, held.y, f"Training {candidate.name} on real data")
-            )
-        scores.append(result)
+    scores, transfer = [], TransferTrial(trial.test, held, runs, seed, progress)
+    for public in encoders:
+        matched = any(map(public.is_like, recorded))
+        scores += [replace(found, matched=matched) for found in transfer.scores(public, ways, coreset.x, coreset.y)]
+    scores += [trial.beside(held, candidate, coreset.x, coreset.y) for candidate in scratch]
     if picture:
         _draw(scores, coreset, picture)
     return scores
@@ -189,7 +227,8 @@ def _draw(scores: Sequence[Score], coreset: Coreset | Model, path: Path) -> None
     trained = isinstance(coreset, Coreset)
     panels = [
         (
-            f"{result.arch}{f' trained on {result.trained_on or source}' * trained}: {result.accuracy:.1f}%",
+            f"{result.arch}{f' of {result.encoder}' * (result.arch == result.protocol)}"
+            f"{f' trained on {result.trained_on or source}' * trained}: {result.accuracy:.1f}%",
             result.confusion,
             labelling_of(coreset).columns[result.column] if result.column else coreset.classes,
         )

@@ -1,10 +1,10 @@
 """Scoring a published model on real data. These figures are not private."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
@@ -21,20 +21,20 @@ PROTOCOL = "published"
 def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions) -> list[Score]:
     """One score, or for text one for each label column."""
     name, options = model.recipe["settings"]["arch"], replace(options, test=True)
+    names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
+    made_with: dict[str, Any] = {"encoder": names or None, "matched": bool(names)}
     if model.kind != TEXT:
         images = read_like(model.recipe["shape"], test, options, "--test")
-        return [
-            score(name, PROTOCOL, [predictor.logits(predictor.convert(images.x)).argmax(1)], images.y, model.classes)
-        ]
+        logits = predictor.logits(predictor.convert(images.x))
+        return [replace(score(name, PROTOCOL, [logits], images.y, model.classes), **made_with)]
     ours = labelling_of(model)
     columns, options = scored_columns(ours, options)
     texts = read_text(test, options)
     chances = predictor.logits(predictor.convert(texts.texts)).softmax(1)
 
-    def likeliest(column: str) -> Tensor:
-        return (chances @ F.one_hot(torch.tensor(ours.codes(column))).float()).argmax(1)
+    def scored(place: int, column: str) -> Score:
+        logits = (chances @ F.one_hot(torch.tensor(ours.codes(column))).float()).log()
+        found = score(name, PROTOCOL, [logits], codes_of(texts, place), ours.columns[column])
+        return replace(found, column=column, **made_with)
 
-    return [
-        replace(score(name, PROTOCOL, [likeliest(column)], codes_of(texts, place), ours.columns[column]), column=column)
-        for place, column in enumerate(columns)
-    ]
+    return [scored(place, column) for place, column in enumerate(columns)]

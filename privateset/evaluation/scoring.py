@@ -23,6 +23,11 @@ class Score:
         without_data: For text, what costs no privacy: a probe on the class names, or the untuned language model.
         distance: For generated text, its squared Fréchet distance from real texts, in an encoder's features.
         real_distance: The same for as many other real texts, which is about the least that can be reached.
+        encoder: The pretrained encoder under the classifier, if there is one.
+        matched: Whether the release was made with that encoder, which favours it.
+        auc: The area under the ROC curve of each class against the rest, on 0..1, as a mean over the classes.
+        interval: The 95% interval of `balanced_accuracy` that the size of the test set allows.
+        real_subset: For images, beside `real`: the same trained on as many real records as there are samples.
     """
 
     arch: str
@@ -40,10 +45,37 @@ class Score:
     without_data: "Score | None" = None
     distance: float | None = None
     real_distance: float | None = None
+    encoder: str | None = None
+    matched: bool = False
+    auc: float | None = None
+    interval: tuple[float, float] | None = None
+    real_subset: "Score | None" = None
 
 
-def score(arch: str, protocol: str, predictions: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> Score:
-    count = len(classes)
+def _auc(logits: Tensor, truth: Tensor) -> float:
+    """By ranks (Mann and Whitney), over the classes that the test set has."""
+    logits, areas = logits.double().nan_to_num(0, 1e30, -1e30), []
+    for label in truth.unique().tolist():
+        # The log odds rank as the chances do, and do not round to ties.
+        odds = -(logits - logits[:, label, None]).index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
+        inside, outside = odds[truth == label], odds[truth != label].sort().values
+        below = torch.searchsorted(outside, inside) + torch.searchsorted(outside, inside, right=True)
+        areas.append(float(below.double().mean()) / 2 / len(outside))
+    return statistics.fmean(areas)
+
+
+def _interval(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
+    """Of the mean of the classes' recalls (Price and Bonett, 2004). Unlike Wald's, it holds for small classes."""
+    counts, extra = counts.double(), 2 / len(counts)
+    adjusted = (recalls * counts + extra) / (counts + 2 * extra)
+    half = 1.96 * float((adjusted * (1 - adjusted) / (counts + 2 * extra)).sum().sqrt()) / len(counts)
+    centre, estimate = float(adjusted.mean()), float(recalls.mean())
+    return 100 * max(0, min(estimate, centre - half)), 100 * min(1, max(estimate, centre + half))
+
+
+def score(arch: str, protocol: str, logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> Score:
+    """From each run's logits for the test records."""
+    count, predictions, sizes = len(classes), [run.argmax(1) for run in logits], truth.unique(return_counts=True)[1]
     pairs = torch.cat([truth * count + predicted for predicted in predictions])
     confusion = pairs.bincount(minlength=count**2).view(count, count).tolist()
     per_class = {classes[label]: 100 * row[label] / sum(row) for label, row in enumerate(confusion) if any(row)}
@@ -58,4 +90,6 @@ def score(arch: str, protocol: str, predictions: Sequence[Tensor], truth: Tensor
         100 * int(truth.bincount().max()) / len(truth),
         per_class,
         confusion,
+        auc=statistics.fmean(_auc(run, truth) for run in logits) if len(sizes) > 1 else None,
+        interval=_interval(torch.tensor(list(per_class.values()), dtype=torch.float64) / 100, sizes),
     )

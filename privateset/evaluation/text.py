@@ -117,6 +117,7 @@ class TextTrial:
         ours = labelling_of(self.coreset)
         learners = Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS))
         samples, real_tokens = dict(self._samples(encoder)), encoder.tokens(real.texts if real else (), READ_TOKENS)
+        matched = encoder.fingerprint == self.coreset.recipe["settings"].get("fingerprint")
 
         def run(arch: str, place: int, source: str, x: Tensor, y: Tensor) -> Score:
             values, predictions = ours.columns[columns[place]], []
@@ -126,7 +127,7 @@ class TextTrial:
                     with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
                         predictions.append(getattr(learners, arch)(x, y, len(values), progress.update))
             found = score(arch, "text", predictions * (self.runs // runs), codes_of(test, place), values)
-            return replace(found, column=columns[place], trained_on=source)
+            return replace(found, column=columns[place], trained_on=source, encoder=encoder.name, matched=matched)
 
         scores = []
         for place, column in enumerate(columns):

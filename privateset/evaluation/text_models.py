@@ -55,7 +55,7 @@ def _balanced_loss(logits: Tensor, y: Tensor, rows: Tensor) -> Tensor:
 
 
 class Classifiers:
-    """Trains on samples and labels the `test` tokens. All weight the classes to count alike."""
+    """Trains on samples and gives the logits of the `test` tokens. All weight the classes to count alike."""
 
     def __init__(self, encoder: TextEncoder, test: Tensor) -> None:
         self._encoder, self._test = encoder, test
@@ -67,7 +67,7 @@ class Classifiers:
     def probe(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
         logits = Probe.fitted(self._features(samples), y, classes)(self._features(self._test))
         on_update()
-        return logits.argmax(1)
+        return logits
 
     def textcnn(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
         table = Standardised(self._encoder.table)
@@ -80,7 +80,7 @@ class Classifiers:
         for rows in _batches("textcnn", len(y), optimiser, on_update):
             _balanced_loss(logits(samples[rows]), y, rows).backward()
         with torch.no_grad():
-            return torch.cat([logits(part).argmax(1).cpu() for part in self._test.split(256)])
+            return torch.cat([logits(part).cpu() for part in self._test.split(256)])
 
     def transformer(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
         """The encoder's layers, fine-tuned under the probe (Kumar and others, 2022). Its table stays as it is."""
@@ -98,7 +98,7 @@ class Classifiers:
             features = torch.cat([tuned.pool(states[None, : len(row)]) for states, row in hidden])
             _balanced_loss(probe(features), y, rows).backward()
         tuned.network.eval()
-        return probe(tuned.of_tokens(self._test).to(device)).argmax(1).cpu()
+        return probe(tuned.of_tokens(self._test).to(device)).detach().cpu()
 
 
 class NextWord:

@@ -5,13 +5,15 @@ from typing import Any, Unpack
 
 from privateset.datasets.reading import Data, read_any
 from privateset.jobs.keywords import DistillKeywords
-from privateset.jobs.run import Run, spend
+from privateset.jobs.run import Run, log, spend
 from privateset.methods.method import Setup
 from privateset.methods.text.embeddings import TextMatching
 from privateset.releases.coreset import Coreset
 from privateset.system.errors import refuse_text_flags
-from privateset.system.labelling import TEXT
-from privateset.system.options import PRESETS, DistillOptions, RunOptions, refuse_unknown
+from privateset.system.labelling import TEXT, Schema
+from privateset.system.options import PRESETS, DistillOptions, MatchingOptions, RunOptions, refuse_unknown
+
+SMALL_SIDE = 32
 
 
 def distiller(setup: Setup, options: DistillOptions) -> Any:
@@ -19,6 +21,15 @@ def distiller(setup: Setup, options: DistillOptions) -> Any:
         return TextMatching(setup, options)
     refuse_text_flags(**options.pick("model", "tokens", "max_tokens"))
     return resolve_name(PRESETS[options.preset])(setup, options)
+
+
+def better_preset(schema: Schema, options: MatchingOptions) -> str | None:
+    if schema.kind == TEXT or options.preset == "pretrained" or max(schema.shape[1:]) <= SMALL_SIDE:
+        return None
+    return (
+        f"These images are over {SMALL_SIDE} pixels, and the {options.preset} preset's samples suit only small "
+        "networks trained from scratch. For a receiver who starts from a pretrained one, add --preset pretrained."
+    )
 
 
 def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Coreset:
@@ -40,4 +51,7 @@ def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Cores
 
 def distill_in(run: Run, data: Data, options: DistillOptions) -> Coreset:
     held = read_any(data, run.reading)
-    return spend(run, held, distiller(run.setup(held), options))
+    method = distiller(run.setup(held), options)
+    if better := better_preset(held.schema, options):
+        log.warning(better)
+    return spend(run, held, method)

@@ -9,7 +9,7 @@ import numpy as np
 
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
-from privateset.jobs.distill import distiller
+from privateset.jobs.distill import better_preset, distiller
 from privateset.methods.matching.recipes import cautions
 from privateset.methods.method import Setup
 from privateset.privacy.ledger import Budget, epsilon_to_json
@@ -52,25 +52,26 @@ def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str
     by_class = records.y.bincount(weight, classes).clamp(min=1).tolist() if method.by_class else []
     size = Size(setup.records or records.units, tuple(by_class))
     eps = budget.epsilon * (1 - size_share(setup.records, method.by_class))
-    recipe, some, began = method.recipe_for(size, eps), records.raw[:: len(records.y) // 64 + 1], time.perf_counter()
+    method.adopt(method.choose(size, eps))
+    some, began = records.raw[:: len(records.y) // 64 + 1], time.perf_counter()
     method.encode(some)
     seconds = (time.perf_counter() - began) * len(records.y) / len(some)
     least = 16 * method.values * (setup.device.type == "cpu")
     with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", least):
-        seconds += method.seconds(recipe, len(records.y) / size.units)
-    *_, event = recipe.events(eps, budget.delta).values()
+        seconds += method.duration(len(records.y) / size.units)
+    *_, event = method.plan(size, eps, budget.delta).values()
     return {
         "epsilon": epsilon_to_json(budget.epsilon),
         "delta": budget.delta,
         "preset": options.preset,
         "samples": options.spc * classes,
         "steps": event.count,
-        "expected_batch_size": recipe.expected_batch_size,
+        "expected_batch_size": event.sample_rate * size.units,
         "sample_rate": event.sample_rate,
         "noise_multiplier": event.noise_multiplier,
         "seconds": seconds,
         "device": str(setup.device),
-        "warnings": cautions(size, classes, budget.epsilon, budget.delta, records.kind == TEXT),
+        "warnings": cautions(size, classes, budget.epsilon, budget.delta, records.kind == TEXT, method.pretrained),
     }
 
 
@@ -82,6 +83,8 @@ def inspect(data: Data, eps: float | None, given: Mapping[str, Any]) -> dict[str
     if records.kind != TEXT:
         refuse_text_flags(**options.pick("model", "tokens", "max_tokens"))
     found = summarise(records) | {"private": False}
+    if better := better_preset(records.schema, options):
+        found["advice"] = better
     if budget and len(records.classes) > 1:
         setup = Setup(records.schema, budget, device, shared.seed, shared.records, shared.unit is not None)
         found["plan"] = foresee(records, setup, options)

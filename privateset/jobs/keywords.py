@@ -8,6 +8,7 @@ import torch
 from privateset.datasets.options import Classes, Columns, Size
 from privateset.datasets.reading import Data
 from privateset.models.architecture import Arch
+from privateset.models.encoders.images import Sources
 from privateset.system.files import StrPath
 
 
@@ -45,6 +46,8 @@ class MatchingKeywords(RunKeywords, total=False):
     arch: Arch
     distance: str | None
     shared_augment: bool
+    encoder: Sources | None
+    encoder_size: int | None
 
 
 class DistillKeywords(MatchingKeywords, total=False):
@@ -67,6 +70,8 @@ class PublishKeywords(TrainingKeywords, total=False):
     epochs: int | None
     sigma: float | None
     learning_rate: float | None
+    encoder: Sources | None
+    encoder_size: int | None
 
 
 class GenerateKeywords(TrainingKeywords, total=False):

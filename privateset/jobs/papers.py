@@ -55,4 +55,6 @@ def release_of(
         return model
     assert result.y is not None
     x = torch.zeros(len(result.y), 0, 0) if result.x is None else result.x.cpu()
-    return Coreset(x, result.y, classes, statement, recipe, result.texts)
+    coreset = Coreset(x, result.y, classes, statement, recipe, result.texts)
+    coreset._statistics = result.statistics
+    return coreset

@@ -12,17 +12,18 @@ import torch
 
 from privateset.datasets.options import ReadOptions
 from privateset.jobs.checkpoint import RunFolder, check_unchanged
+from privateset.jobs.encoding import encoded
 from privateset.jobs.failures import explained
 from privateset.jobs.papers import release_of
 from privateset.jobs.progress import Progress
 from privateset.methods.matching.recipes import cautions
-from privateset.methods.method import Method, Result, Setup
+from privateset.methods.method import Method, Result, Setup, example
 from privateset.methods.state import State, prefixed, under
 from privateset.privacy.account import Account
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Ledger, epsilon_to_json
-from privateset.privacy.records import Records
+from privateset.privacy.records import Encoder, Records
 from privateset.privacy.size import Size, measure_size
 from privateset.privacy.statement import NOT_PRIVATE, RECORD
 from privateset.releases.model import open_release
@@ -43,13 +44,8 @@ _SMALLER = "Ask for fewer or smaller samples or a smaller network, or use a mach
 
 def spend(run: "Run", held: Records, method: Method[Any]) -> Any:
     """Take a method from the records to its `Coreset` or `Model`."""
-    if type(method).encode is not Method.encode:
-        log.info("Encoding the records.")
-    with needing_memory(
-        "Holding the encoded records", "Use a machine with more memory or, for images, a smaller --size."
-    ):
-        records = held.encoded(method.encode)
-    with run.begin(records, method.flags(), method.values, method.rehearse) as door:
+    encoder, run.pretrained = None if type(method).encode is Method.encode else method.encode, method.pretrained
+    with run.begin(held, method.flags(), method.values, method.rehearse, encoder) as door:
         if release := run.written():
             return release
         size = run.plan(method)
@@ -62,6 +58,8 @@ class Run:
 
     From `begin` on there is only the door: all that is logged, saved or returned is covered by the guarantee.
     """
+
+    pretrained = False  # As in `Method`.
 
     def __init__(self, command: str, eps: float, options: RunOptions, times: int = 1, pure: bool = False) -> None:
         self.team, self.command, self.budget = processes.current(), command, Budget(eps, options.delta)
@@ -108,7 +106,7 @@ class Run:
         account.with_run(self._stopped.run if self._stopped else "")
         return account
 
-    def _settings(self, held: Records, own: Mapping[str, Any]) -> dict[str, Any]:
+    def _settings(self, held: Records, layout: tuple[int, ...], own: Mapping[str, Any]) -> dict[str, Any]:
         """All that a resumed run must leave as it was. A ledger that holds the run is its own, wherever it is now."""
         account, stopped = self._account, self._stopped
         moved = (
@@ -125,11 +123,13 @@ class Run:
             "ledger": account and (moved or str(account.path)),
         }
         by_flag = {flag_of(name): value for name, value in flags.items()}
-        return {"command": self.command} | by_flag | {"shape": tuple(held.x.shape[1:]), "classes": held.classes}
+        return {"command": self.command} | by_flag | {"shape": layout, "classes": held.classes}
 
     def _cautions(self, size: Size) -> list[str]:
         schema = self._setup.schema
-        return cautions(size, len(schema.classes), self.budget.epsilon, self.budget.delta, schema.kind == TEXT)
+        return cautions(
+            size, len(schema.classes), self.budget.epsilon, self.budget.delta, schema.kind == TEXT, self.pretrained
+        )
 
     def _rehearse(self, values: int, rehearsal: Callable[[], tuple[float, str]]) -> None:
         # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
@@ -168,10 +168,16 @@ class Run:
 
     @contextmanager
     def begin(
-        self, held: Records, flags: Mapping[str, Any], values: int, rehearsal: Callable[[], tuple[float, str]] | None
+        self,
+        held: Records,
+        flags: Mapping[str, Any],
+        values: int,
+        rehearsal: Callable[[], tuple[float, str]] | None,
+        encoder: Encoder | None = None,
     ) -> Iterator[PrivateData]:
-        """Rehearse, reserve the budget and open the door. The other arguments are as in `Method`."""
-        folder, settings, declared = self.folder, self._settings(held, flags), self.options.records
+        """Rehearse, encode, reserve the budget and open the door. The other arguments are as in `Method`."""
+        layout = tuple((encoder(example(held.schema)) if encoder else held.x).shape[1:])
+        folder, settings, declared = self.folder, self._settings(held, layout, flags), self.options.records
         self._setup = self.setup(held)
         if self._stopped:
             check_unchanged(self._stopped, settings)
@@ -180,6 +186,9 @@ class Run:
             log.warning(caution)
         if rehearsal:
             self._rehearse(values, rehearsal)
+        if encoder:
+            asked = self.team.gather(bool(self._stopped and self._stopped.exhausted))[0]
+            held = encoded(held, encoder, self.options.progress, needed=not asked)
         with folder.open(settings) if folder else nullcontext() as opened:
             with needing_memory(f"Holding the records on {self.device}", "Use --device cpu."):
                 self.door = self._open_door(held, self._in_step(opened, settings))

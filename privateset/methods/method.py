@@ -54,6 +54,7 @@ class Result:
     """Samples with labels `y`, or a trained `predictor`. The rest goes into the release's papers.
 
     `models` are the names of the public models used, and `max_tokens` is how much of each text was read.
+    `statistics` are noised values that the release keeps, for `synthesise`.
     """
 
     settings: Mapping[str, Any]
@@ -65,6 +66,7 @@ class Result:
     max_tokens: int | None = None
     advice: str = ""
     public: Mapping[str, Any] = field(default_factory=dict)
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Method(ABC, Generic[_Options]):
@@ -76,12 +78,13 @@ class Method(ABC, Generic[_Options]):
         adaptive: Whether the plan is a filter, as in `PrivateData.plan`.
         values: At most how many numbers it learns, from which the space and memory that it needs are worked out.
         fact: The journal's key for what `choose` gives, if the method has such choices.
+        pretrained: Whether it works on a pretrained model's features, which need less signal than pixels do.
     """
 
     name: str
     kind: Kind = IMAGE
     titles: Mapping[str, str] = {}
-    by_class, adaptive, values, fact = True, False, 0, ""
+    by_class, adaptive, values, fact, pretrained = True, False, 0, "", False
 
     def __init__(self, setup: Setup, options: _Options) -> None:
         self.setup, self.options = setup, options
@@ -129,7 +132,7 @@ class Method(ABC, Generic[_Options]):
         setup, size, state = self.setup, self.setup.assumed_size, dict[str, Tensor]()
         self.adopt(self.choose(size, setup.budget.epsilon))
         events = self.plan(size, math.inf, setup.budget.delta)
-        record = self.encode(invented(setup.schema.shape)[None] if self.kind == IMAGE else ["An invented text."])[0]
+        record = self.encode(example(setup.schema))[0]
         door, began = setup.stand_in(64, record, **dict.fromkeys(events, 1)), time.perf_counter()
         for _ in self.run(door, state):
             pass
@@ -140,6 +143,11 @@ class Method(ABC, Generic[_Options]):
 
 def invented(shape: Sequence[int]) -> Tensor:
     return torch.arange(math.prod(shape)).mul(37).remainder(256).view(*shape) / 255
+
+
+def example(schema: Schema) -> Any:
+    """One invented record, as an encoder takes it: an image is bytes."""
+    return (255 * invented(schema.shape)).round().byte()[None] if schema.kind == IMAGE else ["An invented text."]
 
 
 def spent(door: PrivateData, phase: str, count: int) -> str:

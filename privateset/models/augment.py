@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from kornia.geometry.transform import warp_affine
+from kornia.geometry.transform import crop_by_transform_mat, warp_affine
 from torch import Tensor
 
 from privateset.system.devices import send
@@ -97,3 +97,12 @@ def parse_operations(names: str | Sequence[str]) -> tuple[str, ...]:
     if not set(found) <= set(OPERATIONS):
         raise InputError(f"--augment must be none or a list from {','.join(OPERATIONS)}, not {names!r}.")
     return found
+
+
+def random_crops(x: Tensor, least: float = 0.8) -> Tensor:
+    """A random part of each image, at least this share of its sides, enlarged. Never mirrored: left may be a class."""
+    count, (height, width) = len(x), x.shape[2:]
+    share, centre = _between(count, least, 1)[:, None], torch.tensor([width - 1, height - 1]) / 2
+    middle = centre * (1 + (2 * torch.rand(count, 2) - 1) * (1.04 - share))
+    maps = torch.cat([torch.eye(2) / share[..., None], (centre - middle / share)[..., None]], dim=2)
+    return crop_by_transform_mat(x, send(maps, x.device), (height, width), padding_mode="reflection")

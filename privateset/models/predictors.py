@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from privateset.models.adapters import add_lora
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
+from privateset.models.encoders.images import ImageEncoder, flags_of, rows_of, settings_of
 from privateset.models.encoders.scattering import Scattering
 from privateset.models.encoders.text import ENCODER, TextEncoder
 from privateset.models.training import FIXED, images_at_once
@@ -84,6 +85,10 @@ class Predictor:
     def settings(self) -> dict[str, Any]:
         return {"arch": self.name}
 
+    def flags(self) -> dict[str, Any]:
+        """What a resumed run must leave as it was."""
+        return self.settings()
+
 
 class Network(Predictor):
     """A built-in or a user's network, trained from scratch."""
@@ -130,6 +135,42 @@ class ScatteringHead(Predictor):
 
     def _parts(self) -> nn.Module:
         return nn.ModuleDict({SCATTERING: self._scattering, "head": self.network})
+
+
+class ImageHead(Predictor):
+    """On the features of several image encoders, end to end. It trains on their offsets from a centre."""
+
+    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, travel=0.2)
+
+    def __init__(self, encoders: Sequence[ImageEncoder], classes: int) -> None:
+        self.encoders, self.models = encoders, [encoder.label for encoder in encoders]
+        width, device = sum(encoder.width for encoder in encoders), encoders[0].device
+        self.layout, self.network = (width,), _head(width, classes, device)
+        self._centre, self._scale = torch.zeros(width, device=device), 1.0
+
+    def convert(self, records: Tensor) -> Tensor:
+        """Rows of length 1."""
+        rows = rows_of(lambda x: torch.cat([encoder(x) for encoder in self.encoders], 1), records, self.encoders[0])
+        return rows.div_(len(self.encoders) ** 0.5)
+
+    def centre_on(self, centre: Tensor) -> None:
+        self._centre = centre.to(self._centre.device)
+        self._scale = LENGTH / max(0.05, 1 - float(centre.square().sum())) ** 0.5
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        return (rows - self._centre) * self._scale
+
+    def weights(self) -> dict[str, Tensor]:
+        """With the centre and the scale folded in, so that the head applies to the rows as they are."""
+        found = super().weights()
+        weight = found["head.weight"] * self._scale
+        return {"head.weight": weight, "head.bias": found["head.bias"] - weight @ self._centre.cpu()}
+
+    def settings(self) -> dict[str, Any]:
+        return {"arch": self.name, **settings_of(self.encoders)}
+
+    def flags(self) -> dict[str, Any]:
+        return flags_of(self.encoders)
 
 
 class EncoderHead(Predictor):

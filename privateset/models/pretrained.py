@@ -20,13 +20,13 @@ PAD = -1
 _TOKEN_CHARACTERS = 100
 
 
-def library(name: str) -> Any:
+def library(name: str, extra: str = "text") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise InputError(
-            f'Text needs the {name} package ({reason(error)}). In privateset\'s clone, run: pip install ".[text]" '
-            "(the extra is privateset[text])."
+            f"{'Text' if extra == 'text' else 'An image encoder'} needs the {name} package ({reason(error)}). "
+            f'In privateset\'s clone, run: pip install ".[{extra}]" (the extra is privateset[{extra}]).'
         ) from None
 
 

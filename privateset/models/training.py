@@ -126,8 +126,8 @@ def train(
 
 
 @torch.no_grad()
-def predict(network: nn.Module, x: Tensor, normalise: Normaliser, among: int | None = None) -> Tensor:
-    """Each image's likeliest class, `among` the first so many."""
+def predict(network: nn.Module, x: Tensor, normalise: Normaliser) -> Tensor:
+    """Each image's logits, on the CPU."""
     device = next(network.eval().parameters()).device
     size = _tile(network, x) if device.type == "cpu" else BATCH_SIZE
-    return torch.cat([network(normalise(part.to(device)))[:, :among].argmax(1).cpu() for part in x.split(size)])
+    return torch.cat([network(normalise(part.to(device))).cpu() for part in x.split(size)])

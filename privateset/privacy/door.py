@@ -14,6 +14,7 @@ from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event, Stage, total
 from privateset.privacy.noise import Ahead, Source, add_noise
 from privateset.privacy.query import Query
+from privateset.privacy.records import Encoder as Encoder
 from privateset.privacy.records import Records
 from privateset.system.devices import full_precision, seeded
 from privateset.system.errors import is_out_of_memory
@@ -131,11 +132,12 @@ class PrivateData:
         """Whether `plan_tasks` has been called with this name, perhaps by a run that was stopped."""
         return any(phase.startswith(f"{name} ") and "/" in phase for phase in self.journal)
 
-    def task(self, name: str, labels: Sequence[int]) -> "PrivateData":
-        """A door on one task of `plan_tasks`: its records alone, relabelled from 0, and its phases alone."""
+    def task(self, name: str, labels: Sequence[int], encoder: Encoder | None = None) -> "PrivateData":
+        """A door on one task of `plan_tasks`: only its records, encoded and relabelled from 0, and its phases."""
         if self._scope:
             raise OverspendError("a task has no tasks")
         records = self._records.of_classes(labels)
+        records = records.encoded(encoder) if encoder else records
         door = PrivateData(records, self.budget, self.device, self.journal, self._source, self._team)
         door._scope = _scope(name, labels)
         return door

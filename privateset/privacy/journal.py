@@ -105,6 +105,11 @@ class Journal:
         return any(stage.accountant != "pure" for stage in self.stages)
 
     @property
+    def exhausted(self) -> bool:
+        """Whether there is a plan, and all of it is charged."""
+        return self.planned and all(self.charged(phase) == self.event(phase).count for phase in self)
+
+    @property
     def charges(self) -> int:
         return sum(phase.charged for phase in self._phases.values())
 

@@ -64,6 +64,35 @@ def logits(texts):
     return F.linear({LENGTH} * features, weights["head.weight"], weights["head.bias"])
 """
 
+_IMAGE_ENCODERS = """\
+settings = recipe["settings"]
+
+
+def load(known):
+    name, revision = known["name"], known["revision"]  # With no revision it was a folder: give its path as the name.
+    if known["output"] == "timm":
+        source = f"hf-hub:{name}@{revision}" if revision else f"local-dir:{name}"
+        try:
+            return timm.create_model(source, True, num_classes=0, dynamic_img_size=True, dynamic_img_pad=True).eval()
+        except TypeError:  # Only a transformer takes those.
+            return timm.create_model(source, True, num_classes=0).eval()
+    model = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32)
+    model = getattr(model, "vision_model", model)
+    if known["output"] == "pooler":
+        return lambda x: model(x, interpolate_pos_encoding=True).pooler_output.flatten(1)
+    return lambda x: model(x, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+
+
+encoders = [(load(it), torch.tensor([it["mean"], it["std"]])[..., None, None]) for it in settings["encoders"]]
+
+
+@torch.no_grad()
+def logits(x):
+    x = F.interpolate(x, settings["encoder_size"], mode="bilinear", antialias=True).expand(-1, 3, -1, -1)
+    features = [F.normalize(encoder((x - mean) / std)) for encoder, (mean, std) in encoders]
+    return F.linear(F.normalize(torch.cat(features, dim=1)), weights["head.weight"], weights["head.bias"])
+"""
+
 _RESIDUAL = """
 
 class Residual(nn.Module):
@@ -110,6 +139,9 @@ def _loading(recipe: Mapping[str, Any]) -> tuple[str, str]:
         return kind, _OPENING.format(imports="") + code
     if name == SCATTERING:
         return _KINDS[name], _OPENING.format(imports="") + _SCATTERING
+    if "encoders" in recipe["settings"]:
+        kind = "A linear classifier on the features of public image encoders, which `recipe.json` names"
+        return kind, _OPENING.format(imports="import timm\nfrom transformers import AutoModel\n") + _IMAGE_ENCODERS
     if name in _KINDS:
         code = _ENCODER.replace("POOLED", POOLINGS[pooling_of(recipe["settings"])].source)
         return _KINDS[name], _OPENING.format(imports="from transformers import AutoModel, AutoTokenizer\n") + code

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from privateset.models.encoders.images import recorded_encoders
 from privateset.models.encoders.pooling import POOLINGS, pooling_of
 from privateset.privacy.statement import Statement
 from privateset.releases import release
-from privateset.releases.release import PREVIEW, README, SAMPLES, TABLE
+from privateset.releases.release import PREVIEW, README, SAMPLES, STATISTICS, TABLE
 from privateset.releases.verification import checked
 from privateset.reports import readme
 from privateset.system.errors import InputError
@@ -45,6 +46,7 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
         super().__init__(statement, recipe)
         self.x, self.y, self.classes = x, y, list(classes)
         self.texts = None if texts is None else list(texts)
+        self._statistics: Mapping[str, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.y)
@@ -69,8 +71,15 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
             title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
             draw_preview(self.x, self.y, self.classes, title, folder / PREVIEW)
         np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
-        settings = self.recipe.get("settings", {})
-        instructions = readme.instructions(text, settings.get("preset"), POOLINGS[pooling_of(settings)].source)
+        if self._statistics:
+            arrays: dict[str, Any] = {name: value.numpy() for name, value in self._statistics.items()}
+            np.savez(folder / STATISTICS, **arrays, **warning)
+        settings, encoders = self.recipe.get("settings", {}), recorded_encoders(self.recipe)
+        instructions = (
+            readme.for_text(settings.get("preset"), POOLINGS[pooling_of(settings)].source)
+            if text
+            else readme.for_images(encoders[0]["side"] if encoders else None, bool(self._statistics))
+        )
         (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
 
 
@@ -114,4 +123,8 @@ def load(path: StrPath) -> Coreset:
         y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
         texts = [str(text) for text in arrays["texts"]] if release.kind_of(recipe) == TEXT else None
         x = torch.from_numpy(arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0))))
-    return Coreset(x.float(), y, classes, manifest.statement, recipe, texts)
+    coreset = Coreset(x.float(), y, classes, manifest.statement, recipe, texts)
+    if STATISTICS in manifest.files:
+        with np.load(manifest.folder / STATISTICS, allow_pickle=False) as arrays:
+            coreset._statistics = {name: torch.from_numpy(arrays[name]) for name in arrays if name != "warning"}
+    return coreset

@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from privateset.models.architecture import Arch, Architecture, one_architecture
+from privateset.models.encoders.images import Sources, load_recorded
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import TextEncoder, made_with
-from privateset.models.predictors import SCATTERING, EncoderHead, Network, Predictor, ScatteringHead
+from privateset.models.predictors import SCATTERING, EncoderHead, ImageHead, Network, Predictor, ScatteringHead
 from privateset.privacy.statement import Statement
 from privateset.releases.card import card
 from privateset.releases.coreset import Coreset, load
@@ -40,11 +41,15 @@ class Model(Release):
     def __repr__(self) -> str:
         return f"<Model {self.recipe['settings']['arch']} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
-    def _untrained(self, arch: Arch | None, model: StrPath | None, device: torch.device) -> Predictor:
+    def _untrained(
+        self, arch: Arch | None, model: StrPath | None, device: torch.device, encoders: Sources | None
+    ) -> Predictor:
         settings, classes = self.recipe["settings"], len(self.classes)
         name, yours = settings["arch"], settings.get("arch_is_yours")
         if arch is not None and not yours and arch != name:
             raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
+        if encoders is not None and "encoders" not in settings:
+            raise InputError("The release is a trained model, and has no image encoders. Leave out --encoder.")
         if self.kind == TEXT:
             encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
             if encoder.fingerprint != settings["fingerprint"]:
@@ -52,6 +57,8 @@ class Model(Release):
             return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)
         if model is not None:
             raise InputError("The release is for images, and --model is for text. Leave it out.")
+        if "encoders" in settings:
+            return ImageHead(load_recorded(settings, encoders, device), classes)
         channels, height, width = self.recipe["shape"]
         if not yours and name == SCATTERING:
             return ScatteringHead((channels, height, width), classes, device)
@@ -62,18 +69,20 @@ class Model(Release):
         with chosen.blamed():
             return Network(chosen, (channels, height, width), classes, device)
 
-    def _ready(self, arch: Arch | None, model: StrPath | None, device: torch.device | None) -> Predictor:
-        """The classifier with its weights. It is kept, so that `arch` and `model` need giving only once."""
+    def _ready(
+        self, arch: Arch | None, model: StrPath | None, device: torch.device | None, encoders: Sources | None = None
+    ) -> Predictor:
+        """The classifier with its weights. It is kept, so that where its parts are needs giving only once."""
         if (
             self._kept
-            and (arch, model) == (None, None)
+            and (arch, model, encoders) == (None, None, None)
             and device in (None, next(self._kept.network.parameters()).device)
         ):
             return self._kept
         device = device or choose_device("auto")
         try:
             with seeded(device, "load"):
-                predictor = self._untrained(arch, model, device)
+                predictor = self._untrained(arch, model, device, encoders)
             predictor.load(self.weights)
         except (KeyError, TypeError, RuntimeError) as error:
             fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
@@ -107,18 +116,24 @@ class Model(Release):
 
 
 def load_model(
-    path: StrPath, *, arch: Arch | None = None, model: StrPath | None = None, device: str | torch.device | None = None
+    path: StrPath,
+    *,
+    arch: Arch | None = None,
+    model: StrPath | None = None,
+    encoder: Sources | None = None,
+    device: str | torch.device | None = None,
 ) -> Model:
     """Read the release of `publish`, once it has passed the checks of `privateset verify`.
 
-    `arch` is needed for your own network, and `model` for an encoder that was given as a folder.
+    `arch` is needed for your own network, `model` for a text encoder that was given as a folder, and `encoder` for
+    such image encoders.
     """
     manifest, recipe = checked(path)
     if recipe["method"] != "publish":
         raise InputError(f"{path} holds samples and no model. Read it with privateset.load.")
     found = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
-    if (arch, model, device) != (None, None, None):
-        found._ready(arch, model, choose_device(device or "auto"))
+    if (arch, model, encoder, device) != (None,) * 4:
+        found._ready(arch, model, choose_device(device or "auto"), encoder)
     return found
 
 

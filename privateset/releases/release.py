@@ -28,6 +28,7 @@ from privateset.system.labelling import IMAGE, TEXT, Kind
 FORMAT = 1
 MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
 SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
+STATISTICS = "statistics.npz"
 UNFINISHED = ".unfinished"
 GET_ANOTHER = "Get a fresh copy of the release."
 
@@ -149,7 +150,7 @@ def check_destination(out: Path, overwrite: bool, half_written: bool = False) ->
     def others(*own: str) -> list[str]:
         return [name for name in _others(out, own) if name != UNFINISHED and not is_draft(name)]
 
-    empty = out.is_dir() and not others(*(RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS) * half_written)
+    empty = out.is_dir() and not others(*(RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS, STATISTICS) * half_written)
     if not (overwrite or half_written or (empty and is_fixed(out))):
         raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace a release.")
     if not empty and not (out / MANIFEST).is_file():

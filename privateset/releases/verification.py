@@ -14,6 +14,7 @@ from privateset.releases.release import (
     README,
     RECIPE,
     SAMPLES,
+    STATISTICS,
     TABLE,
     WEIGHTS,
     Manifest,
@@ -91,6 +92,10 @@ def _content_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> Iterator[s
     with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
         if fault := _samples_fault(arrays, recipe, classes):
             yield f"{SAMPLES} is damaged: {fault}."
+    if STATISTICS in manifest.files:
+        with np.load(manifest.folder / STATISTICS, allow_pickle=False) as arrays:
+            if not all(np.isfinite(arrays[name]).all() for name in arrays if name != "warning"):
+                yield f"{STATISTICS} is damaged: a value is NaN or infinite."
 
 
 def _own_faults(manifest: Manifest) -> list[str]:

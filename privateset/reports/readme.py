@@ -19,6 +19,57 @@ with np.load("coreset.npz") as release:
 ```
 """
 
+_FROM_SCRATCH = """\
+## Training on it
+
+The samples were made for small networks that train from scratch. They do not suit pretrained networks: a probe or
+fine-tuning may learn next to nothing from them. For those, ask the holder to use `--preset pretrained`.
+"""
+
+_PRETRAINED = """\
+## Training on it
+
+The samples were made for pretrained networks that see them at SIDE pixels. Those that `recipe.json` names do best, and
+others, like the one below, get less. A sample may look real, but it is made from averages, and what it seems to show
+is no evidence about anyone.
+
+```python
+import timm
+import torch
+import torch.nn.functional as F
+
+encoder = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0).eval().requires_grad_(False)
+mean, std = (torch.tensor(encoder.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+
+
+def features(images):
+    parts = (F.interpolate(part, SIDE, mode="bilinear", antialias=True) for part in torch.as_tensor(images).split(32))
+    return F.normalize(torch.cat([encoder((part - mean) / std) for part in parts]))
+
+
+z = features(x)
+centre, spread = z.mean(0), (z - z.mean(0)).norm(dim=1).mean()
+head = torch.nn.Linear(z.shape[1], int(y.max()) + 1)
+optimiser = torch.optim.Adam(head.parameters(), 0.05)
+for _ in range(500):
+    optimiser.zero_grad()
+    loss = F.cross_entropy(head((z - centre) / spread), torch.tensor(y), reduction="sum")
+    (loss + head.weight.square().sum() / 20).backward()
+    optimiser.step()
+
+
+def predict(images):  # Real ones, given as x is.
+    return head((features(images) - centre) / spread).argmax(1)
+```
+"""
+
+_STATISTICS = """\
+## More samples
+
+`statistics.npz` holds the noised statistics that the samples were made from, under the same guarantee. Anyone can make
+more from them, at no cost to privacy: `privateset synthesise THIS_FOLDER --spc 50 --out NEW_FOLDER`.
+"""
+
 _TEXTS = """\
 ## Loading it
 
@@ -43,7 +94,8 @@ _ENCODER = """\
 ## Training on the decoded texts
 
 They are strings of keywords that stand in for the embeddings, not sentences, and they keep less of the signal.
-Any text classifier can train on them. For a probe on the encoder that `recipe.json` names:
+They were chosen for one encoder, and other classifiers get less from them. For a probe on the encoder
+that `recipe.json` names:
 
 ```python
 import json
@@ -133,7 +185,13 @@ def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]
     return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
 
 
-def instructions(text: bool, preset: str | None, pooled: str) -> str:
-    """How to load and train. Of text releases, only those of `distill` have a `preset`, and code for `pooled`."""
+def for_text(preset: str | None, pooled: str) -> str:
+    """How to load and train. Only releases of `distill` have a `preset`, and code for `pooled`."""
     learnt = [_ENCODER.replace("POOLED", pooled), _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
-    return "\n".join([*([_TEXTS, *learnt] if text else [_IMAGES]), _CHECKS])
+    return "\n".join([_TEXTS, *learnt, _CHECKS])
+
+
+def for_images(side: int | None, statistics: bool) -> str:
+    """`side` is that at which pretrained encoders saw the images, if any did."""
+    suits = _FROM_SCRATCH if side is None else _PRETRAINED.replace("SIDE", str(int(side)))
+    return "\n".join([_IMAGES, suits, *[_STATISTICS] * statistics, _CHECKS])

@@ -21,7 +21,11 @@ MIN_MULTIPLIER = 0.1
 PRESETS = {
     "fast": "privateset.methods.matching.images:ImageMatching",
     "paper": "privateset.methods.matching.images:ImageMatching",
+    "pretrained": "privateset.methods.pretrained.preset:PretrainedMatching",
 }
+IMAGE_ENCODERS = ("timm/resnet18.a1_in1k", "facebook/dinov2-small", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+# The side that image encoders see by default, and the least and the most.
+ENCODER_SIZE, ENCODER_SIZES = 112, (16, 1024)
 _MODEL = "NAME_OR_FOLDER"
 
 
@@ -106,19 +110,46 @@ class RunOptions(Options):
     progress: bool = True
 
 
+def _encoders() -> Any:
+    names = "ResNet-18, DINOv2-small and ViT-tiny"
+    return option(f"images: public encoders, by hub name or folder (default: {names})", metavar="A,B")
+
+
+def _encoder_size() -> Any:
+    return whole(f"the side at which they see an image (default: {ENCODER_SIZE})", None, *ENCODER_SIZES)
+
+
+def refuse_encoders(options: Options, message: str) -> None:
+    """`message` has a place for the flag."""
+    if given := [name for name, value in options.pick("encoder", "encoder_size").items() if value is not None]:
+        raise InputError(message.format(flag_of(given[0])))
+
+
 @dataclass(frozen=True)
 class MatchingOptions(Options):
-    preset: str = choice("fast, or the published algorithm", "fast", PRESETS)
+    preset: str = choice(
+        "fast, for small networks; pretrained, for pretrained ones; or paper, the published algorithm", "fast", PRESETS
+    )
     spc: int = whole("samples per class", 10)
-    steps: int | None = whole("private steps (default: chosen from ε and the size)", most=10**6)
+    steps: int | None = whole(
+        "private steps (default: from ε and the size); pretrained preset: of synthesis (120)", most=10**6
+    )
     batch_size: int | None = whole("the expected number of units in a step")
     prior: str = choice("what is optimised: the pixels, or a generator of them", "pixels", ("pixels", "generator"))
     arch: Any = option("the networks matched: names between commas, or FILE.py", "convnet")
     distance: str | None = choice("paper preset: of gradients (default: rows)", None, ("rows", "cosine", "squared"))
     shared_augment: bool = switch("paper preset: augment records and samples alike")
+    encoder: Any = _encoders()
+    encoder_size: int | None = _encoder_size()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.preset != "pretrained":
+            refuse_encoders(self, "{} is for images under --preset pretrained. Add that, or leave it out.")
+        elif self.arch != "convnet":
+            raise InputError("The pretrained preset matches the networks that --encoder names. Leave out --arch.")
+        elif self.batch_size:
+            raise InputError("Each query of the pretrained preset takes all the units. Leave out --batch-size.")
         if self.preset != "paper" and (self.distance or self.shared_augment):
             raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
 
@@ -135,7 +166,7 @@ class DistillOptions(MatchingOptions):
 
 @dataclass(frozen=True)
 class PublishOptions(Options):
-    arch: Any = option("scattering (the default), a network's name or FILE.py; for text, probe (the default) or lora")
+    arch: Any = option("scattering (the default), probe, a network or FILE.py; for text, probe (the default) or lora")
     batching: str = choice("how batches are drawn, and so how they are accounted", "poisson", ("poisson", "shuffle"))
     schedule: str = choice("how the noise falls", "uniform", SCHEDULES)
     public_validation: Any = option("public data whose accuracy steers --schedule validation", metavar="DATA")
@@ -145,6 +176,8 @@ class PublishOptions(Options):
     learning_rate: float | None = number("Adam's (default: chosen from the number of steps)", None, 1e-8, 10)
     model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
     max_tokens: int | None = whole("text: tokens read of each record (default: 128)", most=8192)
+    encoder: Any = _encoders()
+    encoder_size: int | None = _encoder_size()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -128,7 +128,8 @@ def continual(
     scorer = TaskScorer(run, read_test(run, test, held, groups), groups, learner, protocol_for(protocol, shape[0]))
 
     setups = [replace(setup, schema=replace(setup.schema, classes=tuple(task))) for task in names]
-    distillers = [resolve_name(PRESETS[matching.preset])(task, matching, one_task=True) for task in setups]
+    distillers = resolve_name(PRESETS[matching.preset]).of_tasks(setups, matching)
+    run.pretrained = distillers[0].pretrained
     counts = [GeneratorOptions(MERF_SAMPLES * matching.spc * len(task)) for task in names]
     generators = list(map(Merf, setups, counts)) if "merf" in others else []
     flags = distillers[0].flags() | {"tasks": names, "baselines": others}
@@ -172,7 +173,8 @@ def continual(
         y = torch.tensor([label for task in groups for label in task]).repeat_interleave(matching.spc)
         settings = [{"classes": task, **result.settings} for task, result in zip(names, results, strict=True)]
         joined = replace(results[0], settings={"tasks": settings}, x=torch.cat(samples)[y.argsort(stable=True)])
+        kept = {f"{i}/{name}": value for i, result in enumerate(results) for name, value in result.statistics.items()}
         # The baselines' stages come last, and nothing in the release depends on them.
         stages = door.journal.ledger()[: -len(others) or None]
-        coreset = run.deliver("continual", replace(joined, y=y.sort().values), stages)
+        coreset = run.deliver("continual", replace(joined, y=y.sort().values, statistics=kept), stages)
         return Course(coreset, names, curves.pop("replay"), curves, picture)

@@ -49,8 +49,8 @@ class TaskScorer:
             test, x = self.test.of_classes(self._seen(count)), torch.cat(list(samples[:count]))
             y = torch.arange(len(test.classes)).repeat_interleave(len(x) // len(test.classes))
             trial = Trial(test, self.protocol, None, 1, run.device, run.options.seed, run.options.progress)
-            [predicted] = trial.predictions(self.arch, x, y, f"{STRATEGIES[name]}: training after task {count}")
-            found.append(mean_over_tasks(predicted, test.y, self.tasks[:count]))
+            [logits] = trial.predictions(self.arch, x, y, f"{STRATEGIES[name]}: training after task {count}")
+            found.append(mean_over_tasks(logits.argmax(1), test.y, self.tasks[:count]))
         return found
 
     def carried_on(self, networks: Sequence[nn.Module]) -> list[float]:
@@ -58,6 +58,6 @@ class TaskScorer:
         found = []
         for count, network in enumerate(networks, 1):
             test = self.test.of_classes(self._seen(count))
-            predicted = predict(network, test.x, FIXED, among=len(test.classes))
+            predicted = predict(network, test.x, FIXED)[:, : len(test.classes)].argmax(1)
             found.append(mean_over_tasks(predicted, test.y, self.tasks[:count]))
         return found

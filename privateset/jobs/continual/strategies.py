@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from privateset.jobs.continual.tasks import Tasks
+from privateset.jobs.encoding import in_parts
 from privateset.jobs.run import Run
 from privateset.methods.dpsgd.descent import Descent, DpSgd
 from privateset.methods.matching.recipes import STEPS
 from privateset.methods.merf import Merf
-from privateset.methods.method import Method, Result
+from privateset.methods.method import Method, Result, example
 from privateset.methods.state import State, stepping
 from privateset.privacy import accounting
-from privateset.privacy.door import PrivateData
+from privateset.privacy.door import Encoder, PrivateData
 from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
 from privateset.system.options import STRATEGIES
@@ -40,15 +41,21 @@ class Strategies:
         if not door.has_tasks(name):
             door.plan_tasks(name, door.left_of(run.budgets(turn).epsilon), run.budget.delta, self.tasks, phases)
 
-    def _drive(self, name: str, index: int, steps: Steps, titles: Mapping[str, str]) -> State:
+    def _drive(
+        self, name: str, index: int, steps: Steps, titles: Mapping[str, str], encoder: Encoder | None = None
+    ) -> State:
         titles = {
             phase: f"{STRATEGIES[name]}, task {index + 1} of {len(self.tasks)}: {t}" for phase, t in titles.items()
         }
-        return self.run.drive(steps, self.run.door.task(name, self.tasks[index]), titles, f"{name}/{index}/")
+        return self.run.drive(steps, self.run.door.task(name, self.tasks[index], encoder), titles, f"{name}/{index}/")
+
+    def _encoder(self, method: Method[Any]) -> Encoder | None:
+        like = method.encode(example(method.setup.schema))
+        return in_parts(method.encode, like, method.setup.progress) if method.pretrained else None
 
     def _through(self, name: str, turn: int, methods: Sequence[Method[Any]]) -> Iterator[State]:
         self._plan(name, turn, lambda index, eps: methods[index].plan(self._size(index), eps, self.run.budget.delta))
-        return (self._drive(name, index, method.run, method.titles) for index, method in enumerate(methods))
+        return (self._drive(name, index, m.run, m.titles, self._encoder(m)) for index, m in enumerate(methods))
 
     def distil(self, methods: Sequence[Method[Any]]) -> list[Result]:
         door, budget = self.run.door, self.run.budget

@@ -1,19 +1,23 @@
 """The method of `publish`: a classifier trained with DP-SGD, in epochs."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from privateset.methods.dpsgd.centring import centre_of, find_centre
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
 from privateset.methods.dpsgd.planning import check_budget, epoch_plan
 from privateset.methods.dpsgd.queries import BOUND, check_adapters, predictor_query
+from privateset.methods.matching.recipes import signal
 from privateset.methods.method import Method, Result, Setup, invented, spent
-from privateset.methods.state import State, recalled, stepping
+from privateset.methods.state import State, prefixed, recalled, stepping, under
 from privateset.models import predictors
 from privateset.models.architecture import one_architecture
+from privateset.models.encoders.images import load_encoders, seconds_an_image
 from privateset.models.encoders.pooling import resumed_pooling
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.predictors import LORA, PROBE, SCATTERING, Predictor
@@ -25,7 +29,9 @@ from privateset.system.bar import bar
 from privateset.system.devices import seconds_of, seeded
 from privateset.system.errors import InputError, refuse_text_flags
 from privateset.system.labelling import TEXT
-from privateset.system.options import PublishOptions
+from privateset.system.options import PublishOptions, refuse_encoders
+
+_CENTRING = "centring/"
 
 
 def _untrained(setup: Setup, options: PublishOptions) -> Predictor:
@@ -36,12 +42,16 @@ def _untrained(setup: Setup, options: PublishOptions) -> Predictor:
             raise InputError("publish needs labels. Name their column with --label-column.")
         if name not in (None, PROBE, LORA):
             raise InputError(f"The data is text, so --arch must be {PROBE} or {LORA}, not {options.arch!r}.")
+        refuse_encoders(options, "The data is text, and {} is for images. Name a text encoder with --model.")
         encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
         if name != LORA:
             return predictors.EncoderHead(encoder, options.max_tokens or READ_TOKENS, classes)
         check_adapters(adapted := predictors.AdaptedEncoder(encoder, options.max_tokens or READ_TOKENS, classes))
         return adapted
     refuse_text_flags(**options.pick("model", "max_tokens"))
+    if name == PROBE or (name is None and (options.encoder, options.encoder_size) != (None, None)):
+        return predictors.ImageHead(load_encoders(options.encoder, options.encoder_size, setup.device), classes)
+    refuse_encoders(options, "{} is for --arch probe. Use that, or leave it out.")
     if name in (None, SCATTERING):
         return predictors.ScatteringHead(schema.shape, classes, setup.device)
     arch = one_architecture(options.arch)
@@ -61,7 +71,7 @@ class Publication(Method[PublishOptions]):
         with seeded(setup.device, setup.seed, "network"):
             self.predictor = _untrained(setup, options)
         check_budget(options, self.predictor.defaults, setup.budget, setup.records)
-        self._query = partial(predictor_query, self.predictor)
+        self._query, self.pretrained = partial(predictor_query, self.predictor), bool(self.predictor.models)
         with self.predictor.blamed():
             self.values = sum(weight.numel() for weight in self.predictor.weights().values())
 
@@ -69,7 +79,7 @@ class Publication(Method[PublishOptions]):
         chosen = self.options.pick(
             "schedule", "batching", "epochs", "batch_size", "sigma", "learning_rate", "max_tokens"
         )
-        return chosen | self.predictor.settings() | {"arch": self.predictor.label}
+        return chosen | self.predictor.flags() | {"arch": self.predictor.label}
 
     def encode(self, records: Any) -> Tensor:
         return self.predictor.convert(records)
@@ -84,10 +94,17 @@ class Publication(Method[PublishOptions]):
             seconds = seconds_of(lambda: door.release(self._query(), "steps")[0])
         epochs, records = self.options.epochs or predictor.defaults.epochs, setup.records or 10_000
         work = f"{epochs:,} epochs over {'' if setup.records else 'each '}{records:,} records on {setup.device}"
-        return seconds / count * records * epochs, work
+        seconds *= records * epochs / count
+        if isinstance(predictor, predictors.ImageHead):  # Encoding takes longer than training does.
+            seconds += records * seconds_an_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
+        return seconds, work
 
     def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
-        return asdict(epoch_plan(self.options, self.predictor.defaults, size.units, eps, self.setup.budget.delta))
+        defaults, delta = self.predictor.defaults, self.setup.budget.delta
+        if isinstance(self.predictor, predictors.ImageHead):  # With less noise, the weights can afford to go further.
+            strength = signal(size, eps, delta, len(self.setup.schema.classes))
+            defaults = replace(defaults, travel=defaults.travel * min(max(math.sqrt(strength / 300), 0.4), 2.5))
+        return asdict(epoch_plan(self.options, defaults, size.units, eps, delta))
 
     def adopt(self, chosen: Mapping[str, Any]) -> None:
         self._plan = recalled(EpochPlan, chosen)
@@ -106,9 +123,17 @@ class Publication(Method[PublishOptions]):
 
     def run(self, door: PrivateData, state: State) -> Iterator[str]:
         plan, total, shown = self._plan, self._plan.epochs * self._plan.batches, 0.0
-        self._epochs = epochs = Epochs(door, plan, self.predictor.network, self._query, self.validate, state)
+        centring = under(_CENTRING, state)
+        trained = {name: value for name, value in state.items() if not name.startswith(_CENTRING)}
+        if isinstance(self.predictor, predictors.ImageHead):
+            for phase in () if trained else find_centre(door, plan, centring):
+                state.update(prefixed(_CENTRING, centring))
+                yield phase
+            self.predictor.centre_on(centre_of(centring))
+        self._epochs = epochs = Epochs(door, plan, self.predictor.network, self._query, self.validate, trained)
         with bar("Training", total, self.setup.progress, min(total, epochs.steps)) as progress:
             for phase in stepping(epochs, state):
+                state.update(prefixed(_CENTRING, centring))
                 yield phase
                 if epochs.steps > total:  # An adaptive run goes on while its budget lasts.
                     progress.total = total = total + plan.batches

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from privateset.methods.matching.loop import MOST_RECORDS, Distillation, Matching, for_images, seconds_a_step
 from privateset.methods.matching.objective import Objective
@@ -29,6 +29,11 @@ class ImageMatching(Distillation[MatchingOptions]):
         self._archs, self._one_task, classes = architectures(options.arch), one_task, len(setup.schema.classes)
         self.values = options.spc * classes * math.prod(setup.schema.shape)
         self.values += generator.most_weights(classes) * (options.prior == "generator")
+
+    @classmethod
+    def of_tasks(cls, setups: Sequence[Setup], options: MatchingOptions) -> list[Self]:
+        """One for each task of `continual`."""
+        return [cls(setup, options, one_task=True) for setup in setups]
 
     def flags(self) -> dict[str, Any]:
         return self.options.flags() | {"arch": [arch.label for arch in self._archs]}

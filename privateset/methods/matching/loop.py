@@ -123,6 +123,10 @@ class Distillation(Method[_Options]):
     def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
         """How long the recipe would take, from a few steps on invented records."""
 
+    def duration(self, records_a_unit: float = 1) -> float:
+        """Of the recipe that was adopted."""
+        return self.seconds(self.recipe, records_a_unit)
+
     def rehearse(self) -> tuple[float, str]:
         setup, recipe = self.setup, self.recipe_for(self.setup.assumed_size, self.setup.budget.epsilon)
         fewer = ", or less with few records" * (not setup.records)

@@ -17,7 +17,7 @@ TEXT_STEPS = 80
 # Up to this many samples, a step can afford to train its network on them.
 FEW_SAMPLES = 50
 # Under this `signal`, accuracy falls steeply.
-WEAK_SIGNAL, WEAK_TEXT_SIGNAL = 100, 25
+WEAK_SIGNAL, WEAK_PRETRAINED_SIGNAL, WEAK_TEXT_SIGNAL = 100, 70, 25
 FAIR_SIGNAL, STRONG_SIGNAL = 1100, 3000
 
 START, STEPS = "start", "steps"
@@ -257,15 +257,18 @@ def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
     )
 
 
-def cautions(size: Size, classes: int, eps: float, delta: float, text: bool = False) -> list[str]:
-    """What the user should hear before the plan is spent."""
+def cautions(
+    size: Size, classes: int, eps: float, delta: float, text: bool = False, pretrained: bool = False
+) -> list[str]:
+    """What the user should hear before the plan is spent. `pretrained` says that images go through encoders."""
     found = []
     if math.isfinite(eps) and delta * size.units >= 1:
         found.append(
             f"δ = {delta:g} is not under 1 / {size.units:,.0f} units, and so allows a method to expose some outright. "
             f"Use --delta {max(1e-10, 10.0 ** -math.ceil(math.log10(size.units) + 1)):g} or less."
         )
-    strength, weak = signal(size, eps, delta, classes), WEAK_TEXT_SIGNAL if text else WEAK_SIGNAL
+    strength = signal(size, eps, delta, classes)
+    weak = WEAK_TEXT_SIGNAL if text else WEAK_PRETRAINED_SIGNAL if pretrained else WEAK_SIGNAL
     if strength < weak:
         enough = next((e for e in (1, 2, 4, 8, 10) if e > eps and signal(size, e, delta, classes) >= weak), None)
         more = f"about {math.ceil(weak / strength):,} times as many units, above all in the rare classes"

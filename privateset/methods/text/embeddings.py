@@ -32,6 +32,8 @@ class TextMatching(Distillation[DistillOptions]):
     def __init__(self, setup: Setup, options: DistillOptions) -> None:
         if not setup.schema.labelling.columns:
             raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
+        if options.preset == "pretrained":
+            raise InputError("The data is text, which always goes through a pretrained --model. Leave out --preset.")
         if options.prior != "pixels" or options.shared_augment or options.arch != "convnet":
             raise InputError(
                 "The data is text, and --prior, --arch and --shared-augment are for images. Leave them out."
