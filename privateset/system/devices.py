@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from privateset.system.errors import InputError, reason
 
@@ -61,6 +62,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
             setattr(owner, name, value)
         if device.type in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+@contextmanager
+def quick_precision(device: torch.device) -> Iterator[None]:
+    """Bfloat16 on a processor that has instructions for it, where it is twice as fast. Never for work on records."""
+    with ExitStack() as stack:
+        if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+            stack.enter_context(torch.autocast("cpu", torch.bfloat16))
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernel's backward pass is slow in bfloat16.
         yield
 
 

@@ -19,7 +19,7 @@ THUMBNAIL_SIDES = {1: 14, 3: 5}
 
 def texture(stages: Sequence[Tensor]) -> list[Tensor]:
     """Each channel's mean and deviation, for the narrow stages before the last size. A plain transformer has none."""
-    early = [maps for maps in stages if maps.shape[1] <= MOST_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
+    early = [maps.float() for maps in stages if maps.shape[1] <= MOST_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
     return [torch.cat([maps.mean(2), (maps.var(2, correction=0) + 1e-6).sqrt()], dim=1) for maps in early]
 
 

@@ -20,7 +20,7 @@ from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder, tile_of
 from privateset.models.generator import most_weights
-from privateset.system.devices import seconds_of, seeded
+from privateset.system.devices import quick_precision, seconds_of, seeded
 
 STEPS = 120
 LEARNING_RATES = {"pixels": 0.01, "generator": 0.003}
@@ -95,7 +95,9 @@ class Synthesis:
         return F.interpolate(x.clamp(0, 1), self._order.shape[1:], mode="bilinear")
 
     def _mismatch(self, index: int, x: Tensor, rows: slice) -> Tensor:
-        features, stages = self._encoders[index].with_stages(random_crops(self._whole(x), LEAST_CROP))
+        crops = random_crops(self._whole(x), LEAST_CROP)
+        with quick_precision(self._device):
+            features, stages = self._encoders[index].with_stages(crops)
         loss = (features - F.normalize(self._targets[index][rows])).square().sum() / self._radii[index] ** 2
         textures = texture(stages) if index == 0 else []
         for block, found in enumerate(textures, len(self._encoders)):

@@ -102,7 +102,7 @@ class ImageEncoder:
         x = F.interpolate(x, self.side, mode="bilinear", antialias=max(x.shape[2:]) > self.side)
         x = (x.expand(-1, 3, -1, -1) - self._mean) / self._std
         features, stages = self.network(x.contiguous(memory_format=torch.channels_last))
-        return F.normalize(features), stages
+        return F.normalize(features.float()), stages
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.with_stages(x)[0]
