@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from privateset.jobs.count import count, histogram
     from privateset.jobs.distill import distill
     from privateset.jobs.generate import generate
+    from privateset.jobs.inspect import inspect
     from privateset.jobs.publish import publish
     from privateset.jobs.synthesise import synthesise
     from privateset.releases.combination import combine
@@ -37,6 +38,7 @@ __all__ = [
     "evaluate",
     "generate",
     "histogram",
+    "inspect",
     "load",
     "load_model",
     "publish",
@@ -50,6 +52,7 @@ _HOMES = {
     "distill": "jobs.distill",
     "synthesise": "jobs.synthesise",
     "generate": "jobs.generate",
+    "inspect": "jobs.inspect",
     "Course": "jobs.continual.course",
     "continual": "jobs.continual.course",
     "combine": "releases.combination",

@@ -1,87 +1,103 @@
-"""How reading time, a step's time and peak memory grow with the records. Each measurement is a process of its own."""
+"""How fast images are read, and how time and memory grow with their number. Each run is a process of its own.
+
+With `--beside FOLDER`, a checkout of another version reads the same files in turn. It needs Linux.
+"""
 
 import argparse
 import io
 import json
+import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
-import privateset
-from privateset.datasets.options import ReadOptions
-from privateset.datasets.reading import read
-from privateset.jobs import distill as distillation
-from privateset.privacy.door import PrivateData
+STEPS, DISTINCT = 20, 500
+ROOT = Path(__file__).parents[1]
+# The command line is the same in every version. Importing is left out of the time.
+_INSPECT = """
+import contextlib, io, sys, time
+from privateset.cli.main import main
+with contextlib.redirect_stdout(io.StringIO()):
+    main(["inspect", sys.argv[1] + "/missing"])
+    began = time.perf_counter()
+    assert main(["inspect", *sys.argv[1:], "--json"]) == 0
+print(time.perf_counter() - began)
+"""
 
-STEPS = 60
+
+def write(folder: Path, count: int, side: int, kind: str, mode: str) -> None:
+    """Invented images with detail at every scale, in four classes. They repeat, as drawing them takes long."""
+    random, files = np.random.default_rng(0), []
+    for _ in range(DISTINCT):
+        levels = (Image.fromarray(random.integers(0, 256, (2**n, 2**n, 3), np.uint8)) for n in range(1, 8))
+        x = np.average([level.resize((side, side)) for level in levels], 0, 0.6 ** np.arange(7))
+        Image.fromarray(x.astype(np.uint8)).convert(mode).save(file := io.BytesIO(), kind)
+        files.append(file.getvalue())
+    for index in range(count):
+        (folder / str(index % 4)).mkdir(exist_ok=True)
+        (folder / str(index % 4) / f"{index}.{kind}").write_bytes(files[index % DISTINCT])
 
 
-def peak_megabytes() -> float:
-    """Linux only. Unlike `getrusage`, this does not inherit the parent's peak."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+def seconds_to_inspect(checkout: Path, folder: Path, flags: list[str]) -> float:
+    command, environment = [sys.executable, "-c", _INSPECT, str(folder), *flags], os.environ | {"PYTHONPATH": ""}
+    return float(subprocess.run(command, check=True, capture_output=True, cwd=checkout, env=environment).stdout)
+
+
+def reading(beside: Path | None, runs: int) -> None:
+    cases = [("jpeg", "RGB", 224, 4000, []), ("png", "RGB", 224, 4000, []), ("png", "L", 28, 30_000, [])]
+    cases += [("jpeg", "RGB", 224, 4000, ["--size", "112", "--channels", "1"])]
+    for kind, mode, side, count, flags in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), count, side, kind, mode)
+            checkouts = [ROOT, *filter(None, [beside])]
+            times = [[seconds_to_inspect(checkout, Path(folder), flags) for checkout in checkouts] for _ in range(runs)]
+        found = dict(zip(("seconds", "seconds_beside"), np.median(times, 0).round(2), strict=False))
+        print(json.dumps({"files": f"{count} {kind} {mode} {side}", "flags": " ".join(flags)} | found), flush=True)
 
 
 def measure(path: str) -> dict[str, float]:
-    """A whole `distill`, with clocks on its reader and its door."""
-    imported, marks, times = peak_megabytes(), list[float](), dict[str, float]()
-    release = PrivateData.release
+    """`inspect`, and then a `distill` of a few steps."""
+    import privateset
 
-    def timed_read(*arguments: object) -> object:
-        began = time.perf_counter()
-        records = read(*arguments)  # type: ignore[arg-type]
-        times.update(read_seconds=time.perf_counter() - began, data_mb=records.x.numel() / 1e6)
-        return records
+    anonymous, marks, done = [0], [time.perf_counter()], threading.Event()
 
-    def timed_release(*arguments: object) -> object:
-        marks.append(time.perf_counter())
-        return release(*arguments)  # type: ignore[arg-type]
+    def watch() -> None:
+        while not done.wait(0.02):
+            anonymous.append(int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]))
 
-    with patch.object(distillation, "read_any", timed_read), patch.object(PrivateData, "release", timed_release):
-        privateset.distill(path, 10, steps=STEPS, progress=False)
-    step = 1000 * statistics.median(np.diff(marks[-STEPS:]))
-    beyond = peak_megabytes() - imported - times["data_mb"]
-    found = times | {"step_ms": step, "peak_mb_beyond_imports_and_data": beyond}
-    return {name: round(float(value), 1) for name, value in found.items()}
-
-
-def write(container: str, copies: int, folder: Path) -> Path:
-    """MNIST's training set, `copies` times over."""
-    mnist = read("mnist", ReadOptions())
-    x, y = mnist.x[:, 0].numpy(), mnist.y.numpy()
-    if container == "npz":
-        np.savez(folder / "data.npz", x=np.tile(x, (copies, 1, 1)), y=np.tile(y, copies))
-        return folder / "data.npz"
-    for index, (pixels, label) in enumerate(zip(x, y, strict=True)):
-        Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
-        (folder / str(label)).mkdir(exist_ok=True)
-        for copy in range(copies):
-            (folder / str(label) / f"{index}-{copy}.png").write_bytes(png.getvalue())
-    return folder
+    threading.Thread(target=watch, daemon=True).start()
+    privateset.inspect(path)
+    marks.append(time.perf_counter())
+    privateset.distill(path, 10, spc=1, steps=STEPS, batch_size=32, progress=False)
+    done.set()
+    inspect, distill = np.diff([*marks, time.perf_counter()]).round(1)
+    return {"inspect_seconds": inspect, "distill_seconds": distill, "anonymous_mb": round(max(anonymous) * 1024 / 1e6)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--containers", nargs="+", choices=("npz", "png"), default=["npz", "png"])
-    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="multiples of 60,000 records")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("what", choices=("reading", "growth", "measure"))
+    parser.add_argument("--beside", type=Path, metavar="FOLDER")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--records", type=int, nargs="+", default=[20_000, 200_000])
     args = parser.parse_args()
-    if args.measure:
-        print(json.dumps(measure(args.measure)))
-        return
-    for container in args.containers:
-        for copies in args.copies:
-            with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, __file__, "--measure", str(write(container, copies, Path(folder)))]
-                found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-            print(json.dumps({"container": container, "records": 60_000 * copies} | found), flush=True)
+    if args.what == "reading":
+        reading(args.beside, args.runs)
+    elif args.what == "measure":
+        print(json.dumps(measure(".")))
+    for count in args.records * (args.what == "growth"):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), count, 224, "jpeg", "L")
+            command = [sys.executable, str(Path(__file__).resolve()), "measure"]
+            found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder).stdout)
+        print(json.dumps({"records": count} | found), flush=True)
 
 
 if __name__ == "__main__":

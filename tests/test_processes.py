@@ -13,7 +13,7 @@ import torch
 
 import privateset
 from privateset.cli.main import main
-from privateset.datasets import folders
+from privateset.datasets import decoding
 from privateset.privacy import door
 from tests.crash import FORKS, started
 from tests.support import ROOT, SeededSource, picture, stripes, write_files
@@ -34,7 +34,7 @@ def watched(environment, report, arguments):
     """Run the command line with an injected source, and save what went through the door."""
     os.environ.update(environment)
     torch.set_num_threads(1)
-    source, release, read_image = SeededSource(), door.PrivateData.release, folders.read_image
+    source, release, read_image = SeededSource(), door.PrivateData.release, decoding.read_image
     seen = {"answers": [], "opened": [], "draws": source.draws, "held": None}
     source.partition = SeededSource(1).partition  # It takes a draw for each unit of the shard.
     door.Source = lambda: source
@@ -48,7 +48,7 @@ def watched(environment, report, arguments):
         return answers
 
     door.PrivateData.release = watch
-    folders.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
+    decoding.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
     with report.with_suffix(".log").open("w") as sys.stderr, report.with_suffix(".out").open("w") as sys.stdout:
         try:
             seen["status"] = main([str(word).format(rank=environment.get("RANK")) for word in arguments])

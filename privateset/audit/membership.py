@@ -11,6 +11,7 @@ from scipy.stats import binom, binomtest
 from torch import Tensor
 
 from privateset.audit.bounds import most_found
+from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.evaluation.text import TextTrial, scored_columns
@@ -79,7 +80,9 @@ def exposure(inside: Tensor, outside: Tensor, eps: float, delta: float) -> Expos
 
 
 def _margins(logits: Tensor, y: Tensor) -> Tensor:
-    """The log odds of each record's own label."""
+    """The log odds of each record's own label, or their mean over its labels and those that it lacks."""
+    if y.ndim == 2:
+        return (logits * (2 * y - 1)).mean(1)
     return logits.gather(1, y[:, None])[:, 0] - logits.scatter(1, y[:, None], -torch.inf).logsumexp(1)
 
 
@@ -97,7 +100,9 @@ def _out_of_fold(measure: Callable[[Tensor, Tensor], Tensor], count: int) -> Ten
 
 def _unexpected(score: Tensor, usual: Tensor, y: Tensor) -> Tensor:
     """What is left of a score after its class and its `usual` value: an easy record scores high in any release."""
-    known = torch.cat([F.one_hot(y).double(), usual.double()[:, None]], dim=1)
+    known = torch.cat(
+        [(F.one_hot(y) if y.ndim == 1 else F.pad(y, (0, 1), value=1)).double(), usual.double()[:, None]], dim=1
+    )
     left = score.double() - (known @ torch.linalg.lstsq(known, score.double()[:, None], driver="gelsd").solution)[:, 0]
     return left / left.std().clamp(min=1e-9)
 
@@ -122,6 +127,7 @@ class Membership:
         )
         if min(len(members.y), len(others.y)) < LEAST:
             raise InputError(f"--members and --non-members need at least {LEAST} records each. Give more.")
+        warn_of_overlap(members, others, "--members", "--non-members")
         rows = [torch.randperm(len(side.y))[:MOST] for side in (members, others)]
         self._inside, self._y = len(rows[0]), torch.cat([members.y[rows[0]], others.y[rows[1]]])
         self._embed: Callable[..., Tensor]
@@ -146,6 +152,8 @@ class Membership:
         released, flag = self._first, "--non-members" if options.test else "--members"
         if released.kind != TEXT:
             return read_like(_shape(released), data, options, flag)
+        if released._several:
+            return read_text(data, replace(options, classes=tuple(released.classes)))
         columns, options = scored_columns(labelling_of(released), options)
         if columns != list(labelling_of(released).columns):
             raise InputError("The attack needs every label column of the release, in order. Leave out --label-column.")
@@ -191,6 +199,7 @@ def check_control(released: Coreset | Model, control: Coreset | Model) -> None:
         return (
             type(item),
             item.classes,
+            item._several,
             item.recipe.get("labels") or item.recipe.get("settings", {}).get("model"),
             item.kind == TEXT or _shape(item),
         )

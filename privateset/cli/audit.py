@@ -15,10 +15,10 @@ from privateset.releases.release import free_picture, new_picture
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import resolve
-from privateset.system.options import READING
+from privateset.system.options import PEOPLE, READING
 
 _OF_METHOD = ("method", "eps", "delta", "preset", "canaries")
-_OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", "encoder", *READING)
+_OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", "encoder", *READING, *PEOPLE)
 _VERDICTS = {
     "failed": "FAILED: that is more than the claim of ε = {epsilon_claimed:g}. Send no release from this installation. "
     "A sound method fails by chance less than once in 20 audits, so run it again, and report it if it recurs.",
@@ -63,7 +63,7 @@ def _release(args: Namespace) -> Report:
         if isinstance(model, Model):
             model._ready(args.arch, args.model, device, args.encoder)
     picture = new_picture(args.plot, "--plot") or free_picture(resolve(args.release), "membership")
-    options = options_for(released, **{name: getattr(args, name) for name in READING})
+    options = options_for(released, **{name: getattr(args, name) for name in (*READING, *PEOPLE)})
     with seeded(device, check_whole("--seed", args.seed, 0, 2**64), "sides"):
         sides = membership.Membership(
             released, (args.members, args.non_members), options, args.arch, args.model, device

@@ -110,30 +110,25 @@ def evaluate(args: Namespace) -> Report:
 
 
 def inspect(args: Namespace) -> Report:
-    from privateset.jobs.inspect import inspect
-    from privateset.system.bar import in_words
+    from privateset.cli.inspection import in_text
 
-    data = inspect(args.data, args.eps, vars(args))
-    if "words" in data:
-        kind = f"texts with a median of {data['words']['median']:g} words, and at most {data['words']['most']:,}"
-    else:
-        kind = f"images of {' × '.join(map(str, data['shape']))}, with a mean pixel of {data['mean']:.3f}"
-    parts = [f"{data['records']:,} records in {data['units']:,} units: {kind}."]
-    if len(data["classes"]) == 1:
-        parts.append("They have no labels, so they suit generate and not distill.")
-    else:
-        parts.append(table([["Class", "Records"], *([name, f"{n:,}"] for name, n in data["classes"].items())]))
-    if plan := data.get("plan"):
-        summary = (
-            f"Plan for ε = {args.eps:g}, δ = {args.delta:g}: {plan['samples']:,} samples from "
-            f"{plan['steps']:,} steps on batches of {plan['expected_batch_size']:,.0f} units, with a noise multiplier "
-            f"of {plan['noise_multiplier']:.3g}. Estimated time: {in_words(plan['seconds'])} on {plan['device']}. "
-            "A run plans from a noisy size, so its figures will differ a little."
-        )
-        parts = [*_warned(plan["warnings"]), *parts, paragraphs(summary)]
-    parts += [paragraphs(data["advice"])] if "advice" in data else []
-    parts.append("Nothing was spent. These figures are exact, and so not private: keep them with the data.")
-    return Report(data, "\n\n".join(parts))
+    data = privateset.inspect(**keywords(args))
+    return Report(data, "\n\n".join([*_warned(data.get("plan", {}).get("warnings", ())), *in_text(data)]))
+
+
+def split(args: Namespace) -> Report:
+    from privateset.jobs.split import split
+
+    data = split(args.data, args.out, args.test_fraction, args.drop_copies, vars(args))
+    rows = [["Class", "Train", "Test"]]
+    rows += [
+        [name, *(f"{data[side]['classes'][name]:,}" for side in ("train", "test"))] for name in data["train"]["classes"]
+    ]
+    rows += [[f"All {what}", *(f"{data[side][what]:,}" for side in ("train", "test"))] for what in ("records", "units")]
+    dropped = f" {data['dropped']:,} copies were left out." * args.drop_copies
+    flags = f" Read them with {data['flags']}" * bool(data["flags"])
+    text = f"Wrote train.csv and test.csv to {args.out}. They are as private as the data.{dropped}{flags}"
+    return Report(data, f"{table(rows)}\n\n{text}")
 
 
 def export(args: Namespace) -> Report:

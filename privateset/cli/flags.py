@@ -13,6 +13,7 @@ from privateset.system.options import (
     GENERATORS,
     LEDGER,
     MACHINE,
+    PEOPLE,
     PROTOCOLS,
     READING,
     UNITS,
@@ -22,8 +23,8 @@ from privateset.system.options import (
 )
 
 DATA = (
-    "a table of text and label (CSV, TSV, JSON Lines, Parquet, xlsx); or images: class folders, a CSV of path and "
-    "label, an .npz, a folder of IDX files, mnist, fashion-mnist or cifar10"
+    "class folders of images or texts, a table of either with labels (CSV, TSV, JSON Lines, Parquet, xlsx), an .npz, "
+    "a folder of IDX files, an archive of any of those, mnist, fashion-mnist or cifar10"
 )
 
 _Flags = argparse._ActionsContainer  # A parser, or a group of its flags.
@@ -42,7 +43,8 @@ class Parser(argparse.ArgumentParser):
         """As `parse_args`, but a value may start with a minus sign, as in `--range -1,1`."""
         joined: list[str] = []
         for argument in sys.argv[1:] if arguments is None else arguments:
-            if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-(\.?\d|inf)", argument):
+            flag = joined[-1] if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) else ""
+            if flag and re.match(r"-(?!-\w)" if flag.endswith(("pattern", "separator")) else r"-(\.?\d|inf)", argument):
                 joined[-1] += f"={argument}"
             else:
                 joined.append(argument)
@@ -77,6 +79,7 @@ def sides(text: str) -> tuple[int, int]:
 _PARSED: dict[str, dict[str, Any]] = {
     "size": {"type": sides},
     "range": {"type": numbers},
+    "window": {"type": numbers},
     "classes": {"action": _Classes},
 }
 
@@ -106,6 +109,10 @@ def add_generators(parser: argparse.ArgumentParser) -> None:
 
 def add_reading(parser: argparse.ArgumentParser, *more: str) -> None:
     add(parser.add_argument_group("reading the data"), RunOptions, *READING, *more)
+
+
+def add_people(parser: argparse.ArgumentParser) -> None:
+    add(parser.add_argument_group("to be warned of people who are in both sets"), RunOptions, *PEOPLE)
 
 
 def add_guarantee(parser: argparse.ArgumentParser, *reading: str, eps_required: bool = True) -> None:

@@ -38,8 +38,25 @@ def _parser() -> flags.Parser:
 
     inspect = command("inspect", "Show what is read, every problem, and the plan for --eps. Spends nothing.")
     inspect.add_argument("data", metavar="DATA", help=flags.DATA)
+    inspect.add_argument("--test", metavar="DATA", help="a test set, to count the records and people that are in both")
+    inspect.add_argument("--list-all", action="store_true", help="list every problem, and not a screenful")
     flags.add_guarantee(inspect, "no_labels", eps_required=False)
     flags.add_method(inspect, DistillOptions)
+
+    split = command("split", "Write a training and a test table, with no person or copy in both. They are private.")
+    add = split.add_argument
+    add("data", metavar="DATA", help=flags.DATA)
+    add(
+        "--test-fraction",
+        type=float,
+        default=0.2,
+        metavar="F",
+        help="the share of each class to hold out (default: 0.2)",
+    )
+    add("--drop-copies", action="store_true", help="keep one of each set of copies, or none if their labels differ")
+    add("--out", required=True, metavar="DIR", help="a new folder for train.csv and test.csv")
+    flags.add(split, RunOptions, *UNITS, "seed")
+    flags.add_reading(split, "no_labels")
 
     distill = command("distill", "Spend --eps on a synthetic training set.")
     distill.add_argument("data", metavar="DATA", help=flags.DATA)
@@ -121,6 +138,7 @@ def _parser() -> flags.Parser:
     add("--encoder-size", type=int, metavar="N", help="the side that they see (default: the release's, or 112)")
     add("--lengths", metavar="FILE.png", help="text: plot its lengths (for generated text: RELEASE.lengths.png)")
     flags.add_reading(evaluate)
+    flags.add_people(evaluate)
     flags.add(evaluate, RunOptions, *MACHINE)
 
     add = command("export", "Write a release in another format.").add_argument
@@ -168,6 +186,7 @@ def _parser() -> flags.Parser:
     add("--model", metavar="NAME_OR_FOLDER", help="text: the encoder")
     add("--encoder", metavar="A,B", help="a published probe's image encoders, if they are in folders")
     flags.add_reading(audit)
+    flags.add_people(audit)
     flags.add(audit, RunOptions, *MACHINE)
     return parser
 

@@ -20,10 +20,19 @@ def _on_encoders(scores: Sequence["Score"]) -> list[str]:
         row.append("" if s.auc is None else f"{s.auc:.3f}")
         summary.append(row + [f"{real.balanced_accuracy:.1f}" for real in (s.real_subset, s.real) if real])
     first = scores[0]
-    summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}"])
+    summary.append(
+        ["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class) if first.confusion else 50:.1f}"]
+    )
     summary[-1] += [""] * (len(summary[0]) - 3)
     by_class = [["Class", *(f"{number}." for number in range(1, len(scores) + 1))]]
     by_class += [[label, *(f"{s.per_class[label]:.1f}" for s in scores)] for label in first.per_class]
+    if not first.confusion:
+        by_class = [["AUC", *by_class[0][1:]]]
+        by_class += [[label, *(f"{s.auc_by_class[label]:.3f}" for s in scores)] for label in first.per_class]
+        by_class += [
+            [f"Mean, {name.lower()}", *(f"{getattr(s, field).auc:.3f}" for s in scores)]
+            for name, field in zip(baselines, ("real_subset", "real"), strict=False)
+        ]
     note = (
         "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
     )
@@ -60,7 +69,7 @@ def scored(scores: Sequence["Score"]) -> Report:
     first, runs = scores[0], len(scores[0].accuracies)
     protocol = f"{first.protocol} protocol, " * (first.trained_on is None)
     how = "of the published model" if first.protocol == "published" else f"{protocol}{runs} run{'s' * (runs > 1)}"
-    if first.protocol in ("probe", "finetune"):
+    if first.protocol in ("probe", "finetune") or (first.per_class and not first.confusion):
         parts = ["Test accuracy in percent:", *_on_encoders(scores)]
     else:
         parts = [f"Test accuracy in percent, {how}:"]

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from privateset.datasets.collector import Collector
-from privateset.datasets.findings import BadRecordError
-from privateset.datasets.options import MAX_ARRAY_BYTES
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.labels import Label
+from privateset.datasets.marks import from_marks
+from privateset.datasets.options import FOR_FILES, MAX_ARRAY_BYTES, ReadOptions
 from privateset.datasets.pixels import Array, channels_last, check_sides, conform, to_bytes
 from privateset.system.errors import InputError
 
@@ -90,10 +92,18 @@ def label_names(y: Array | list[Any]) -> list[str]:
     return _label_names(y)
 
 
+def labels_of(y: Array | list[Any], options: ReadOptions) -> Sequence[Label]:
+    """As `label_names`, or by the names that `--labels` gives the columns."""
+    return [from_marks(_alone(row), options) for row in y] if options.marks else label_names(y)
+
+
 def _label_names(y: Array) -> list[str]:
     if y.ndim == 2 and y.shape[1] > 1:
         if y.dtype.kind not in "buif" or not (((y == 1).sum(1) == 1) & ((y == 0).sum(1) == y.shape[1] - 1)).all():
-            raise BadRecordError("The row of labels is not one-hot. Give each record exactly one class.")
+            raise BadRecordError(
+                "The row of labels is not one-hot. Give each record exactly one class or, if it may have several, "
+                "name the columns with --labels a,b,c."
+            )
         y = y.argmax(1)
     if y.size != len(y):
         raise BadRecordError(f"A label has the shape {y.shape[1:]}. Give each record one class.", skippable=False)
@@ -110,11 +120,11 @@ def _unit_names(ids: Array) -> list[str]:
     return [_text(value, "unit id") for value in ids.ravel().tolist()]
 
 
-def convert(collector: Collector, x: Array) -> Array:
+def convert(x: Array, options: ReadOptions, findings: Findings) -> Array:
     """Images (N, ...) in any layout, as the collector takes them."""
     x = channels_last(x)
-    check_sides(x.shape[1], x.shape[2], collector.options)
-    return conform(to_bytes(x, collector.options, collector.findings), collector.options, collector.findings)
+    check_sides(x.shape[1], x.shape[2], options)
+    return conform(to_bytes(x, options, findings), options, findings)
 
 
 def check_counts(source: str, images: int, **others: Stream | None) -> None:
@@ -133,13 +143,14 @@ def _chunks(streams: list[Stream], resized: int) -> Iterator[tuple[int, list[Arr
 
 def read_arrays(collector: Collector, x: Stream, y: Stream, units: Stream | None = None) -> None:
     """Add images, labels and unit ids that are in the same order. Records are numbered from 0."""
-    findings = collector.findings
+    options, findings = collector.options, collector.findings
+    options.refuse("arrays", *FOR_FILES)
     check_counts(findings.source, x.shape[0] if x.shape else 0, labels=y, units=units)
 
     def add(start: int, parts: list[Array]) -> None:
         try:
-            labels, ids = label_names(parts[1]), unit_names(parts[2]) if units else None
-            collector.add(convert(collector, parts[0]), labels, ids, lambda index: f"record {start + index}")
+            labels, ids = labels_of(parts[1], options), unit_names(parts[2]) if units else None
+            collector.add(convert(parts[0], options, findings), labels, ids, lambda index: f"record {start + index}")
         except BadRecordError as error:
             if len(parts[0]) == 1:
                 findings.bad_record(error, f"record {start}")

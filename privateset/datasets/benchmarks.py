@@ -46,7 +46,7 @@ def _cifar_folder(path: Path) -> Path | None:
     return next((folder for folder in candidates if folder.name in CIFAR_FOLDERS and folder.is_dir()), None)
 
 
-def suits(path: Path) -> bool:
+def suits(path: Path, options: ReadOptions) -> bool:
     return bool(_cifar_folder(path)) if path.exists() else str(path).lower() in BENCHMARKS
 
 

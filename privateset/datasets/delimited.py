@@ -12,6 +12,7 @@ import chardet
 
 from privateset.datasets.findings import Findings
 from privateset.datasets.grids import Columns, Grid, Row
+from privateset.datasets.labels import unit_key
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 
@@ -22,12 +23,18 @@ _ENCLOSED = re.compile(r' *"((?:[^"]|"")*+)"')
 _OUTLIER = 20
 
 
-def decode(content: bytes, name: str, findings: Findings) -> str:
+def as_unicode(content: bytes) -> tuple[str, bool]:
+    """Also says whether it was Windows-1252."""
     encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"]
-    if encoding == "Windows-1252":
+    return content.decode(encoding or "utf-8"), encoding == "Windows-1252"
+
+
+def decode(content: bytes, name: str, findings: Findings) -> str:
+    text, legacy = as_unicode(content)
+    if legacy:
         _refuse_mixed_encodings(content, name)
         findings.notice(f"{name} is not UTF-8, and was read as Windows-1252.")
-    return content.decode(encoding or "utf-8")
+    return text
 
 
 def _refuse_mixed_encodings(content: bytes, name: str) -> None:
@@ -103,6 +110,13 @@ class _Reading:
         sound = [row for row in whole if all(folded(row[place]) in known for place, known in labels.items())]
         return len(sound) > 1 and (2 * len(whole) > len(rows) or (bool(labels) and self.findings.skip_bad))
 
+    def _only_stray_pairs(self, columns: Columns) -> bool:
+        """Whether every line is a row, though quotes join some. One unit's records must not be able to make it so."""
+        joined = [span for span in self._all if span.stop - span.start > 1 and columns.fit(span.cells)]
+        lines = (line for span in joined for line in range(span.start, span.stop) if self.lines[line].strip())
+        owners = {span.start if columns.unit is None else unit_key(span.cells[columns.unit]) for span in joined}
+        return len(owners) > 1 and columns.width > 1 and all(columns.fit(self._bare(line)) for line in lines)
+
     def _settled(self, columns: Columns) -> Iterator[_Span]:
         """Tab-separated text is often written with no quoting, so there a stray quote is text. Elsewhere it is refused.
 
@@ -110,7 +124,7 @@ class _Reading:
         """
         whole = [span.cells for span in self._all if columns.fit(span.cells)]
         labels = {place: {folded(row[place]) for row in whole} | columns.classes for place in columns.labels}
-        unquoted = self.delimiter == "\t" and any(span.fault for span in self._all)
+        unquoted = self.delimiter == "\t" and (any(span.fault for span in self._all) or self._only_stray_pairs(columns))
         for span in self._all:
             if span.fault and not unquoted:
                 raise self._refusal(span, f"{span.fault}. Look for an unclosed quote.")

@@ -1,117 +1,135 @@
-"""Folders with one subfolder a class, with or without splits above them and people below."""
+"""Folders of images or of text files: one subfolder a class, or labels and people that a pattern finds in the path."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from privateset.datasets import suggestions
 from privateset.datasets.collector import Collector
+from privateset.datasets.decoding import Entry, read_entries
+from privateset.datasets.delimited import as_unicode
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images import is_image, read_image
-from privateset.datasets.options import ReadOptions
+from privateset.datasets.images import is_image
+from privateset.datasets.options import MAX_CELL, ReadOptions
+from privateset.datasets.paths import Listed, choose_split, matched, walk
+from privateset.datasets.texts import TextCollector
 from privateset.privacy.records import Records
-from privateset.releases.release import UNFINISHED, is_release
-from privateset.system.errors import InputError, reason
-from privateset.system.files import is_clutter
+from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_PART = re.compile(r"(?i)(.*[-_ ])?(part|batch|chunk|shard|fold|images)[-_ ]?\d+")
 
 
-def _is_our_output(folder: Path) -> bool:
-    """A release, or an unfinished one, that was written among the class folders."""
-    return folder.name.endswith(UNFINISHED) or is_release(folder)
-
-
-def _listing(folder: Path) -> tuple[list[str], list[str]]:
-    """The names of the subfolders and of the files."""
-    folders, files = list[str](), list[str]()
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not is_clutter(entry.name) and not (entry.is_dir() and _is_our_output(Path(entry.path))):
-                (folders if entry.is_dir() else files).append(entry.name)
-    return sorted(folders), sorted(files)
-
-
-def _choose_split(root: Path, test: bool, findings: Findings) -> Path:
-    names = _listing(root)[0]
-    splits = {name: SPLITS[folded(name)] for name in names if folded(name) in SPLITS}
-    others = [name for name in names if name not in splits]
-    if not splits:
-        return root
-    if others and not any(_listing(root / name)[0] for name in splits):
-        findings.notice(f"{', '.join(splits)} holds no class folders, so it was read as a class and not as a split.")
-        return root
-    wanted = "test" if test else "train"
-    found = [name for name, split in splits.items() if split == wanted]
-    if others and len(splits) == 1:
-        raise InputError(
-            f"{root} has {next(iter(splits))}/ beside {', '.join(others[:5])}, so it may be a split or a class. "
-            "Give the folder whose subfolders are all classes, or list the images in a CSV of path and label."
-        )
-    if len(found) != 1:
-        raise InputError(
-            f"{root} has the splits {', '.join(splits)}, and needs exactly one named {wanted}. "
-            "Give the path of the split that you mean."
-        )
-    findings.notice(
-        f"Only {found[0]}/ was read, and not {', '.join(n for n in names if n != found[0])}.", len(names) - 1
-    )
-    return root / found[0]
-
-
-def _walk(root: Path, parts: tuple[str, ...], seen: set[Path], findings: Findings) -> Iterator[tuple[str, ...]]:
-    """Every file under root/parts, as the names on the way to it from the root."""
-    folder = root.joinpath(*parts)
-    try:
-        if folder.resolve() in seen:
-            # Of two ways to one folder, the order of their names must not choose the class and the person.
-            loop = any(folder.resolve() == root.joinpath(*parts[:depth]).resolve() for depth in range(len(parts)))
-            raise BadRecordError("A link leads to a folder that is read another way too. Remove the link.", loop)
-        seen.add(folder.resolve())
-        folders, files = _listing(folder)
-    except (OSError, BadRecordError) as error:
-        cause = f"The folder cannot be listed: {reason(error)}. Allow reading it."
-        findings.bad_record(error if isinstance(error, BadRecordError) else BadRecordError(cause), "/".join(parts))
-        return
-    findings.notice("{count} folders are empty.", not folders and not files)
-    yield from ((*parts, name) for name in files)
-    for name in folders:
-        yield from _walk(root, (*parts, name), seen, findings)
-
-
-def suits(path: Path) -> bool:
+def suits(path: Path, options: ReadOptions) -> bool:
     return path.is_dir()
 
 
-def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
-    collector = Collector(options, findings)
-    root = _choose_split(path, options.test, findings)
-    by_folder = options.unit is not None and folded(options.unit) == "folder"
-    files = list(_walk(root, (), set(), findings))
-    collector.expect(sum(is_image(root.joinpath(*parts)) for parts in files))
-    for parts in files:
-        file = root.joinpath(*parts)
-        if not is_image(file):
-            findings.notice(f"Skipped {{count}} files that are not images ({file.suffix.lower() or 'no extension'}).")
-            continue
-        place = "/".join(parts if root == path else (root.name, *parts))
-        with collector.record(place):
-            if len(parts) == 1:
+def _is_text(name: str, options: ReadOptions) -> bool:
+    """Beside the class folders there are only notes about them."""
+    file = name.rpartition("/")[2].lower()
+    placed = file != name.lower() or options.label_pattern or options.no_labels
+    return bool(placed) and bool(re.fullmatch(r"(?!readme|licen[cs]e)([^.]+(\.\d+)?|.*\.txt)", file, re.S))
+
+
+def _choose_kind(root: Path, names: Sequence[str], options: ReadOptions, findings: Findings) -> tuple[bool, list[str]]:
+    """Whether the records are texts, and their files. If either kind could be meant, no single file chooses."""
+    images, others = list[str](), list[str]()
+    for name in names:
+        (images if is_image(f"{root}/{name}") else others).append(name)
+    stems = {name.rpartition(".")[0] for name in images} if others else set()
+    texts = [name for name in others if _is_text(name, options) and name.rpartition(".")[0] not in stems]
+    if 0 < len(images) <= len(texts) and not (options.wants_text or options.wants_images):
+        raise InputError(
+            f"{findings.source} has {len(texts):,} text files and {len(images):,} images, such as {images[0]}. For the "
+            "texts add --text-column text, and for the images --channels 1 or --channels 3."
+        )
+    is_text = bool(texts) and not options.wants_images and (options.wants_text or not images)
+    for name in sorted(set(names) - set(texts)) if is_text else others:
+        kind, suffix = "texts" if is_text else "images", os.path.splitext(name)[1].lower()
+        findings.notice(f"Skipped {{count}} files that are not {kind} ({suffix or 'no extension'}).")
+    return is_text, texts if is_text else images
+
+
+def _check_classes(path: Path, root: Path, names: Sequence[str]) -> None:
+    """Refuse folders that only divide the files, where no flag says that they are classes."""
+    classes = sorted({name.partition("/")[0] for name in names if "/" in name})
+    if flags := suggestions.for_listing_table({path, root}, root, names):
+        raise InputError(
+            f"The folders of {root} do not seem to be classes, as a table lists their images. Give that as the data: "
+            f"{flags}. If they are classes, declare them with --classes."
+        )
+    if classes and all(map(_PART.fullmatch, classes)):
+        raise InputError(
+            f"The folders {', '.join(classes[:3])} look like parts of one dataset, and not classes. Give the table of "
+            "its labels as the data, or use --label-pattern. If they are classes, declare them with --classes."
+        )
+
+
+def _entries(path: Path, root: Path, names: Sequence[str], options: ReadOptions, findings: Findings) -> Iterator[Entry]:
+    by_folder, listed = folded(options.unit or "") == "folder", Listed(options, findings)
+    split, loose = "" if root == path else f"{root.name}/", [name for name in names if "/" not in name]
+    for_labels = suggestions.label_pattern(loose)
+    for_people = by_folder and (suggestions.unit_pattern(names) or "--unit-pattern REGEX")
+    for name in names:
+        parts, place, unit = name.split("/"), split + name, None
+        try:
+            if options.label_pattern:
+                label = matched(options.label_pattern, "--label-pattern", (name, place))
+            elif len(parts) == 1 and not options.no_labels:
                 raise BadRecordError(
-                    "The image is in no class folder. Move it into one, or give a CSV of path and label."
+                    "The file is in no class folder. Move it into one, list it in a table, or take the label from its "
+                    f"name with {for_labels}."
                 )
-            if by_folder and len(parts) != 3:
+            else:
+                label = "" if options.no_labels else parts[0]
+            if options.unit_pattern:
+                unit = matched(options.unit_pattern, "--unit-pattern", (name, place))
+            elif by_folder and (len(parts) != 3 or options.label_pattern):
                 raise BadRecordError(
-                    "--unit folder needs the layout class/person/image; at another depth, the folder may not be one "
-                    "person. Move the images, or give a CSV with the columns path, label and a unit.",
+                    "--unit folder needs the layout class/person/image; otherwise the folder may not be one person. "
+                    f"Use {for_people} in its place.",
                     skippable=False,
                 )
-            if options.unit and not by_folder:
-                x, tag = read_image(file, collector, options.unit)
-                collector.add_one(x, parts[0], tag, place)
-            elif collector.shard.takes(person := parts[1] if by_folder else None, place):
-                collector.keep_one(read_image(file, collector)[0], parts[0], person, place)
-            if len(parts) > 2 and not options.unit and not options.scoring:
-                findings.notice("{count} images are in subfolders of their class. If those are people: --unit folder.")
+            elif by_folder:
+                unit = parts[1]
+            if len(parts) > 2 and not (options.unit or options.scoring or options.label_pattern):
+                findings.notice("{count} files are in subfolders of their class. If those are people: --unit folder.")
+            if listed.is_new(file := f"{root}/{name}", label, unit, place):
+                yield Entry(file, label, unit, place, place)
+        except BadRecordError as error:
+            findings.bad_record(error, place)
+
+
+def _read_texts(entries: Iterator[Entry], options: ReadOptions, findings: Findings) -> Records:
+    if options.unit and not options.unit_pattern and folded(options.unit) != "folder":
+        raise InputError(f"Text files have no column {options.unit}. Use --unit folder or --unit-pattern.")
+    columns = [] if options.no_labels else list(options.label_columns[:1] or ["label"])
+    collector = TextCollector(options, findings, columns)
+    for entry in entries:
+        with findings.record(entry.place):
+            try:
+                with open(entry.image, "rb") as file:
+                    text, legacy = as_unicode(file.read(4 * MAX_CELL + 4))
+            except (OSError, UnicodeError) as error:
+                raise BadRecordError(f"The file cannot be read as text ({type(error).__name__}). Replace it.") from None
+            findings.notice("{count} files are not UTF-8, and were read as Windows-1252.", legacy)
+            collector.add(text, [entry.label] * len(columns), entry.unit, entry.place)
+    return collector.finish()
+
+
+def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    options.refuse("a folder with no table of labels in it", "image_column", "images", "columns", "labels")
+    root = choose_split(path, options, findings)
+    is_text, names = _choose_kind(root, list(walk(root, findings)), options, findings)
+    if not (is_text or options.classes or options.label_pattern):
+        _check_classes(path, root, names)
+    suggestions.note_people(names, options, findings)
+    entries = _entries(path, root, names, options, findings)
+    if is_text:
+        return _read_texts(entries, options, findings)
+    collector = Collector(options, findings)
+    collector.expect(len(names))
+    by_tag = options.unit and not options.unit_pattern and folded(options.unit) != "folder"
+    read_entries(collector, entries, options.unit if by_tag else None)
     return collector.finish()

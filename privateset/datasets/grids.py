@@ -1,4 +1,4 @@
-"""Rows of text cells from the formats that have types: JSON Lines, Parquet and xlsx."""
+"""Rows of text cells from the formats that have types: JSON Lines and xlsx. `frames` has Parquet."""
 
 import datetime
 import io
@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import MAX_TABLE_BYTES
 from privateset.system.labelling import folded
@@ -23,11 +26,12 @@ Row = tuple[int, list[str] | BadRecordError]
 
 @dataclass(frozen=True)
 class Columns:
-    """What a sound row looks like: its number of cells, its labels' places, and the declared classes, folded."""
+    """What a sound row looks like: its number of cells, its labels' and unit's places, and the folded classes."""
 
     width: int
     labels: tuple[int, ...]
     classes: frozenset[str]
+    unit: int | None = None
 
     def fit(self, row: list[str]) -> bool:
         return len(row) >= self.width and not any(cell.strip() for cell in row[self.width :])
@@ -37,16 +41,27 @@ class Columns:
 class Grid:
     """One way to read a file, or one `sheet`. `rows` gets the columns, or None while the header is looked for.
 
-    `patchy` are the folded names in the header that only some records have.
+    `patchy` are the folded names in the header that only some records have, and `images` those whose type is an image.
+    A grid that is `named` has its header as its first row, whatever the file holds.
     """
 
     rows: Callable[[Columns | None], Iterable[Row]]
     sheet: str = ""
     patchy: frozenset[str] = frozenset()
+    images: tuple[str, ...] = ()
+    named: bool = False
 
 
 class NotText(str):
     """A cell that holds a list, an object, bytes or a spreadsheet's error. It matters only if its column is used."""
+
+    value: Any = None
+
+    @classmethod
+    def of(cls, kind: str, value: Any) -> "NotText":
+        cell = cls(kind)
+        cell.value = value
+        return cell
 
 
 def check_unpacked(size: int) -> None:
@@ -56,15 +71,16 @@ def check_unpacked(size: int) -> None:
 
 def as_text(value: Any) -> str:
     """A typed value as a person would have typed it."""
+    value = value.item() if isinstance(value, np.generic) else value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return NotText("bytes")
-    if isinstance(value, list | tuple | dict):
-        return NotText("a list or an object")
+            return NotText.of("bytes", value)
+    if isinstance(value, list | tuple | dict | Image.Image) or bool(getattr(value, "shape", None)):
+        return NotText.of("a list or an object", value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
@@ -113,21 +129,7 @@ def json_lines(text: str) -> list[Grid]:
         yield 0, list(header.values())
         yield from ((number, cells(found) if isinstance(found, dict) else found) for number, found in objects)
 
-    return [Grid(rows, patchy=frozenset(name for name in header if counts[name] < len(records)))]
-
-
-def parquet(content: bytes) -> list[Grid]:
-    from pyarrow.parquet import ParquetFile
-
-    file = ParquetFile(io.BytesIO(content))
-    check_unpacked(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
-
-    def rows(_: object) -> Iterator[Row]:
-        yield 0, file.schema_arrow.names
-        batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(4096))
-        yield from enumerate((list(map(as_text, row)) for batch in batches for row in zip(*batch, strict=True)), 1)
-
-    return [Grid(rows)]
+    return [Grid(rows, patchy=frozenset(name for name in header if counts[name] < len(records)), named=True)]
 
 
 def workbook(content: bytes) -> list[Grid]:

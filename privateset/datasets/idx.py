@@ -58,7 +58,7 @@ def _open(path: Path, stack: ExitStack) -> Stream:
     return Stream(shape, take)
 
 
-def suits(path: Path) -> bool:
+def suits(path: Path, options: ReadOptions) -> bool:
     return bool(_files(path))
 
 

@@ -6,7 +6,7 @@ generators of torch, NumPy and Python, and is fetched twice to show that it draw
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import count
 from typing import Any
@@ -20,6 +20,7 @@ from privateset.system.devices import seed_all
 from privateset.system.errors import InputError, is_out_of_memory, reason
 
 _END = object()
+_INPUT_KEYS, _LABEL_KEYS = ("image", "img", "text"), ("label", "labels", "target")
 
 
 def _fingerprint(item: Any) -> int:
@@ -33,9 +34,17 @@ def _fingerprint(item: Any) -> int:
     return int.from_bytes(digest.digest())
 
 
+def _as_pair(item: Any) -> Any:
+    """From a dict with the usual keys."""
+    if not isinstance(item, Mapping):
+        return item
+    inputs, labels = ([item[key] for key in keys if key in item] for keys in (_INPUT_KEYS, _LABEL_KEYS))
+    return (inputs[0], labels[0]) if inputs and labels else item
+
+
 def _fetch(dataset: Dataset[Any], index: int) -> Any:
     try:
-        return dataset[index]
+        return _as_pair(dataset[index])
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -72,7 +81,7 @@ def _streamed(dataset: IterableDataset[Any]) -> Iterator[Any]:
         seeds = (int.from_bytes(hashlib.blake2b(b"%d" % n, key=secret, digest_size=4).digest()) for n in count())
         stream = _seeded(next(seeds), partial(iter, dataset))
         while (item := _seeded(next(seeds), partial(next, stream, _END))) is not _END:
-            yield item
+            yield _as_pair(item)
 
     first = 0
     for item in one_pass():
@@ -85,7 +94,7 @@ def _streamed(dataset: IterableDataset[Any]) -> Iterator[Any]:
 def items_of(dataset: Dataset[Any], private: bool) -> Iterator[Any]:
     """Each item, or a `BadRecordError` in its place. Reading `private` ones reseeds the global generators."""
     if isinstance(dataset, IterableDataset):
-        return _streamed(dataset) if private else iter(dataset)
+        return _streamed(dataset) if private else map(_as_pair, dataset)
     if not isinstance(dataset, Sized):
         raise InputError("The Dataset has no length. Give it a __len__ method.")
     return _indexed(dataset, len(dataset)) if private else map(partial(_fetch, dataset), range(len(dataset)))

@@ -1,5 +1,7 @@
 """Settling the records' classes and units, as a reader meets their labels and ids."""
 
+import re
+import shlex
 import unicodedata
 from array import array
 from collections import defaultdict
@@ -10,18 +12,31 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_CLASSES, name_fault
+from privateset.datasets.options import MAX_CLASSES, ReadOptions, name_fault
 from privateset.system.labelling import folded, in_order
 
 # A rarer label may be a typo or a person's name, so it is not published unless it is declared.
 MIN_UNITS = 20
+# What programs write where a value is missing. NA and None may be names.
+_MISSING = {"nan", "null", "<na>", "#n/a", "\\n", "unsup"}
+_WHOLE = re.compile(r"(-?\d+)\.0+")
+
+# One name or, if a record may have several, their names or one cell with them all.
+Label = str | tuple[str, ...]
 
 
 def unit_key(unit: str) -> str:
     """Ids that look alike are one person. Merging two people is safe, and splitting one is not."""
     if not unit.isascii():
         unit = "".join(c for c in unicodedata.normalize("NFKC", unit) if unicodedata.category(c) != "Cf")
-    return " ".join(folded(unit).split())
+    key = " ".join(folded(unit).split())
+    return "" if key in _MISSING else whole[1] if (whole := _WHOLE.fullmatch(key)) else key
+
+
+def parts_of(label: Label, options: ReadOptions) -> tuple[str, ...]:
+    if not isinstance(label, str):
+        return label
+    return tuple(filter(str.strip, label.split(options.label_separator))) if options.label_separator else (label,)
 
 
 class Units:
@@ -39,42 +54,55 @@ class Units:
             raise AssertionError("a reader ignored --unit")
         self._owners.extend(self._codes.setdefault(unit, len(self._codes)) for unit in ids)
 
+    @property
+    def ids(self) -> list[str]:
+        return list(self._codes)
+
     def finish(self) -> Tensor | None:
         return torch.from_numpy(np.array(self._owners, np.int64)) if self._name else None
 
 
 class Labels:
-    """One label a record, in four bytes. With `scoring`, the `declared` names are a release's.
+    """The records' labels, in four bytes each. In scoring, the `declared` names are a release's.
 
     `column` names the labels' column, if there are several.
     """
 
-    def __init__(self, declared: tuple[str, ...] | None, findings: Findings, scoring: bool, column: str = "") -> None:
-        self._order, self._findings, self._scoring, self._column = declared, findings, scoring, column
+    def __init__(
+        self, declared: tuple[str, ...] | None, findings: Findings, options: ReadOptions, column: str = ""
+    ) -> None:
+        self._order, self._findings, self._options, self._column = declared, findings, options, column
         self._declared = {folded(name): name for name in declared or ()}
         self._spellings: dict[str, int] = {}
         self._first_of_spelling: list[str] = []
-        self._labels = array("i")
+        self._labels, self._counts = array("i"), array("i")
 
-    def check(self, labels: Iterable[str]) -> None:
+    def check(self, labels: Iterable[Label]) -> None:
         noun = f"label in {self._column}" if self._column else "label"
-        for label in {label for label in labels if label not in self._spellings}:
+        for label in {part for whole in labels for part in parts_of(whole, self._options)} - self._spellings.keys():
             if fault := name_fault(label):
                 raise BadRecordError(f"The {noun} {fault}. Give each record a label.")
+            if not self._declared and folded(label) in _MISSING:
+                raise BadRecordError(
+                    f"The {noun} {label!r} stands for a missing one. Give each record a label or, if that is a class, "
+                    "declare all the classes with --classes a,b,c."
+                )
             if self._declared and folded(label) not in self._declared:
-                if self._scoring:
+                if self._options.scoring:
                     known = ", ".join(list(self._declared.values())[:12]) + ", …" * (len(self._declared) > 12)
                     raise BadRecordError(
                         f"The {noun} {label!r} is not a class of the release ({known}). Use its names."
                     )
                 raise BadRecordError(f"The {noun} {label!r} is not in --classes. Add it there, or correct it.")
 
-    def add(self, labels: Sequence[str], place: Callable[[int], str]) -> None:
+    def add(self, labels: Sequence[Label], place: Callable[[int], str]) -> None:
         """Add labels that have passed `check`."""
         for index, label in enumerate(labels):
-            if label not in self._spellings:
-                self._meet(label, place(index))
-            self._labels.append(self._spellings[label])
+            parts = set(parts_of(label, self._options))
+            for part in sorted(parts - self._spellings.keys()):
+                self._meet(part, place(index))
+            self._labels.extend(map(self._spellings.__getitem__, parts))
+            self._counts.append(len(parts))
 
     def _meet(self, spelling: str, place: str) -> None:
         if spelling not in self._spellings:
@@ -98,15 +126,34 @@ class Labels:
             self._findings.notice(f"No record has the class {', '.join(map(repr, absent))}.")
         return names
 
-    def _check_classes(self, classes: Sequence[str], y: Tensor, owner: Tensor | None) -> None:
+    def _misread(self, classes: Sequence[str]) -> str | None:
+        """Signs that the labels are not plain classes."""
+        known, declare = set(map(folded, classes)), "declare all the classes with --classes a,b,c"
+        for name in classes:
+            for mark, rule in (("|", any), (";", any), (",", all), ("+", all)):
+                parts = [folded(part) for part in name.split(mark) if part.strip()]
+                if len(parts) > 1 and rule(part in known for part in parts):
+                    return (
+                        f"The label {name!r} looks like several labels in one. If it is, add --label-separator "
+                        f"{shlex.quote(mark)}. If it is one class, {declare}."
+                    )
+            if (whole := _WHOLE.fullmatch(name)) and whole[1] in known:
+                return f"The labels {whole[1]} and {name} may be one class. Write them alike or, if not, {declare}."
+        return None
+
+    def _check_classes(self, classes: Sequence[str], y: Tensor, owner: Tensor, noun: str) -> None:
+        """`y` and `owner` have an entry for each label of each record."""
         where, flag = (f" in {self._column}", f"{self._column}=") if self._column else ("", "")
+        if cause := self._misread(classes):
+            self._findings.refuse(cause)
+            return
         if not 2 <= len(classes) <= MAX_CLASSES:
             self._findings.refuse(
                 f"The number of classes{where} is {len(classes):,}, and must be 2 to {MAX_CLASSES:,}. "
                 "Check that the labels, or the folders directly under the path, are the classes."
             )
             return
-        pairs = y if owner is None else (owner * len(classes) + y).unique() % len(classes)
+        pairs = (owner * len(classes) + y).unique() % len(classes)
         first = {folded(spelling): self._first_of_spelling[code] for spelling, code in self._spellings.items()}
         counts = np.sum(self._findings.team.gather(pairs.bincount(minlength=len(classes)).tolist()), axis=0)
         rare = [
@@ -116,14 +163,14 @@ class Labels:
         ]
         if rare:
             self._findings.refuse(
-                f"A class{where} has fewer than {MIN_UNITS} {'records' if owner is None else 'people'}. Class names "
+                f"A class{where} has fewer than {MIN_UNITS} {noun}. Class names "
                 "are published, and a rare one may be a typo or a person's name. Correct it, or declare all the "
                 f"classes with --classes {flag}a,b,c.",
                 *rare,
             )
 
     def finish(self, owner: Tensor | None) -> tuple[tuple[str, ...], Tensor]:
-        """The classes, and each record's position among them. Problems go to the findings."""
+        """The classes, and the `y` of `Records`. Problems go to the findings."""
         for theirs in self._findings.team.gather(list(zip(self._spellings, self._first_of_spelling, strict=True))):
             for spelling, place in theirs:
                 self._meet(spelling, place)
@@ -132,6 +179,11 @@ class Labels:
         index = {name: label for label, name in enumerate(classes)}
         recode = np.array([index[names[folded(spelling)]] for spelling in self._spellings], np.int64)
         y = torch.from_numpy(recode[np.array(self._labels, np.int64)])
-        if self._spellings and not self._declared:
-            self._check_classes(classes, y, owner)
-        return classes, y
+        rows = torch.from_numpy(np.arange(len(self._counts)).repeat(self._counts))
+        if not self._declared and (self._spellings or self._options.several):
+            self._check_classes(classes, y, *((rows, "records") if owner is None else (owner[rows], "people")))
+        if not self._options.several or len(classes) > MAX_CLASSES:
+            return classes, y
+        self._findings.notice("{count} records have no label, and count as having none.", self._counts.count(0))
+        marks = torch.zeros(len(self._counts), len(classes), dtype=torch.int64)
+        return classes, marks.index_put_((rows, y), torch.tensor(1))

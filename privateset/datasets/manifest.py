@@ -1,84 +1,113 @@
-"""A table that lists images: `path`, `label` and perhaps a unit column. Paths are relative to the CSV."""
+"""A table of images: a column of paths, ids or the images themselves, their labels, and perhaps their units."""
 
-import contextlib
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from privateset.datasets import suggestions
 from privateset.datasets.collector import Collector
-from privateset.datasets.findings import BadRecordError
-from privateset.datasets.folders import SPLITS
-from privateset.datasets.images import read_image
-from privateset.datasets.labels import unit_key
+from privateset.datasets.decoding import Entry, read_entries
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.grids import NotText
+from privateset.datasets.locating import Locator
+from privateset.datasets.marks import label_columns, labels_in
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.tables import Table
+from privateset.datasets.paths import SPLITS, Listed, matched
+from privateset.datasets.tables import Table, is_written_by_us
+from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
+from privateset.system.spreadsheets import from_cell
 
 
-def _locate(folder: Path, cell: str) -> Path:
-    """The file as typed or, failing that, without outer spaces and with Windows separators turned."""
-    if not cell.strip() or "\0" in cell:
-        raise BadRecordError("The path is empty or is not text. Give each row its image.")
-    for file in (folder / cell, folder / cell.strip().replace("\\", "/")):
-        with contextlib.suppress(OSError, UnicodeError):  # A cell may be too long to be a path.
-            if file.is_file():
-                return file
-    raise BadRecordError("The file does not exist. Correct its path, which is relative to the CSV.")
-
-
-def columns_of(options: ReadOptions) -> list[str]:
+def columns_of(options: ReadOptions, image: str) -> list[str]:
     # These two units need no column, but one of that name comes first.
-    needs_column = folded(options.unit or "") not in ("", "folder", "patientid")
-    return ["path", *(options.label_columns or ["label"]), *[options.unit or ""] * needs_column]
+    needs_column = not options.unit_pattern and folded(options.unit or "") not in ("", "folder", "patientid")
+    return [image, *label_columns(options), *[options.unit or ""] * needs_column]
 
 
-class _Listed:
-    """The files that the rows have named so far."""
+def _content(cell: str) -> tuple[Any, str]:
+    """The image, if the cell holds it, and its path. Hugging Face keeps either or both."""
+    if not isinstance(cell, NotText):
+        return None, cell
+    if not isinstance(cell.value, dict):
+        if cell.value is None or isinstance(cell.value, list | tuple):
+            raise BadRecordError(f"The image is {cell}. Give a file's name or its bytes.")
+        return cell.value, ""
+    content, name = cell.value.get("bytes"), cell.value.get("path")
+    return content if isinstance(content, bytes) else None, name if isinstance(name, str) else ""
 
-    def __init__(self) -> None:
-        self._claims: dict[tuple[int, int], tuple[str, str]] = {}
-        self._above: dict[str, tuple[list[str], str]] = {}
 
-    def check_new(self, file: Path, label: str, owner: str | None) -> None:
-        """A repeat can be left out only if it agrees with the first row. Otherwise their order would choose."""
-        status, claim = file.stat(), (folded(label), unit_key(owner or ""))
-        identity = status.st_dev, status.st_ino
-        if status.st_ino and identity in self._claims:
-            same = self._claims[identity] == claim
-            how = "and would be protected less" if same else "with another label or unit"
-            raise BadRecordError(f"The image is listed twice, {how}. Keep one row for it.", skippable=same)
-        self._claims[identity] = claim
+class _Rows:
+    """`image` is the images' column. `other_splits` are folders beside the table, whose files are not wanted."""
 
-    def check_folder_is_a_person(self, file: Path, label: str, place: str) -> None:
+    def __init__(
+        self, tables: Sequence[Table], image: str, options: ReadOptions, findings: Findings, other_splits: Sequence[str]
+    ) -> None:
+        self._tables, self._image, self._options, self._findings = tables, folded(image), options, findings
+        self._labels, unit = [folded(name) for name in label_columns(options)], folded(options.unit or "")
+        self._unit = "" if options.unit_pattern else unit
+        self._by_column = bool(self._unit) and (unit not in ("folder", "patientid") or tables[0].has(unit))
+        self.tag = options.unit if self._unit == "patientid" and not self._by_column else None
+        self._locate, self._listed = Locator(options.images or tables[0].path.parent), Listed(options, findings)
+        self._other_splits, self._above = other_splits, dict[Any, tuple[list[str], str]]()
+        self.names: list[str] = []
+
+    def _folder(self, file: str, label: Any, place: str) -> str:
         """Above a person's folder there may be a class and a split. Anything else that varies may be the person."""
-        above = [name for name in Path(os.path.normpath(file)).parts[:-2] if folded(name) not in SPLITS]
-        first, where = self._above.setdefault(folded(label), (above, place))
+        *above, person, _ = Path(os.path.abspath(file)).parts
+        above = [name for name in above if folded(name) not in SPLITS]
+        first, where = self._above.setdefault(folded(label) if isinstance(label, str) else None, (above, place))
         if above != first:
+            flag = suggestions.unit_pattern(self.names, least=2) or r"--unit-pattern '(patient\d+)'"
             raise InputError(
                 f"--unit folder cannot tell which folder is the person: compare {where} with {place}. In paths such "
-                "as patient/study/image, it is not the last one. Add a column of people's ids, and name it with --unit."
+                f"as patient/study/image, it is not the last one. Use a pattern such as {flag}, or a column of ids."
             )
+        return person
+
+    def _entry(self, cells: dict[str, str], row: str) -> Entry | None:
+        options, (content, name) = self._options, _content(cells[self._image])
+        place, typed = f"{row}: {name[:200]}", name.strip().replace("\\", "/").removeprefix("./")
+        if typed.partition("/")[0] in self._other_splits:
+            return None
+        file = self._locate(name) if content is None else None
+        self.names.append(typed)
+        patterned = file and (options.label_pattern or options.unit_pattern)
+        paths = (typed, self._locate.relative(file)) if file and patterned else (typed,)
+        if options.label_pattern:
+            label: Any = matched(options.label_pattern, "--label-pattern", paths)
+        else:
+            [label] = labels_in(cells, self._labels, options)
+        unit = cells[self._unit] if self._by_column else None
+        if options.unit_pattern:
+            unit = matched(options.unit_pattern, "--unit-pattern", paths)
+        elif self._unit == "folder" and not self._by_column:
+            if file is None:
+                raise InputError("The table holds its images, so they have no folder. Give --unit a column of ids.")
+            unit = self._folder(file, label, place)
+        if file is None:
+            return Entry(content, label, unit, place, None)
+        return Entry(file, label, unit, place, name) if self._listed.is_new(file, label, unit, place) else None
+
+    def __iter__(self) -> Iterator[Entry]:
+        used = [self._image, *self._labels, *[self._unit] * self._by_column]
+        self._tables[0].note_unused(used, self._options)
+        for table in self._tables:
+            ours = is_written_by_us(table.path)
+            for number, cells in table.rows(used, self._labels, self._options, [self._image]):
+                cells = {name: from_cell(cell) for name, cell in cells.items()} if ours else cells
+                row = f"{table.path.name}, " * (len(self._tables) > 1) + f"row {number}"
+                with self._findings.record(f"{row}: {cells[self._image][:200]}"):
+                    if entry := self._entry(cells, row):
+                        yield entry
 
 
-def read_manifest(collector: Collector, table: Table) -> None:
-    options, path = collector.options, table.path
-    label_column, unit = folded(columns_of(options)[1]), folded(options.unit or "")
-    from_column = (unit in ("folder", "patientid") and table.has(unit)) or len(columns_of(options)) > 2
-    tag = options.unit if unit == "patientid" and not from_column else None
-    used, listed = ["path", label_column, *[unit] * from_column], _Listed()
-    table.note_unused(used, options)
-    rows = list(table.rows(used, [label_column], options))
-    collector.expect(len(rows))
-    for number, cells in rows:
-        place, label = f"row {number}: {cells['path'][:200]}", cells[label_column]
-        with collector.record(place):
-            file = _locate(path.parent, cells["path"])
-            owner = (cells[unit] if from_column else file.parent.name) if unit and not tag else None
-            listed.check_new(file, label, owner)
-            if unit == "folder" and not from_column:
-                listed.check_folder_is_a_person(file, label, place)
-            if tag:
-                x, owner = read_image(file, collector, tag)
-                collector.add_one(x, label, owner, place)
-            elif collector.shard.takes(owner, cells["path"]):
-                collector.keep_one(read_image(file, collector)[0], label, owner, place)
+def read_manifest(
+    tables: Sequence[Table], image: str, options: ReadOptions, findings: Findings, other_splits: Sequence[str]
+) -> Records:
+    collector, rows = Collector(options, findings), _Rows(tables, image, options, findings, other_splits)
+    read_entries(collector, rows, rows.tag)
+    suggestions.note_people(rows.names, options, findings)
+    return collector.finish()

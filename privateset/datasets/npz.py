@@ -12,7 +12,7 @@ import numpy as np
 from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import Findings
-from privateset.datasets.options import ReadOptions
+from privateset.datasets.options import FOR_FILES, ReadOptions
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError, reason
 from privateset.system.labelling import folded
@@ -56,11 +56,12 @@ def _open(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
     return Stream.of(Stream.from_file(file, shape[::-1], dtype).take(0, shape[-1]).T)
 
 
-def suits(path: Path) -> bool:
+def suits(path: Path, options: ReadOptions) -> bool:
     return path.suffix.lower() == ".npz" and path.is_file()
 
 
 def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    options.refuse("arrays", *FOR_FILES)
     collector = Collector(options, findings)
     try:
         with zipfile.ZipFile(path) as archive, ExitStack() as stack:

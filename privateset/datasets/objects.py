@@ -1,50 +1,32 @@
-"""Data given in Python: a pair of arrays or lists, or a torch Dataset."""
+"""Data given in Python: a pair of arrays or lists, a torch Dataset or DataLoader, or a table."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import sys
+from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
 
-from privateset.datasets import texts
-from privateset.datasets.arrays import Stream, as_array, check_counts, convert, label_names, read_arrays, unit_names
+from privateset.datasets import frames, tabular, texts
+from privateset.datasets.arrays import Stream, check_counts, labels_of, read_arrays, unit_names
+from privateset.datasets.class_names import ClassNames
 from privateset.datasets.collector import Collector
+from privateset.datasets.decoding import converted
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images import from_pillow
 from privateset.datasets.items import items_of
-from privateset.datasets.options import ReadOptions
+from privateset.datasets.options import FOR_FILES, ReadOptions
 from privateset.privacy.records import Records
 from privateset.system.devices import generators_kept
 from privateset.system.errors import InputError
 
 
-def _class_names(dataset: Any) -> Sequence[object] | None:
-    """What a Dataset's integer labels stand for. MNIST's family keeps its numbers, as in its IDX files."""
-    from torchvision.datasets import MNIST
-
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    relabelled = getattr(dataset, "target_transform", None) is not None
-    return None if isinstance(dataset, MNIST) or relabelled else getattr(dataset, "classes", None)
-
-
-def _named(label: Any, names: Sequence[object] | None) -> Any:
-    """The name that a whole number stands for. Any other label stays as it is."""
-    if names is None or isinstance(label, str):
-        return label
-    try:
-        [name] = label_names([label])
-    except BadRecordError:
-        return label
-    return str(names[int(name)]) if name.isdecimal() and int(name) < len(names) else label
-
-
-def _pairs(dataset: Dataset[Any], private: bool) -> Iterator[Any]:
-    names = _class_names(dataset)
-    for item in items_of(dataset, private):
-        yield (item[0], _named(item[1], names)) if isinstance(item, list | tuple) and len(item) == 2 else item
+def _pairs(dataset: Dataset[Any], options: ReadOptions) -> Iterator[Any]:
+    names = ClassNames(dataset, options)
+    for index, item in enumerate(items_of(dataset, private=not options.scoring)):
+        yield (item[0], names(item[1], index)) if isinstance(item, list | tuple) and len(item) == 2 else item
 
 
 def _is_image(value: Any) -> bool:
@@ -88,15 +70,14 @@ def _read_images(collector: Collector, items: Iterable[Any], count: int | None) 
             if not isinstance(item, list | tuple) or len(item) != 2:
                 raise InputError(f"The Dataset's record {index} is not a pair. Make it return (image, label).")
             image, label = item
-            [name], pillow = label_names([label]), isinstance(image, Image.Image)
-            x = from_pillow(image, collector) if pillow else convert(collector, as_array(image)[None])
+            [name], x = labels_of([label], collector.options), converted(image, collector.options, collector.findings)
             collector.add_one(x, name, unit_names(ids.take(index, index + 1))[0] if ids else None, f"record {index}")
     return collector.finish()
 
 
 def _read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings) -> Records:
     with generators_kept():
-        is_text, items = _of_one_kind(_pairs(dataset, private=not options.scoring))
+        is_text, items = _of_one_kind(_pairs(dataset, options))
         if is_text:
             return texts.read_items(items, True, options, findings)
         indexed = isinstance(dataset, Sized) and not isinstance(dataset, Iterable)
@@ -121,16 +102,58 @@ def _read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> Reco
     return collector.finish()
 
 
+def _is(data: object, library: str, *kinds: str) -> bool:
+    """Without importing a library that the user has not."""
+    return any(isinstance(data, getattr(sys.modules.get(library), kind, ())) for kind in kinds)
+
+
+def _is_table(data: object) -> bool:
+    return _is(data, "pandas", "DataFrame") or _is(data, "datasets", "Dataset", "DatasetDict")
+
+
+def _read_table(data: Any, options: ReadOptions, findings: Findings) -> Records:
+    if isinstance(data, dict):
+        if (split := "test" if options.test else "train") not in data:
+            raise InputError(f"The DatasetDict has {', '.join(data)}, and no {split}. Give the split that you mean.")
+        data = data[split]
+    grid = frames.of_frame(data) if _is(data, "pandas", "DataFrame") else frames.of_dataset(data)
+    if options.unit_ids is not None:
+        if len(ids := list(options.unit_ids)) != len(data):
+            raise InputError(f"There are {len(data):,} rows and {len(ids):,} unit ids. Give one id for each row.")
+        grid = frames.with_ids(grid, ids)
+    options.refuse("a table that names its own columns", "columns")
+    return tabular.read_tables({Path(findings.source): [grid]}, options, findings)
+
+
+def _behind(loader: DataLoader[Any], findings: Findings) -> Any:
+    """A record that was drawn twice would be protected less, so a sampler counts only for what it leaves out."""
+    findings.notice("The DataLoader's records were read once each, without its sampling and its collate_fn.")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if not isinstance(sampler, SubsetRandomSampler):
+        return loader.dataset
+    data, rows = loader.dataset, sorted(set(map(int, sampler.indices)))
+    return data.select(rows) if _is_table(data) else Subset(data, rows)  # type: ignore[attr-defined]
+
+
 def read(data: object, options: ReadOptions, findings: Findings) -> Records:
+    data = _behind(data, findings) if isinstance(data, DataLoader) else data
+    if _is_table(data):
+        return _read_table(data, options, findings)
+    options.refuse("arrays or a torch Dataset", *FOR_FILES)
     if options.unit and options.unit_ids is None:
         raise InputError("With arrays or a Dataset, unit must be a list with one id for each record.")
     if isinstance(data, Dataset):
         return _read_dataset(data, options, findings)
     if not (isinstance(data, tuple | list) and len(data) == 2):
-        raise InputError(f"The data must be a path, (x, y) arrays or a torch Dataset, not a {type(data).__name__}.")
+        raise InputError(
+            "The data must be a path, (x, y) arrays, a torch Dataset or DataLoader, a Hugging Face Dataset or a "
+            f"DataFrame, not a {type(data).__name__}."
+        )
     return _read_pair(data[0], data[1], options, findings)
 
 
 def are_labels(data: object) -> bool:
     """Whether the data is a list of labels alone."""
-    return isinstance(data, Sized) and not isinstance(data, Dataset) and len(data) > 0 and all(map(np.isscalar, data))  # type: ignore[call-overload]
+    if isinstance(data, Dataset | DataLoader) or _is_table(data):
+        return False
+    return isinstance(data, Sized) and len(data) > 0 and all(map(np.isscalar, data))  # type: ignore[call-overload]

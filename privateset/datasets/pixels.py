@@ -12,6 +12,8 @@ from privateset.datasets.options import MAX_IMAGE_PIXELS, MAX_SIDE, MIN_SIDE, Re
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
+_LUMA = np.array([299, 587, 114], np.float32)
+
 
 def check_sides(height: int, width: int, options: ReadOptions) -> None:
     if not 0 < height * width <= MAX_IMAGE_PIXELS:
@@ -40,8 +42,13 @@ def _natural_range(dtype: np.dtype[Any]) -> tuple[float, float]:
     return 0, 1 if dtype.kind in "fb" else 65535 if (dtype.kind, dtype.itemsize) == ("u", 2) else 255
 
 
-def to_bytes(x: Array, options: ReadOptions, findings: Findings, natural: tuple[float, float] | None = None) -> Bytes:
-    """Scale images (N, ...) to 0..255 by `--range`, or else by `natural`, or else by the range of their type."""
+def to_bytes(
+    x: Array, options: ReadOptions, findings: Findings, natural: tuple[float, float] | None = None, cut: bool = False
+) -> Bytes:
+    """Scale images (N, ...) to 0..255 by `--range`, or else by `natural`, or else by the range of their type.
+
+    Values outside a range that was not declared are refused, unless they are to be `cut`.
+    """
     if x.dtype.kind not in "buif":
         raise BadRecordError(f"The pixels are of type {x.dtype}. Store them as numbers.", skippable=False)
     if x.dtype.kind == "f" and not np.isfinite(x).all():
@@ -55,13 +62,16 @@ def to_bytes(x: Array, options: ReadOptions, findings: Findings, natural: tuple[
         return x
     values = (x.astype(np.float64) - low) / (high - low)
     outside = ((values < -1e-5) | (values > 1 + 1e-5)).reshape(len(x), -1).any(1)
-    if outside.any() and not declared:
+    if outside.any() and not (declared or cut):
         raise BadRecordError(
             f"Pixels lie outside {low:g}..{high:g}. Say which values are black and white with --range LOW,HIGH, "
             "as in --range -1,1 or --range 0,4095.",
             skippable=False,
         )
-    findings.notice("{count} images had pixels outside --range, which became black or white.", int(outside.sum()))
+    findings.notice(
+        f"{{count}} images had pixels outside --range {low:g},{high:g}, which became black or white.",
+        int(outside.sum()),
+    )
     return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
 
 
@@ -73,11 +83,11 @@ def conform(x: Bytes, options: ReadOptions, findings: Findings) -> Bytes:
             findings.notice("{count} images have transparent pixels, which were laid over white.", see_through)
             x = np.rint(255 - (255 - x) * (alpha / 255)).astype(np.uint8)
     if (options.channels, x.shape[3]) == (1, 3):  # The luma of ITU-R BT.601.
-        x = ((x @ np.array([299, 587, 114], np.int32) + 500) // 1000).astype(np.uint8)[..., None]
+        thousandths = x.reshape(-1, 3).astype(np.float32) @ _LUMA  # Whole numbers, and exact.
+        x = ((thousandths.astype(np.uint32) + 500) // 1000).astype(np.uint8).reshape(*x.shape[:3], 1)
+    if options.size and x.shape[1:3] != options.size:
+        images = map(Image.fromarray, x[..., 0] if x.shape[3] == 1 else x)
+        resized = [np.asarray(image.resize(options.size[::-1], Image.Resampling.BILINEAR)) for image in images]
+        x = np.stack(resized).reshape(len(x), *options.size, -1)
     x = x.transpose(0, 3, 1, 2)
-    if options.size and x.shape[2:] != options.size:
-        height, width = options.size
-        planes = (Image.fromarray(np.ascontiguousarray(plane)) for image in x for plane in image)
-        resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
-        x = np.stack(resized).reshape(len(x), -1, height, width)
     return x.repeat(3, axis=1) if (options.channels, x.shape[1]) == (3, 1) else x

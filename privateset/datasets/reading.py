@@ -1,7 +1,7 @@
 """From `DATA`, in whatever container, to records."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,33 +9,46 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from privateset.datasets import benchmarks, folders, idx, npz, objects, tabular
+from privateset.datasets import archives, benchmarks, folders, idx, npz, objects, tabular
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.privacy.records import Records
-from privateset.system.errors import InputError, reason
+from privateset.system.errors import InputError, reason, several_labels_refused
 from privateset.system.files import StrPath
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import TEXT, folded
 from privateset.system.memory import needing_memory
+from privateset.system.processes import Team
 
-Data = StrPath | tuple[Any, Any] | Dataset[Any]
+Data = StrPath | tuple[Any, Any] | Dataset[Any] | Sized  # Such as a DataLoader, a DataFrame or a Hugging Face Dataset.
 
 _KINDS = (
     "a table of text and label (CSV, TSV, JSON Lines, Parquet or xlsx), a folder with one subfolder a class, "
-    "a folder of IDX files, an .npz file, or a CSV of path and label"
+    "a folder of IDX files, an .npz file, a table of images and labels, or a zip or tar archive of one of those"
 )
 
 
 class Reader(Protocol):
     """A module that reads one kind of path. A benchmark's name is a path that does not exist."""
 
-    def suits(self, path: Path) -> bool: ...
+    def suits(self, path: Path, options: ReadOptions) -> bool: ...
 
     def read(self, path: Path, options: ReadOptions, findings: Findings) -> Records: ...
 
 
 # The first that suits a path reads it.
-READERS: list[Reader] = [tabular, npz, idx, benchmarks, folders]
+READERS: list[Reader] = [npz, idx, benchmarks, tabular, folders]
+
+
+def _read_path(path: Path, options: ReadOptions, findings: Findings) -> Records:
+    text = findings.source
+    try:
+        if text and (reader := next((reader for reader in READERS if reader.suits(path, options)), None)):
+            return reader.read(path, options, findings)
+        if text and path.exists():
+            raise InputError(f"Cannot read {text}. Give {_KINDS}.")
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or text}: {reason(error)}. Check the path.") from None
+    raise InputError(f"{text!r} does not exist. Give {_KINDS}; or one of {', '.join(benchmarks.BENCHMARKS)}.")
 
 
 def _read(data: Data, options: ReadOptions, findings: Findings) -> Records:
@@ -43,22 +56,21 @@ def _read(data: Data, options: ReadOptions, findings: Findings) -> Records:
         return objects.read(data, options, findings)
     if options.unit_ids is not None:
         raise InputError("With a path, unit must be 'folder' or a column's name, and not a list of ids.")
-    text, path = findings.source, Path(data).expanduser()
-    try:
-        if text and (reader := next((reader for reader in READERS if reader.suits(path)), None)):
-            return reader.read(path, options, findings)
-        if text and path.exists():
-            raise InputError(f"Cannot read {text}. Give {_KINDS}. Unpack an archive first.")
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or text}: {reason(error)}. Check the path.") from None
-    raise InputError(f"{text!r} does not exist. Give {_KINDS}; or one of {', '.join(benchmarks.BENCHMARKS)}.")
+    path = Path(data).expanduser()
+    if not (archive := archives.archive_of(path)):
+        return _read_path(path, options, findings)
+    with archives.unpacked(archive, path) as (scratch, inner):
+        try:
+            return replace(_read_path(inner, options, findings), files=())
+        except InputError as error:
+            raise InputError(str(error).replace(str(scratch), str(archive))) from None
 
 
-def read_any(data: Data, options: ReadOptions, most_places: int | None = 25) -> Records:
-    """Read every record, or raise one `InputError` that lists every problem, with `most_places` places for each."""
+def read_any(data: Data, options: ReadOptions, list_all: bool = False) -> Records:
+    """Read every record, or raise one `InputError` with all the problems. `list_all` is as in `Findings`."""
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
     with needing_memory(f"Reading {source}", "Use a machine with more memory or, for images, a smaller --size."):
-        return _read(data, options, Findings(source, options.skip_bad, most_places, options.team))
+        return _read(data, options, Findings(source, options.skip_bad, list_all, options.team))
 
 
 def read(data: Data, options: ReadOptions) -> Records:
@@ -86,14 +98,26 @@ def read_labels(data: Data, options: ReadOptions, needed: bool) -> tuple[Tensor,
     found: Records | None = None
     if isinstance(data, str | os.PathLike) and options.unit_ids is None:
         path = Path(data).expanduser()
-        found = tabular.read_labels(path, options, needed) if tabular.suits(path) else None
+        found = tabular.read_labels(path, options, needed) if tabular.suits(path, options) else None
     elif objects.are_labels(data):
         data = ["-"] * len(data), data if needed else None  # type: ignore[arg-type]
     found = found or read_any(data, options)
     if needed and len(found.classes) == 1:
         raise InputError("A histogram needs labels. Give them, or ask for a count.")
+    if needed and found.schema.several:
+        raise several_labels_refused("A histogram")
     return found.y, found.classes, found.owner
 
 
 def read_text(data: Data, options: ReadOptions) -> Records:
     return read_any(data, replace(options, text_only=True))
+
+
+def read_beside(held: Records, data: Data, options: ReadOptions, flag: str) -> Records:
+    """The test split of `data`, read as `held` was and with its classes."""
+    options = replace(options, test=True, scoring=True, team=Team())
+    if held.kind != TEXT:
+        return read_like(held.shape, data, replace(options, classes=held.classes), flag)
+    values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
+    columns = () if options.labels or options.label_pattern else tuple(held.labelling.columns)
+    return read_text(data, replace(options, label_columns=columns, values=values, no_labels=not values))

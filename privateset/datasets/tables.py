@@ -2,21 +2,24 @@
 
 import gzip
 import io
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
-from privateset.datasets import grids
+from privateset.datasets import frames, grids
 from privateset.datasets.delimited import decode, delimited
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import Columns, Grid, NotText, Row
 from privateset.datasets.options import MAX_CELL, MAX_TABLE_BYTES, ReadOptions
+from privateset.releases.release import is_release
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.labelling import folded
 
-_TITLE_ROWS = 30
+_TITLE_ROWS, _SAMPLE = 30, 2000
+SPLIT_NOTE = "PRIVATE-split.md"
 _JSON = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", *_JSON)
 
@@ -27,6 +30,11 @@ def _suffix(path: Path) -> str:
 
 def is_table(path: Path) -> bool:
     return _suffix(path) in _SUFFIXES and path.is_file()
+
+
+def is_written_by_us(path: Path) -> bool:
+    """Whether a table's cells were escaped for spreadsheets, as in a release or by `split`."""
+    return path.suffix == ".csv" and (is_release(path.parent) or (path.parent / SPLIT_NOTE).is_file())
 
 
 @contextmanager
@@ -43,6 +51,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _grids(path: Path, findings: Findings) -> list[Grid]:
+    if path.suffix.lower() == ".parquet":
+        return [frames.parquet(str(path))]
     grids.check_unpacked(path.stat().st_size)
     content = path.read_bytes()
     if content.startswith(b"\x1f\x8b"):
@@ -50,7 +60,7 @@ def _grids(path: Path, findings: Findings) -> list[Grid]:
             grids.check_unpacked(file.seek(MAX_TABLE_BYTES + 1))
         content = gzip.decompress(content)
     if _suffix(path) == ".parquet":
-        return grids.parquet(content)
+        return [frames.parquet(io.BytesIO(content))]
     if _suffix(path) in (".xlsx", ".xlsm") or content.startswith(b"PK\x03\x04"):
         return grids.workbook(content)
     if _suffix(path) in _JSON:
@@ -58,8 +68,41 @@ def _grids(path: Path, findings: Findings) -> list[Grid]:
     return delimited(path, content, findings)
 
 
+def _under(names: Sequence[str], path: Path, found: Sequence[Grid]) -> Grid:
+    """A table without a header, under `names`."""
+    if any(grid.named for grid in found):
+        raise InputError(f"{path} names its own columns. Leave out --columns.")
+
+    def fitting(grid: Grid) -> int:
+        rows = islice(_filled(grid, None), _TITLE_ROWS)
+        return sum(isinstance(row, list) and Columns(len(names), (), frozenset()).fit(row) for _, row in rows)
+
+    if not fitting(best := max(found, key=fitting)):
+        raise InputError(f"The rows of {path} do not have {len(names)} cells. Give --columns a name for each.")
+    return replace(best, rows=lambda columns: chain([(0, list(names))], best.rows(columns)), named=True)
+
+
+def grids_of(path: Path, findings: Findings, names: Sequence[str] = ()) -> list[Grid]:
+    """Each way to read a file. `names` are those of `--columns`."""
+    with _reading(path):
+        found = _grids(path, findings)
+        return [_under(names, path, found)] if names else found
+
+
 def _filled(grid: Grid, columns: Columns | None) -> Iterator[Row]:
     return ((n, row) for n, row in grid.rows(columns) if not isinstance(row, list) or any(map(str.strip, row)))
+
+
+def first_rows(path: Path, found: Sequence[Grid]) -> list[list[str]]:
+    """The header and some rows, by the likeliest way to read them. They are only for suggesting flags."""
+
+    def of(grid: Grid) -> list[list[str]]:
+        rows = [row for _, row in islice(_filled(grid, None), 200 if grid.images else _SAMPLE) if isinstance(row, list)]
+        width = statistics.mode(map(len, rows)) if rows else 0
+        return [row for row in rows if len(row) == width]
+
+    with _reading(path):
+        return max(map(of, found), key=lambda rows: (bool(rows) and len(rows[0]) > 1, len(rows)), default=[])
 
 
 @dataclass(frozen=True)
@@ -77,6 +120,10 @@ class Table:
     def header(self) -> list[str]:
         return [folded(name) for name in self.names]
 
+    def unheard(self) -> "Table":
+        """For a first look at the rows, whose problems are reported when they are read."""
+        return replace(self, _findings=Findings.unheard())
+
     def has(self, name: str) -> bool:
         """Whether there is a column that changes how the table is read. In JSON, all the records must agree on it."""
         if name in self._grid.patchy:
@@ -92,12 +139,15 @@ class Table:
     def note_unused(self, used: Sequence[str], options: ReadOptions) -> None:
         if unused := self.unused(used):
             hint = "" if options.unit or options.scoring else " If one says whose record it is, name it with --unit."
-            self._findings.notice(f"These columns were not used: {', '.join(unused)}.{hint}")
+            self._findings.notice(f"These columns were not used: {', '.join(unused)[:300]}.{hint}")
 
     def rows(
-        self, used: Sequence[str], labels: Sequence[str], options: ReadOptions
+        self, used: Sequence[str], labels: Sequence[str], options: ReadOptions, rich: Collection[str] = ()
     ) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each sound row's number and its cells in the `used` columns, `labels` among them. Others are findings."""
+        """Each sound row's number and its cells in the `used` columns, `labels` among them. Others are findings.
+
+        Only the labels and the `rich` columns may hold a `NotText`.
+        """
         header, findings = self.header, self._findings
         if twice := [name for name in used if header.count(name) > 1]:
             raise InputError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")
@@ -105,7 +155,10 @@ class Table:
         places = {name: header.index(name) for name in used}
         width = max(index for index, name in enumerate(header) if name) + 1
         declared = frozenset(map(folded, chain(options.classes or (), *options.values.values())))
-        columns = Columns(width, tuple(places[name] for name in labels), declared)
+        columns = Columns(
+            width, tuple(places[name] for name in labels), declared, places.get(folded(options.unit or ""))
+        )
+        rich = {*labels, *rich}
         with _reading(self.path):
             for number, row in islice(_filled(self._grid, columns), self._above + 1, None):
                 try:
@@ -118,7 +171,7 @@ class Table:
                             f"The row does not have the header's {width} cells. Quote any that hold a comma."
                         )
                     cells = {name: row[place] for name, place in places.items()}
-                    _check_cells(cells)
+                    _check_cells(cells, rich)
                 except BadRecordError as error:
                     findings.bad_record(error, f"row {number}: {_glimpse(row)}")
                     continue
@@ -132,21 +185,21 @@ def _glimpse(row: list[str] | BadRecordError) -> str:
     return ",".join(cell[:60] for cell in row)[:60] if isinstance(row, list) else "unreadable"
 
 
-def _check_cells(cells: dict[str, str]) -> None:
+def _check_cells(cells: dict[str, str], rich: Collection[str]) -> None:
     for name, cell in cells.items():
-        if isinstance(cell, NotText):
+        if isinstance(cell, NotText) and name not in rich:
             raise BadRecordError(f"The {name} is {cell}. Give it one plain value.")
         if len(cell) > MAX_CELL:
             raise BadRecordError(f"The {name} has more than {MAX_CELL:,} characters. Shorten it.")
 
 
-def read_table(path: Path, layouts: Sequence[Sequence[str]], findings: Findings, needs: str) -> Table:
-    """Find the header: the first row that has all the columns of a layout, preferring the earlier `layouts`."""
+def find_header(path: Path, ways: Sequence[Grid], layouts: Sequence[Sequence[str]], findings: Findings) -> Table | None:
+    """The first row that has all the columns of a layout, preferring the earlier `layouts`."""
     with _reading(path):
         heads = [
             (grid, above, [name.strip() for name in row], {folded(name) for name in row if len(name) < 1000})
-            for grid in _grids(path, findings)
-            for above, (_, row) in enumerate(islice(_filled(grid, None), _TITLE_ROWS))
+            for grid in ways
+            for above, (_, row) in enumerate(islice(_filled(grid, None), 1 if grid.named else _TITLE_ROWS))
             if isinstance(row, list)
         ]
     found = [
@@ -162,13 +215,4 @@ def read_table(path: Path, layouts: Sequence[Sequence[str]], findings: Findings,
         if len(sheets := sorted(name for name, table in by_sheet.items() if table.layout == best.layout)) > 1:
             raise InputError(f"{path} has records on the sheets {', '.join(sheets)}. Keep them on one sheet.")
         return best
-
-    def likeness(head: tuple[Grid, int, list[str], set[str]]) -> tuple[int, bool, int]:
-        _, above, row, names = head
-        return len(names & {folded(name) for columns in layouts for name in columns}), len(row) > 1, -above
-
-    closest = ", ".join(max(heads, key=likeness)[2])[:500] if heads else "none"
-    raise InputError(
-        f"{path} needs the columns {needs}, and has {closest}. "
-        "Rename them, or name yours with --text-column, --label-column and --unit."
-    )
+    return None

@@ -10,12 +10,12 @@ import torch
 
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import NotText, as_text
-from privateset.datasets.labels import Labels, Units
+from privateset.datasets.labels import Label, Labels, Units
+from privateset.datasets.marks import from_marks, label_columns, labels_in
 from privateset.datasets.options import MAX_CELL, MAX_CLASSES, ReadOptions
 from privateset.datasets.shards import Shard
-from privateset.datasets.tables import Table
+from privateset.datasets.tables import Table, is_written_by_us
 from privateset.privacy.records import Records
-from privateset.releases.release import is_release
 from privateset.system.errors import InputError
 from privateset.system.labelling import TEXT, Labelling, folded
 from privateset.system.spreadsheets import from_cell
@@ -30,12 +30,12 @@ class TextCollector:
         self._shard = Shard(findings)
         self._labels = {
             name: Labels(
-                options.values.get(folded(name), options.classes), findings, options.scoring, name * (len(columns) > 1)
+                options.values.get(folded(name), options.classes), findings, options, name * (len(columns) > 1)
             )
             for name in columns
         }
 
-    def add(self, text: str, labels: Sequence[str], unit: str | None, place: str) -> None:
+    def add(self, text: str, labels: Sequence[Label], unit: str | None, place: str) -> None:
         if not self._shard.takes(unit, text):
             return
         with self._findings.record(place):
@@ -61,7 +61,7 @@ class TextCollector:
         owner, y, values = self._units.finish(), torch.zeros(len(self._texts), dtype=torch.int64), {}
         for name, column in self._labels.items():
             values[name], codes = column.finish(owner)
-            y = y * len(values[name]) + codes
+            y = codes if codes.ndim == 2 or len(values) == 1 else y * len(values[name]) + codes
         if len(values) > 1 and (classes := math.prod(map(len, values.values()))) > MAX_CLASSES:
             self._findings.refuse(
                 f"The label columns have {classes:,} combinations, and the limit is {MAX_CLASSES:,}. Use fewer columns."
@@ -72,7 +72,8 @@ class TextCollector:
         labelling = Labelling(values)
         if len(set(labelling.classes)) < len(labelling.classes):
             raise InputError("Two combinations of labels have one name, since a label holds ' | '. Rename that label.")
-        return Records(torch.empty(len(y), 0), y, labelling.classes, owner, TEXT, self._texts, labelling)
+        empty, ids = torch.empty(len(y), 0), self._units.ids
+        return Records(empty, y, labelling.classes, owner, TEXT, self._texts, labelling, ids)
 
 
 def _label_columns(options: ReadOptions, labelled: bool) -> tuple[str, ...]:
@@ -81,22 +82,24 @@ def _label_columns(options: ReadOptions, labelled: bool) -> tuple[str, ...]:
 
 def columns_of(options: ReadOptions, labelled: bool = True) -> list[str]:
     """What a table of texts needs: the text's column, those of the labels, and the unit's."""
-    return [options.text_column or "text", *_label_columns(options, labelled), *filter(None, [options.unit])]
+    labels = label_columns(options) if labelled and not options.no_labels else []
+    return [options.text_column or "text", *labels, *filter(None, [options.unit])]
 
 
-def read_texts(table: Table, wanted: Sequence[str], options: ReadOptions, findings: Findings) -> Records:
+def read_texts(tables: Sequence[Table], wanted: Sequence[str], options: ReadOptions, findings: Findings) -> Records:
     """`wanted` is from `columns_of`."""
     text, *labels = used = [folded(name) for name in wanted]
-    unit = labels.pop() if options.unit else None
+    unit, first = labels.pop() if options.unit else None, tables[0]
     if text in labels or unit in (text, *labels):
         raise InputError("The text, the labels and the unit need a column each. Name another with its flag.")
-    table.note_unused(used, options)
-    collector = TextCollector(options, findings, [table.names[table.header.index(name)] for name in labels])
-    ours = is_release(table.path.parent)
-    for number, cells in table.rows(used, labels, options):
-        if ours:
-            cells = {name: from_cell(cell) for name, cell in cells.items()}
-        collector.add(cells[text], [cells[name] for name in labels], unit and cells[unit], f"row {number}")
+    first.note_unused(used, options)
+    columns = ["label"] if options.marks else [first.names[first.header.index(name)] for name in labels]
+    collector, ours = TextCollector(options, findings, columns), is_written_by_us(first.path)
+    for table in tables:
+        for number, cells in table.rows(used, labels, options):
+            cells = {name: from_cell(cell) for name, cell in cells.items()} if ours else cells
+            with findings.record(place := f"{table.path.name}, " * (len(tables) > 1) + f"row {number}"):
+                collector.add(cells[text], labels_in(cells, labels, options), unit and cells[unit], place)
     return collector.finish()
 
 
@@ -121,7 +124,11 @@ def read_items(items: Iterable[Any], labelled: bool, options: ReadOptions, findi
             if not (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)):
                 raise BadRecordError("The record is not a text with its label. Give each a str.")
             several = len(columns) > 1 and not isinstance(item[1], str) and isinstance(item[1], Iterable)
-            labels = [_typed(value) for value in (item[1] if several else [item[1]] if columns else [])]
+            labels: list[Label]
+            if options.marks and columns:
+                labels = [from_marks(item[1], options)]
+            else:
+                labels = [_typed(value) for value in (item[1] if several else [item[1]] if columns else [])]
             if len(labels) != len(columns):
                 raise BadRecordError(f"The label does not have a value for each of {', '.join(columns)}. Give it them.")
             collector.add(item[0], labels, options.unit and _typed(unit), f"record {index}")

@@ -5,12 +5,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
+from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.findings import holder_log
-from privateset.datasets.options import Columns, ReadOptions
+from privateset.datasets.options import Columns, LayoutKeywords, ReadOptions
 from privateset.datasets.reading import Data, read_like
 from privateset.evaluation.published import examine
 from privateset.evaluation.scoring import Score, score
@@ -105,23 +107,27 @@ def options_for(
     label_column: Columns | None = None,
     text_column: str | None = None,
     skip_bad: bool = False,
+    **layout: Any,
 ) -> ReadOptions:
     """How to read real records as the release's were read, unless the user says otherwise."""
-    made = released.recipe.get("preprocessing", {})
-    if released.kind == TEXT:
-        column = text_column or made["text_column"]
-        return ReadOptions.checked(size, channels, range, None, None, label_column, skip_bad, column)
-    refuse_text_flags(text_column=text_column)
-    if range is None and made.get("range"):
+    made, text = released.recipe.get("preprocessing", {}), released.kind == TEXT
+    if not text:
+        refuse_text_flags(text_column=text_column)
+    if range is None and layout.get("window") is None and (range := made.get("range")):
         holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
     options = ReadOptions.checked(
         made.get("size") if size is None else size,
         made.get("channels") if channels is None else channels,
-        made.get("range") if range is None else range,
+        range,
         label_column=label_column,
         skip_bad=skip_bad,
+        text_column=text_column or made.get("text_column"),
+        **layout,
     )
-    return replace(options, classes=tuple(released.classes), scoring=True)
+    if options.several and not released._several:
+        raise InputError("The release has one label a sample. Leave out --label-separator, or add --one-hot.")
+    options = replace(options, several=released._several, scoring=True)
+    return options if text else replace(options, classes=tuple(released.classes))
 
 
 def evaluate(
@@ -148,6 +154,7 @@ def evaluate(
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
+    **layout: Unpack[LayoutKeywords],
 ) -> list[Score]:
     """Train each architecture on `coreset`, `runs` times, and score it on `test`.
 
@@ -164,7 +171,9 @@ def evaluate(
     coreset = coreset if isinstance(coreset, Coreset | Model) else open_release(coreset)
     runs, seed, device = check_whole("--runs", runs), check_whole("--seed", seed, 0, 2**64), choose_device(device)
     picture = new_picture(confusion, "--confusion")
-    reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad)
+    reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad, **layout)
+    if picture and coreset._several:
+        raise InputError("The release has several labels a sample, and so no confusion matrix. Leave out --confusion.")
     if isinstance(coreset, Model):
         given: dict[str, object] = {"runs": runs > 1, "protocol": protocol != "quick", "real": real is not None}
         given |= {"augment": augment, "normalise": normalise, "encoder-size": encoder_size, "lengths": lengths}
@@ -191,6 +200,8 @@ def evaluate(
     shape, recorded = coreset.x.shape[1:], recorded_encoders(coreset.recipe)
     archs = _image_archs(arch, bool(recorded or encoder or encoder_size))
     scratch, ways = [a for a in archs if isinstance(a, Architecture)], [a for a in archs if isinstance(a, str)]
+    if scratch and coreset._several:
+        raise InputError("The release has several labels a sample. Score it with --arch probe or finetune.")
     if not ways and (encoder, encoder_size) != (None, None):
         raise InputError("--encoder and --encoder-size are for --arch probe or finetune. Add one, or leave them out.")
     if not scratch and (protocol, augment, normalise) != ("quick", None, None):
@@ -210,6 +221,7 @@ def evaluate(
         read_like(shape, test, replace(reading, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
     )
     held = None if real is None else read_like(shape, real, reading, "--real")
+    warn_of_overlap(held, trial.test, "--real", "--test")
 
     scores, transfer = [], TransferTrial(trial.test, held, runs, seed, progress)
     for public in encoders:

@@ -27,6 +27,10 @@ def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions
         images = read_like(model.recipe["shape"], test, options, "--test")
         logits = predictor.logits(predictor.convert(images.x))
         return [replace(score(name, PROTOCOL, [logits], images.y, model.classes), **made_with)]
+    if model._several:
+        texts = read_text(test, replace(options, classes=tuple(model.classes)))
+        logits = predictor.logits(predictor.convert(texts.texts))
+        return [replace(score(name, PROTOCOL, [logits], texts.y, model.classes), **made_with)]
     ours = labelling_of(model)
     columns, options = scored_columns(ours, options)
     texts = read_text(test, options)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
@@ -75,6 +76,8 @@ def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], Re
         has = ", ".join(ours.columns) or "none"
         raise InputError(f"The release's label columns are {has}. Give --label-column once for each, in that order.")
     values = {folded(name): tuple(ours.columns[column]) for name, column in zip(named, columns, strict=True)}
+    if options.labels or options.label_pattern:  # Their one column has no name in the data.
+        return columns, replace(options, classes=tuple(ours.columns[columns[0]]) if columns else None, scoring=True)
     return columns, replace(options, label_columns=named, values=values, no_labels=not named, scoring=True)
 
 
@@ -163,6 +166,7 @@ class TextTrial:
         columns, options = scored_columns(labelling_of(coreset), options)
         held_out = read_text(test, replace(options, test=True))
         held = None if real is None else read_text(real, options)
+        warn_of_overlap(held, held_out, "--real", "--test")
         encoder = self.load_encoder(self.model) if columns else None
         gauge = self.load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
         scores = (

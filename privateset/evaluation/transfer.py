@@ -8,12 +8,11 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.evaluation.scoring import Score, score
 from privateset.models.augment import random_crops
-from privateset.models.classifiers import as_pixels
+from privateset.models.classifiers import as_pixels, loss_of
 from privateset.models.encoders.images import ImageEncoder, Sources, load_encoders, recorded_sources, rows_of, tile_of
 from privateset.models.probe import Probe
 from privateset.privacy.records import Records
@@ -44,6 +43,9 @@ def encoders_for(
 def as_many(y: Tensor, like: Tensor) -> Tensor:
     """Random rows of `y`, with as many of each class as `like` has, or all that there are."""
     order = torch.randperm(len(y))
+    if y.ndim == 2:  # An equal share for each label, as the samples have.
+        ranks = y[order].cumsum(0).where(y[order] > 0, len(y)).amin(1)
+        return order[ranks.argsort(stable=True)[: len(like)]]
     return torch.cat([order[y[order] == label][:count] for label, count in enumerate(like.bincount().tolist())])
 
 
@@ -71,14 +73,14 @@ class TransferTrial:
         probe = Probe(start.centre.to(device), nn.Parameter(start.head.to(device)))
         groups = [{"params": list(tuned.network.parameters()), "lr": 3e-5}, {"params": [probe.head], "lr": 1e-2}]
         updates = min(max(FEWEST_UPDATES, EPOCHS * math.ceil(len(y) / BATCH_SIZE)), MOST_UPDATES)
-        optimiser, chances = torch.optim.AdamW(groups), 1 / y.bincount()[y]
+        optimiser, chances = torch.optim.AdamW(groups), 1 / y.bincount()[y] if y.ndim == 1 else torch.ones(len(y))
         rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, updates)
         with bar(title, updates, self.progress) as progress, torch.enable_grad():
             for _ in range(updates):
                 optimiser.zero_grad()
                 for rows in chances.multinomial(BATCH_SIZE, True).split(tile_of(encoder.side, device)):
                     logits = probe(tuned(random_crops(as_pixels(x[rows].to(device)))) / spread)
-                    F.cross_entropy(logits, y[rows].to(device), reduction="sum").backward()
+                    loss_of(logits, y[rows].to(device)).backward()
                 optimiser.step()
                 rates.step()
                 progress.update()

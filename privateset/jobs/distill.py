@@ -24,7 +24,11 @@ def distiller(setup: Setup, options: DistillOptions) -> Any:
 
 
 def better_preset(schema: Schema, options: MatchingOptions) -> str | None:
-    if schema.kind == TEXT or options.preset == "pretrained" or max(schema.shape[1:]) <= SMALL_SIDE:
+    if schema.kind == TEXT or options.preset == "pretrained":
+        return None
+    if schema.several:
+        return "These records may have several labels. publish takes those, and so does distill --preset pretrained."
+    if max(schema.shape[1:]) <= SMALL_SIDE:
         return None
     return (
         f"These images are over {SMALL_SIDE} pixels, and the {options.preset} preset's samples suit only small "

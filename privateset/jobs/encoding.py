@@ -9,6 +9,7 @@ from privateset.privacy.records import Encoder, Records
 from privateset.system.bar import bar
 from privateset.system.labelling import TEXT
 from privateset.system.memory import needing_memory
+from privateset.system.scratch import room_for
 
 _IMAGES_AT_ONCE = 160
 
@@ -17,7 +18,7 @@ def in_parts(encoder: Encoder, like: Tensor, shown: bool) -> Encoder:
     """For images, with rows `like` those given. The bar counts in hundredths, as the number of records is private."""
 
     def encode(images: Tensor) -> Tensor:
-        rows = like.new_empty(len(images), *like.shape[1:])
+        rows = room_for(len(images), like)
         with bar("Encoding", 100, shown) as progress:
             for start in range(0, len(images), _IMAGES_AT_ONCE):
                 part = slice(start, start + _IMAGES_AT_ONCE)

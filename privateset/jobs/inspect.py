@@ -2,16 +2,19 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, Unpack
 
 import numpy as np
 
+from privateset.datasets.copies import contents, count_copies, count_overlap, names_of, owners
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.reading import Data, read_any
+from privateset.datasets.reading import Data, read_any, read_beside
 from privateset.jobs.distill import better_preset, distiller
+from privateset.jobs.keywords import DistillKeywords
 from privateset.methods.matching.recipes import cautions
 from privateset.methods.method import Setup
+from privateset.models.classifiers import as_marks
 from privateset.privacy.ledger import Budget, epsilon_to_json
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size, size_share
@@ -19,37 +22,50 @@ from privateset.system.devices import choose_device
 from privateset.system.errors import refuse_text_flags
 from privateset.system.labelling import TEXT
 from privateset.system.memory import needing_memory
-from privateset.system.options import DistillOptions, RunOptions
+from privateset.system.options import DistillOptions, RunOptions, refuse_unknown
 
 
 def digest(records: Records) -> str:
     """A hash of the converted records and their class names. Adding the records' hashes makes it ignore their order."""
-    text = records.kind == TEXT
-    contents = (row.encode() for row in records.texts) if text else (row.tobytes() for row in records.x.numpy())
-    labels = [hashlib.sha256(f"{'text' if text else records.shape} {n!r}".encode()).digest() for n in records.classes]
-    total = 0
-    for content, label in zip(contents, records.y.numpy(), strict=True):
-        total += int.from_bytes(hashlib.sha256(labels[label] + content).digest())
+    kind, total = "text" if records.kind == TEXT else records.shape, 0
+
+    @cache
+    def start(names: str | tuple[str, ...]) -> bytes:
+        return hashlib.sha256(f"{kind} {names!r}".encode()).digest()
+
+    for content, names in zip(contents(records), names_of(records), strict=True):
+        total += int.from_bytes(hashlib.sha256(start(names) + content).digest())
     return hashlib.sha256(str(total).encode()).hexdigest()
 
 
+def _people(records: Records) -> dict[str, Any]:
+    marks, owner = as_marks(records.y, len(records.classes)), owners(records)
+    each = owner.bincount().numpy()
+    return {
+        "units_by_class": {name: len(owner[has].unique()) for name, has in zip(records.classes, marks.T, strict=True)},
+        "records_a_unit": {"least": int(each.min()), "median": float(np.median(each)), "most": int(each.max())},
+    }
+
+
 def summarise(records: Records) -> dict[str, Any]:
-    counts = records.y.bincount(minlength=len(records.classes)).tolist()
     own: dict[str, Any]
     if records.kind == TEXT:
         words = [len(text.split()) for text in records.texts]
         own = {"labels": records.labelling.columns, "words": {"median": float(np.median(words)), "most": max(words)}}
     else:
-        own = {"shape": list(records.shape), "mean": float(records.x.numpy().mean(dtype=np.float64)) / 255}
-    classes = dict(zip(records.classes, counts, strict=True))
-    return {"records": len(records.y), "units": records.units, "classes": classes, **own, "digest": digest(records)}
+        total = int(records.x.numpy().sum(dtype=np.uint64))
+        own = {"shape": list(records.shape), "mean": total / records.x.numel() / 255}
+    counts = dict(zip(records.classes, as_marks(records.y, len(records.classes)).sum(0).tolist(), strict=True))
+    found = {"records": len(records.y), "units": records.units, "classes": counts, **own, "digest": digest(records)}
+    return found | {"multi_label": records.schema.several} | _people(records) | count_copies(records)
 
 
 def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str, Any]:
     """The plan that `distill` would fix if its noisy size were the exact one, with the time that it would take here."""
     method, budget, classes = distiller(setup, options), setup.budget, len(records.classes)
-    weight = None if records.owner is None else 1 / records.owner.bincount()[records.owner]
-    by_class = records.y.bincount(weight, classes).clamp(min=1).tolist() if method.by_class else []
+    marks, owner = as_marks(records.y, classes), owners(records)
+    weight = 1 / owner.bincount(marks.sum(1).double()).clamp(min=1)[owner]
+    by_class = [max(1.0, float(weight[has].sum())) for has in marks.T] if method.by_class else []
     size = Size(setup.records or records.units, tuple(by_class))
     eps = budget.epsilon * (1 - size_share(setup.records, method.by_class))
     method.adopt(method.choose(size, eps))
@@ -75,17 +91,34 @@ def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str
     }
 
 
-def inspect(data: Data, eps: float | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` are the keywords of `distill`. With `eps` and labels, the result has a `plan`."""
-    shared, options = RunOptions.of(given), DistillOptions.of(given)
+def inspect(
+    data: Data,
+    eps: float | None = None,
+    *,
+    test: Data | None = None,
+    list_all: bool = False,
+    **options: Unpack[DistillKeywords],
+) -> dict[str, Any]:
+    """What `privateset inspect --json` prints. It spends nothing, and its figures are exact and so not private.
+
+    The keywords are those of `distill`. With `eps` and labels, the result has a `plan`, and with `test` an `overlap`.
+
+    Raises:
+        InputError: Bad input. With `list_all`, its message has every place.
+    """
+    refuse_unknown("inspect", options, RunOptions, DistillOptions)
+    shared, own = RunOptions.of(options), DistillOptions.of(options)
     budget, device = None if eps is None else Budget(eps, shared.delta), choose_device(shared.device)
-    records = read_any(data, ReadOptions.of(shared), most_places=None)
+    records = read_any(data, reading := ReadOptions.of(shared), list_all)
     if records.kind != TEXT:
-        refuse_text_flags(**options.pick("model", "tokens", "max_tokens"))
+        refuse_text_flags(**own.pick("model", "tokens", "max_tokens"))
     found = summarise(records) | {"private": False}
-    if better := better_preset(records.schema, options):
+    if test is not None:
+        reading = reading if reading.unit_ids is None else reading.without_units()
+        found |= count_overlap(records, read_beside(records, test, reading, "--test"))
+    if better := better_preset(records.schema, own):
         found["advice"] = better
     if budget and len(records.classes) > 1:
-        setup = Setup(records.schema, budget, device, shared.seed, shared.records, shared.unit is not None)
-        found["plan"] = foresee(records, setup, options)
+        setup = Setup(records.schema, budget, device, shared.seed, shared.records, reading.unit is not None)
+        found["plan"] = foresee(records, setup, own)
     return found

@@ -1,19 +1,17 @@
 """The types of the public functions' keywords, for editors and type checkers. A test holds them to the options."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
 
 import torch
 
-from privateset.datasets.options import Classes, Columns, Size
+from privateset.datasets.options import Classes, Columns, LayoutKeywords, Size
 from privateset.datasets.reading import Data
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.system.files import StrPath
 
 
-class CountKeywords(TypedDict, total=False):
-    unit: Any
+class CountKeywords(LayoutKeywords, total=False):
     classes: Classes | None
     size: Size | None
     channels: int | None

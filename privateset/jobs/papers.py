@@ -12,6 +12,7 @@ from privateset.privacy.ledger import Ledger
 from privateset.privacy.statement import RECORD, SPELLING, Statement
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
+from privateset.releases.release import SEVERAL
 from privateset.system.labelling import TEXT
 from privateset.system.version import VERSION
 
@@ -47,6 +48,7 @@ def release_of(
     }
     statement = Statement(setup.budget.epsilon, setup.budget.delta, reading.unit or RECORD, stages, public)
     recipe = {"version": VERSION, "method": method, "settings": {**result.settings, "seed": setup.seed}, **about}
+    recipe |= {SEVERAL: True} if setup.schema.several else {}
     recipe |= {"warnings": list(warnings)} if warnings else {}
     if result.predictor:
         del recipe["training"]

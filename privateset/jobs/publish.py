@@ -33,8 +33,11 @@ def publish_in(run: Run, data: Data, options: PublishOptions) -> Model:
     method = Publication(run.setup(held), options)
     if public is not None:
         rows, y = method.encode(public.raw), public.y
-        # All go by the leader's figure, as round-off must not give two processes two schedules.
-        method.validate = lambda: run.team.gather(float((method.predictor.logits(rows).argmax(1) == y).float().mean()))[
-            0
-        ]
+
+        def accuracy() -> float:
+            """All go by the leader's figure, as round-off must not give two processes two schedules."""
+            logits = method.predictor.logits(rows)
+            return run.team.gather(float(((logits > 0 if y.ndim == 2 else logits.argmax(1)) == y).float().mean()))[0]
+
+        method.validate = accuracy
     return spend(run, held, method)

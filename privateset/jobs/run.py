@@ -85,7 +85,7 @@ class Run:
     def setup(self, held: Records) -> Setup:
         """All that a method may know before it asks."""
         options, stopped = self.options, self._stopped.facts["settings"] if self._stopped else None
-        given = options.seed, options.records, options.unit is not None, options.progress
+        given = options.seed, options.records, self.reading.unit is not None, options.progress
         return Setup(held.schema, self.budget, self.device, *given, stopped)
 
     def check_apart(self, path: StrPath, flag: str) -> None:
@@ -115,7 +115,9 @@ class Run:
         flags = {
             **own,
             **self.reading.preprocessing(),
-            **self.options.pick("records", "seed", "text_column", "skip_bad"),
+            **self.options.pick("records", "seed", "text_column", "skip_bad", "unit_pattern", "label_pattern"),
+            **self.options.pick("image_column", "uncertain", "label_separator"),
+            "labels": "several" if held.schema.several else None,
             "eps": epsilon_to_json(self.budget.epsilon),
             "delta": self.budget.delta,
             "unit": self.reading.unit or RECORD,

@@ -99,6 +99,7 @@ def synthesise(
                 for _ in synthesis.run():
                     shown.update()
                 made |= dict(zip(task["classes"], synthesis.samples().split(order.spc), strict=True))
+                labels = labels if statistics.rates is None else synthesis.labels
 
     old = source.recipe["settings"]
     new = {"tasks": [{**task, **order.settings()} for task, _ in tasks]} if "tasks" in old else order.settings()

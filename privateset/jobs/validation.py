@@ -1,18 +1,14 @@
 """The public data that the `validation` schedule looks at. It gets no protection, so it must not be the records."""
 
-import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import replace
 
+from privateset.datasets.copies import hashes
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.reading import Data, read_like, read_text
+from privateset.datasets.reading import Data, read_beside
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
-from privateset.system.labelling import TEXT, folded
-from privateset.system.processes import Team
 
 _FIX = "Its accuracy steers the run without noise, so give other data that is truly public."
 
@@ -26,23 +22,12 @@ def check_other_path(validation: Data, data: Data) -> None:
         raise InputError(f"--public-validation is the training data. {_FIX}")
 
 
-def _contents(records: Records) -> Sequence[int]:
-    """A hash of each record, which is the same in every process."""
-    rows = map(str.encode, records.texts) if records.kind == TEXT else (row.tobytes() for row in records.x.numpy())
-    return [int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in rows]
-
-
 def read_validation(validation: Data, held: Records, options: ReadOptions) -> Records:
     """Read as the records were, with their classes. Data that is mostly theirs, or holds most of them, is refused."""
-    team, options = options.team, replace(options, unit=None, unit_ids=None, test=True, scoring=True, team=Team())
-    if held.kind == TEXT:
-        values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
-        public = read_text(validation, replace(options, label_columns=tuple(held.labelling.columns), values=values))
-    else:
-        public = read_like(held.shape, validation, replace(options, classes=held.classes), "--public-validation")
-    theirs, private = _contents(public), set(_contents(held))
+    team, public = options.team, read_beside(held, validation, options.without_units(), "--public-validation")
+    theirs, private = hashes(public), set(hashes(held))
     shards = team.gather((private.intersection(theirs), len(private)))
-    copies = set[int]().union(*(found for found, _ in shards))
+    copies = set[bytes]().union(*(found for found, _ in shards))
     shared, distinct = sum(content in copies for content in theirs), sum(size for _, size in shards)
     # Some short texts and blank images are in any two sets.
     if shared > len(theirs) / 2 or len(copies) > distinct / 2:

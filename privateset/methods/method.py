@@ -15,7 +15,7 @@ from privateset.models.predictors import Predictor
 from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
-from privateset.system.errors import InputError
+from privateset.system.errors import InputError, several_labels_refused
 from privateset.system.labelling import IMAGE, Kind, Schema
 from privateset.system.options import Options
 
@@ -44,9 +44,8 @@ class Setup:
 
     def stand_in(self, count: int, record: Tensor | None = None, **phases: int) -> PrivateData:
         """A door on `count` invented records, images by default, with so many noiseless queries for each phase."""
-        return stand_in(
-            invented(self.schema.shape) if record is None else record, self.schema.classes, count, self.device, phases
-        )
+        record = invented(self.schema.shape) if record is None else record
+        return stand_in(record, self.schema.classes, count, self.device, phases, self.schema.several)
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,17 @@ class Method(ABC, Generic[_Options]):
         values: At most how many numbers it learns, from which the space and memory that it needs are worked out.
         fact: The journal's key for what `choose` gives, if the method has such choices.
         pretrained: Whether it works on a pretrained model's features, which need less signal than pixels do.
+        takes_several: Whether it takes records with several labels.
     """
 
     name: str
     kind: Kind = IMAGE
     titles: Mapping[str, str] = {}
-    by_class, adaptive, values, fact, pretrained = True, False, 0, "", False
+    by_class, adaptive, values, fact, pretrained, takes_several = True, False, 0, "", False, False
 
     def __init__(self, setup: Setup, options: _Options) -> None:
+        if setup.schema.several and not self.takes_several:
+            raise several_labels_refused("This method")
         self.setup, self.options = setup, options
 
     def flags(self) -> dict[str, Any]:

@@ -5,16 +5,19 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from privateset.models.classifiers import CLASSIFIERS, Shape, convnet
 from privateset.models.fused.classifier import quickest
+from privateset.system.devices import seeded
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import StrPath, resolve
 
@@ -23,6 +26,28 @@ Arch = StrPath | Factory | Sequence[StrPath | Factory]
 
 _SIZED = re.compile(r"convnet-([1-9][0-9]{0,2})")
 _CONTRACT = "build(shape, classes) must return a new torch.nn.Module that maps (N, C, H, W) images to (N, classes)."
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """A user's `forward`, giving the logits alone. It avoids torch's fused attention, which lacks derivatives."""
+
+    forward: Callable[..., Any]
+
+    def __call__(self, x: torch.Tensor) -> Any:
+        fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                found = self.forward(x)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+        if isinstance(found, Mapping):
+            keys = list(found) if len(found) == 1 else [key for key in ("logits", "out", "output") if key in found]
+            if not keys:
+                raise ValueError(f"it returns {', '.join(map(str, found))}, and nothing named logits")
+            return found[keys[0]]
+        return getattr(found, "logits", found[0] if isinstance(found, tuple | list) else found)
 
 
 @dataclass(frozen=True)
@@ -46,6 +71,12 @@ class Architecture:
         network = self.factory(shape, classes)
         if not isinstance(network, nn.Module):
             raise InputError(f"--arch {self.name} returned a {type(network).__name__}. {_CONTRACT}")
+        stock = all(
+            type(layer).__module__.startswith("torch.nn.") and not isinstance(layer, nn.MultiheadAttention)
+            for layer in network.modules()
+        )
+        if not (stock or isinstance(network, torch.jit.ScriptModule) or isinstance(network.forward, _Logits)):
+            network.forward = _Logits(network.forward)
         if any(isinstance(weight, nn.UninitializedParameter) for weight in network.parameters()):
             with torch.no_grad():  # Lazy layers take their sizes from a first batch.
                 network(torch.zeros(2, *shape))
@@ -83,6 +114,19 @@ class Architecture:
             raise InputError(f"--arch {self.name} has no trainable weights. {_CONTRACT}")
         if weights & {id(weight) for weight in other.parameters()}:
             raise InputError(f"--arch {self.name} returns the same weights on every call. {_CONTRACT}")
+
+    def check_varies(self, shape: Shape, classes: int) -> None:
+        """Refuse a factory that sets the seed, as all its networks and all later draws would then be equal."""
+        draws = set()
+        for attempt in range(2 * (self.factory is not None)):
+            with seeded(torch.device("cpu"), attempt):
+                self.build(shape, classes)
+                draws.add(int(torch.randint(2**62, ())))
+        if len(draws) == 1:
+            raise InputError(
+                f"--arch {self.name} sets torch's seed, so every step would get the same network. Remove "
+                "torch.manual_seed from it, and use --seed."
+            )
 
 
 CONVNET = Architecture("convnet")

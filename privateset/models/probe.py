@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.models.classifiers import as_marks
+
 # A constant feature, which gives the probe a bias.
 BIAS = 0.3
 # The inverse of the penalty on the squared weights, as scikit-learn's C.
@@ -27,18 +29,31 @@ class Probe:
 
     @classmethod
     def fitted(cls, features: Tensor, y: Tensor, classes: int, updates: int = 300) -> "Probe":
-        """Minimise ‖head‖² / 2 + FREEDOM × Σ cross-entropy, with the classes weighted to count alike."""
-        features, counts = features.detach(), y.bincount(minlength=classes)
-        weights = (1 / counts.count_nonzero() / counts)[y]
-        probe = cls(weights @ features, features.new_zeros(features.shape[1] + 1, classes))
+        """Minimise ‖head‖² / 2 + FREEDOM × Σ cross-entropy, with the classes weighted to count alike.
+
+        With several labels a record, each has its own, in which the records with it and those without count alike.
+        """
+        features, targets, several = features.detach(), as_marks(y, classes).float(), y.ndim == 2
+        counts = targets.sum(0)
+        if several:
+            weights = 0.5 / counts.where(targets > 0, len(y) - counts)
+        else:
+            weights = (1 / counts.count_nonzero() / counts)[y, None]
+        probe = cls(
+            features.mean(0) if several else weights[:, 0] @ features,
+            features.new_zeros(features.shape[1] + 1, classes),
+        )
         z, head, penalty = probe.inputs(features), probe.head, 1 / (FREEDOM * len(y))
-        targets = F.one_hot(y, classes)
         optimiser = torch.optim.LBFGS([head], max_iter=updates, history_size=10, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
             logits = z @ head
-            head.grad = z.T @ ((logits.softmax(1) - targets) * weights[:, None]) + penalty * head
-            return weights @ F.cross_entropy(logits, y, reduction="none") + penalty * head.square().sum() / 2
+            if several:
+                chances, losses = logits.sigmoid(), F.softplus(logits) - targets * logits
+            else:
+                chances, losses = logits.softmax(1), F.cross_entropy(logits, y, reduction="none")[:, None]
+            head.grad = z.T @ ((chances - targets) * weights) + penalty * head
+            return (weights * losses).sum() + penalty * head.square().sum() / 2
 
         optimiser.step(loss)
         return probe

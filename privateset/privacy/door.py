@@ -261,13 +261,19 @@ class PrivateData:
 
 
 def stand_in(
-    record: Tensor, classes: tuple[str, ...], count: int, device: torch.device, phases: Mapping[str, int]
+    record: Tensor,
+    classes: tuple[str, ...],
+    count: int,
+    device: torch.device,
+    phases: Mapping[str, int],
+    several: bool = False,
 ) -> PrivateData:
     """A door on `count` copies of an invented record, with so many noiseless queries planned for each phase.
 
     It is for trying and timing a method without touching the real records.
     """
-    records = Records(record.expand(count, *record.shape), torch.arange(count) % len(classes), classes)
+    y = torch.arange(count) % len(classes)
+    records = Records(record.expand(count, *record.shape), torch.eye(len(classes))[y].long() if several else y, classes)
     data = PrivateData(records, Budget(math.inf, 1e-5), device)
     data.plan(math.inf, 1e-5, {phase: Event("gaussian", 0.0, 1.0, queries) for phase, queries in phases.items()})
     return data

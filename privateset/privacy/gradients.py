@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privateset.models.classifiers import loss_of
 from privateset.models.fused.classifier import FusedConvNet
 from privateset.privacy.isolation import each_record
 from privateset.privacy.layerwise import is_plain, layer_gradients
@@ -29,7 +29,7 @@ def _with_torch_func(network: nn.Module) -> Callable[[Tensor, Tensor], Layers]:
     weights = {name: weight.detach() for name, weight in trainable(network.eval()).items()}
 
     def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(torch.func.functional_call(network, weights, x[None].clone()), y[None])
+        return loss_of(torch.func.functional_call(network, weights, x[None].clone()), y[None])
 
     def gradient(x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([value.flatten() for value in torch.func.grad(loss)(weights, x, y).values()])
@@ -53,6 +53,8 @@ def gradient_query(
         fused = FusedConvNet(network)
 
         def gradients(x: Tensor, y: Tensor) -> Layers:
+            if y.ndim == 2:  # The fused loss is for one label a record.
+                return layer_gradients(network.eval(), x, y)
             below, error, features = fused.record_gradients(x, y)
             return [*(Vectors(None, rows) for rows in below), Vectors(error, features), Vectors(None, error)]
 

@@ -12,6 +12,7 @@ from privateset.models.classifiers import as_pixels
 from privateset.privacy.query import Batch
 from privateset.system.devices import send
 from privateset.system.labelling import IMAGE, NO_COLUMNS, TEXT, Kind, Labelling, Schema
+from privateset.system.scratch import room_for
 
 # From images or texts to rows. Each row must follow from its own record alone, and have a public length.
 Encoder = Callable[[Any], Tensor]
@@ -22,6 +23,7 @@ class Records:
     """Rows `x`, labels `y` (N) that index `classes`, and each record's unit, from 0. Without `owner`, each is its own.
 
     As they are read, images are bytes (N, C, H, W), and text is in `texts` with empty rows. `encoded` gives others.
+    With several labels a record, `y` is (N, classes), of 0 and 1. `unit_ids` and `files` are for the holder's reports.
     """
 
     x: Tensor
@@ -31,6 +33,8 @@ class Records:
     kind: Kind = IMAGE
     texts: Sequence[str] = ()
     labelling: Labelling = NO_COLUMNS
+    unit_ids: Sequence[str] = ()
+    files: Sequence[str] = ()
     _as_read: Schema | None = None
 
     @cached_property
@@ -40,9 +44,10 @@ class Records:
     @property
     def schema(self) -> Schema:
         """As the records were read, whatever they have been encoded to."""
-        return self._as_read or Schema(
-            self.kind, self.classes, self.shape if self.kind == IMAGE else (0, 0, 0), self.labelling
-        )
+        if self._as_read:
+            return self._as_read
+        shape = self.shape if self.kind == IMAGE else (0, 0, 0)
+        return Schema(self.kind, self.classes, shape, self.labelling, self.y.ndim == 2)
 
     @property
     def raw(self) -> Any:
@@ -50,7 +55,7 @@ class Records:
         return self.texts if self.kind == TEXT else self.x
 
     def encoded(self, encoder: Encoder) -> "Records":
-        return replace(self, x=encoder(self.raw), texts=(), _as_read=self.schema)
+        return replace(self, x=encoder(self.raw), texts=(), unit_ids=(), files=(), _as_read=self.schema)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -76,7 +81,9 @@ class Records:
         kept = local[self.y] >= 0
         owner = None if self.owner is None else self.owner[kept].unique(return_inverse=True)[1]
         classes = tuple(self.classes[label] for label in labels)
-        return replace(self, x=self.x[kept.to(self.x.device)], y=local[self.y[kept]], classes=classes, owner=owner)
+        rows = kept.nonzero()[:, 0].to(self.x.device)
+        x = torch.index_select(self.x, 0, rows, out=room_for(len(rows), self.x))
+        return replace(self, x=x, y=local[self.y[kept]], classes=classes, owner=owner)
 
     def exceeds(self, units: Tensor, size: int) -> bool:
         """Whether `units` is one unit, with more than `size` records."""

@@ -34,7 +34,10 @@ def histogram_query(bins: int, tile: int) -> Query:
     """Units by class; one bin counts them all. L1 clipping spreads a unit's weight of 1 over its records' classes."""
 
     def vectors(batch: Batch) -> list[Vectors]:
-        return [Vectors(batch.y.clamp(max=bins - 1), batch.x.new_ones(len(batch.y), 1))]
+        ones = batch.x.new_ones(len(batch.y), 1)
+        if batch.y.ndim == 2:
+            return [Vectors(batch.y.float() if bins > 1 else None, ones)]
+        return [Vectors(batch.y.clamp(max=bins - 1), ones)]
 
     return Query((Part((bins, 1), bound=1.0),), vectors, "laplace", tile)
 

@@ -11,6 +11,7 @@ from privateset.models.encoders.pooling import POOLINGS, pooling_of
 from privateset.models.encoders.scattering import MOST_SIDE
 from privateset.models.predictors import LENGTH, LORA, PROBE, SCATTERING
 from privateset.models.training import GREY
+from privateset.releases.release import SEVERAL
 from privateset.reports.readme import warned
 from privateset.system.devices import choose_device, seeded
 
@@ -115,6 +116,18 @@ def logits(x):
     return network((x - {GREY}) / {GREY})
 """
 
+_UNWRAP = """\
+    if isinstance(found, dict):
+        found = [found[key] for key in ("logits", "out", "output", *found) if key in found]
+    return getattr(found, "logits", found[0] if isinstance(found, (tuple, list)) else found)
+"""
+
+_PREDICT_SEVERAL = """
+
+def predict(records):
+    return [[name for name, found in zip(recipe["classes"], row > 0) if found] for row in logits(records)]
+"""
+
 _PREDICT = """
 
 def predict(records):
@@ -135,6 +148,7 @@ def _loading(recipe: Mapping[str, Any]) -> tuple[str, str]:
     name = recipe["settings"]["arch"]
     if recipe["settings"].get("arch_is_yours"):
         code = _NETWORK.format(layers='build(tuple(recipe["shape"]), len(recipe["classes"]))')
+        code = code.replace("return network(", "found = network(") + _UNWRAP
         kind = "The publisher's own network. A release holds no code, so ask them for its function `build`"
         return kind, _OPENING.format(imports="") + code
     if name == SCATTERING:
@@ -158,6 +172,9 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> str:
         if "shape" in recipe
         else "a list of texts"
     )
+    gives, predict = "their class names", _PREDICT
+    if recipe.get(SEVERAL):
+        gives, predict = "a list of labels for each. Each logit is the log odds of its own label", _PREDICT_SEVERAL
     batching = "Poisson" if settings["batching"] == "poisson" else "shuffled"
     return f"""\
 # A classifier for {len(recipe["classes"])} classes
@@ -171,10 +188,10 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> str:
 
 ## Loading it
 
-`predict` takes {takes}, and gives their class names.
+`predict` takes {takes}, and gives {gives}.
 
 ```python
-{code}{_PREDICT}```
+{code}{predict}```
 
 ## Limits
 

@@ -29,6 +29,8 @@ def _check(parts: Sequence[Coreset], names: Sequence[str], disjoint: bool) -> No
     for part, name in zip(parts, names, strict=True):
         if part.kind == TEXT:
             raise InputError(f"{name} is text, and only images can be combined. Send the releases side by side.")
+        if part._several:
+            raise InputError(f"{name} has several labels a sample, and cannot be combined. Send it beside the others.")
         if faults := part._statement.faults():
             raise InputError(f"The statement of {name} is not sound. {faults[0]} {GET_ANOTHER}")
     for (a, first), (b, second) in combinations(zip(parts, names, strict=True), 2):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from privateset.models.classifiers import as_marks
 from privateset.models.encoders.images import recorded_encoders
 from privateset.models.encoders.pooling import POOLINGS, pooling_of
 from privateset.privacy.statement import Statement
@@ -22,14 +23,14 @@ from privateset.system.labelling import TEXT, Labelling, folded
 from privateset.system.spreadsheets import as_cell, write_rows
 
 
-class Coreset(release.Release, Dataset[tuple[Any, int]]):
+class Coreset(release.Release, Dataset[tuple[Any, Any]]):
     """Synthetic samples, as a torch Dataset of (sample, label). The package's functions make one.
 
     Attributes:
         x: Float32 (N, C, H, W), where 0 is black and 1 is white. For text, token embeddings (N, L, D), with no
             tokens if the text was generated; a sample is then its text.
         texts: For text, N strings; otherwise None.
-        y: Int64 (N), indices into `classes`.
+        y: Int64 (N), indices into `classes`. With several labels a sample, (N, classes) of 0 and 1.
         classes: The class names.
         recipe: The content of `recipe.json`.
     """
@@ -51,8 +52,9 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.x[index] if self.texts is None or self.x.numel() else self.texts[index], int(self.y[index])
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        sample = self.x[index] if self.texts is None or self.x.numel() else self.texts[index]
+        return sample, self.y[index].float() if self._several else int(self.y[index])
 
     def __repr__(self) -> str:
         return f"<Coreset of {len(self)} samples in {len(self.classes)} classes, ε = {self.epsilon:g}>"
@@ -69,7 +71,7 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
             )
 
             title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
-            draw_preview(self.x, self.y, self.classes, title, folder / PREVIEW)
+            draw_preview(self.x, as_marks(self.y, len(self.classes)), self.classes, title, folder / PREVIEW)
         np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
         if self._statistics:
             arrays: dict[str, Any] = {name: value.numpy() for name, value in self._statistics.items()}
@@ -78,7 +80,7 @@ class Coreset(release.Release, Dataset[tuple[Any, int]]):
         instructions = (
             readme.for_text(settings.get("preset"), POOLINGS[pooling_of(settings)].source)
             if text
-            else readme.for_images(encoders[0]["side"] if encoders else None, bool(self._statistics))
+            else readme.for_images(encoders[0]["side"] if encoders else None, bool(self._statistics), self._several)
         )
         (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
 

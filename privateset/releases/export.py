@@ -47,8 +47,20 @@ def _folder_name(name: str, label: int) -> str:
     return safe
 
 
+def _listed_images(coreset: Coreset, out: Path) -> None:
+    """An image with several labels has no one folder."""
+    rows = [["path", *map(as_cell, coreset.classes)]]
+    for index, (pixels, marks) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
+        rows.append([f"{index:05}.png", *map(str, marks)])
+        Image.fromarray(pixels).save(out / rows[-1][0])
+    write_rows(out / "metadata.csv", rows)
+
+
 def _images(coreset: Coreset, out: Path) -> None:
     _begin_folder(coreset, out)
+    if coreset._several:
+        _listed_images(coreset, out)
+        return
     folders = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
     (out / _CLASSES).write_text(to_json(dict(zip(folders, coreset.classes, strict=True))), encoding="utf-8")
     for index, (pixels, label) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
@@ -70,9 +82,11 @@ def _csv(coreset: Coreset, out: Path) -> None:
     if coreset.kind == TEXT:
         write_table(coreset, out)
         return
-    x, labels = coreset.x.flatten(1).numpy(), (as_cell(coreset.classes[label]) for label in coreset.y.tolist())
-    rows = ([label, *map(str, pixels)] for label, pixels in zip(labels, x, strict=True))
-    write_rows(out, chain([["label", *(f"pixel{index}" for index in range(x.shape[1]))]], rows))
+    x, names, several = coreset.x.flatten(1).numpy(), list(map(as_cell, coreset.classes)), coreset._several
+    labels = (label if several else [names[label]] for label in coreset.y.tolist())
+    rows = (list(map(str, (*label, *pixels))) for label, pixels in zip(labels, x, strict=True))
+    header = [*(names if several else ["label"]), *(f"pixel{index}" for index in range(x.shape[1]))]
+    write_rows(out, chain([header], rows))
 
 
 def _pt(coreset: Coreset, out: Path) -> None:

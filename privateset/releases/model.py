@@ -1,6 +1,7 @@
 """A published classifier with its privacy statement, and its form as a release folder."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +107,10 @@ class Model(Release):
         predictor = self._ready(None, None, None)
         return predictor.logits(predictor.convert(records))
 
-    def predict(self, records: Any) -> list[str]:
-        """The likeliest class of each record, which is given as for `logits`."""
+    def predict(self, records: Any) -> list[Any]:
+        """For records given as for `logits`: each one's likeliest class or, with several labels, a list of them."""
+        if self._several:
+            return [list(compress(self.classes, row)) for row in (self.logits(records) > 0).tolist()]
         return [self.classes[label] for label in self.logits(records).argmax(1).tolist()]
 
     def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:

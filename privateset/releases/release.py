@@ -29,6 +29,8 @@ FORMAT = 1
 MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
 SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
 STATISTICS = "statistics.npz"
+# The key in a recipe that says that a record or a sample may have several labels.
+SEVERAL = "multi_label"
 UNFINISHED = ".unfinished"
 GET_ANOTHER = "Get a fresh copy of the release."
 
@@ -72,6 +74,10 @@ class Release(ABC):
     def guarantee(self) -> str:
         """The guarantee in plain words."""
         return "\n\n".join(self._statement.in_words())
+
+    @property
+    def _several(self) -> bool:
+        return bool(self.recipe.get(SEVERAL))
 
     @property
     def _warnings(self) -> list[str]:

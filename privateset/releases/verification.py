@@ -14,6 +14,7 @@ from privateset.releases.release import (
     README,
     RECIPE,
     SAMPLES,
+    SEVERAL,
     STATISTICS,
     TABLE,
     WEIGHTS,
@@ -76,7 +77,8 @@ def _samples_fault(arrays: Mapping[str, Any], recipe: Mapping[str, Any], classes
     else:
         x = arrays["x"]
         fits = x.ndim == 4 and "texts" not in arrays
-    if not (fits and names == classes and y.shape == x.shape[:1] and len(y) and 0 <= y.min() <= y.max() < len(names)):
+    shape, most = ((len(x), len(names)), 1) if recipe.get(SEVERAL) else ((len(x),), len(names) - 1)
+    if not (fits and names == classes and y.shape == shape and len(y) and 0 <= y.min() <= y.max() <= most):
         return "its samples, labels and classes do not fit together"
     return None if np.isfinite(x).all() else "a sample holds NaN or an infinite value"
 

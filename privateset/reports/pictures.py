@@ -28,9 +28,9 @@ def _save(figure: Figure, title: str, path: Path) -> None:
         figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None, "Title": title})
 
 
-def draw_preview(x: Tensor, y: Tensor, classes: Sequence[str], title: str, path: Path) -> None:
-    """One labelled row a class, of its first samples."""
-    rows = [x[y == label][:_MOST_COLUMNS].clamp(0, 1) for label in range(len(classes))]
+def draw_preview(x: Tensor, marks: Tensor, classes: Sequence[str], title: str, path: Path) -> None:
+    """One labelled row a class, of its first samples. `marks` (N, classes) says which samples have which labels."""
+    rows = [x[has][:_MOST_COLUMNS].clamp(0, 1) for has in marks.T]
     columns = max(map(len, rows))
     cells = torch.cat([torch.cat([row, row.new_ones(columns - len(row), *x.shape[1:])]) for row in rows])
     grid = make_grid(cells, nrow=columns, padding=1, pad_value=1).permute(1, 2, 0).numpy()

@@ -63,6 +63,16 @@ def predict(images):  # Real ones, given as x is.
 ```
 """
 
+_WITH_SEVERAL_LABELS = {
+    "int64 (N)": "0 or 1 (N, labels)",
+    'release["classes"][y]': '[release["classes"][row == 1] for row in y]',
+    "int(y.max()) + 1": "y.shape[1]",
+    "F.cross_entropy(": "F.binary_cross_entropy_with_logits(",
+    "torch.tensor(y)": "torch.tensor(y).float()",
+    "given as x is.": "given as x is. It gives a score for each label.",
+    ".argmax(1)": ".sigmoid()",
+}
+
 _STATISTICS = """\
 ## More samples
 
@@ -191,7 +201,10 @@ def for_text(preset: str | None, pooled: str) -> str:
     return "\n".join([_TEXTS, *learnt, _CHECKS])
 
 
-def for_images(side: int | None, statistics: bool) -> str:
+def for_images(side: int | None, statistics: bool, several: bool) -> str:
     """`side` is that at which pretrained encoders saw the images, if any did."""
     suits = _FROM_SCRATCH if side is None else _PRETRAINED.replace("SIDE", str(int(side)))
-    return "\n".join([_IMAGES, suits, *[_STATISTICS] * statistics, _CHECKS])
+    text = "\n".join([_IMAGES, suits, *[_STATISTICS] * statistics, _CHECKS])
+    for one, many in _WITH_SEVERAL_LABELS.items() if several else ():
+        text = text.replace(one, many)
+    return text

@@ -49,3 +49,10 @@ def is_out_of_memory(error: BaseException) -> bool:
         type(error) is RuntimeError and any(sign in str(error) for sign in signs)
     )
     return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+def several_labels_refused(what: str) -> InputError:
+    return InputError(
+        f"{what} needs one label a record, and these may have several. Use publish or, for images, distill --preset "
+        "pretrained, which take several. If each record has exactly one of --labels, add --one-hot."
+    )

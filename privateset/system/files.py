@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from privateset.system.errors import InputError, reason
 from privateset.system.memory import in_bytes
@@ -148,22 +148,27 @@ def writing(target: Path) -> Iterator[None]:
         raise InputError(f"Cannot write {target}: {reason(error)}. {fix} or choose another path.") from None
 
 
+def claim_room(file: IO[bytes], folder: Path, size: int) -> None:
+    """Set so many bytes aside for an open file in `folder`, or raise an `OSError` that says how many were needed."""
+    try:
+        if size > (free := shutil.disk_usage(folder).free):
+            raise OSError(errno.ENOSPC, f"only {in_bytes(free)} are free")
+        file.write(os.urandom(min(size, 2**18)))
+        file.seek(0)
+        if hasattr(os, "posix_fallocate"):  # A quota does not show in the free space.
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        if is_out_of_room(error):
+            raise OSError(error.errno, f"it needs {in_bytes(size)} of space ({reason(error)})") from None
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            raise
+
+
 def check_room(target: Path, size: int) -> None:
     """Refuse now if `size` bytes could not be written in or beside `target`. It leaves nothing behind."""
     nearest = next(folder for folder in (target, *target.parents) if folder.exists())
     with writing(target), tempfile.TemporaryFile(dir=nearest) as probe:
-        try:
-            if size > (free := shutil.disk_usage(nearest).free):
-                raise OSError(errno.ENOSPC, f"only {in_bytes(free)} are free")
-            probe.write(os.urandom(min(size, 2**18)))
-            probe.flush()
-            if hasattr(os, "posix_fallocate"):  # A quota does not show in the free space.
-                os.posix_fallocate(probe.fileno(), 0, size)
-        except OSError as error:
-            if is_out_of_room(error):
-                raise OSError(error.errno, f"it needs {in_bytes(size)} of space ({reason(error)})") from None
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
+        claim_room(probe, nearest, size)
 
 
 def check_writable(target: Path) -> None:

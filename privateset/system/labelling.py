@@ -60,9 +60,13 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Schema:
-    """What is public about a dataset. Images have a `shape` (C, H, W), and texts a `labelling`."""
+    """What is public about a dataset. Images have a `shape` (C, H, W), and texts a `labelling`.
+
+    With `several`, a record has any number of the classes as its labels.
+    """
 
     kind: Kind
     classes: tuple[str, ...]
     shape: tuple[int, int, int] = (0, 0, 0)
     labelling: Labelling = NO_COLUMNS
+    several: bool = False

@@ -81,8 +81,14 @@ def refuse_unknown(call: str, given: Mapping[str, Any], *kinds: type[Options]) -
         raise TypeError(f"{call}() got an unexpected keyword argument {min(unknown)!r}")
 
 
-READING = ("size", "channels", "range", "text_column", "label_column", "skip_bad")
-UNITS, LEDGER, MACHINE = ("unit", "classes"), ("ledger", "total_eps"), ("device", "seed")
+# How a dataset is laid out.
+LAYOUT = (
+    *("image_column", "images", "columns", "label_pattern", "labels", "one_hot", "uncertain", "label_separator"),
+    "window",
+)
+READING = ("size", "channels", "range", "text_column", "label_column", *LAYOUT, "skip_bad")
+PEOPLE = ("unit", "unit_pattern")
+UNITS, LEDGER, MACHINE = (*PEOPLE, "classes"), ("ledger", "total_eps"), ("device", "seed")
 
 
 @dataclass(frozen=True)
@@ -91,13 +97,25 @@ class RunOptions(Options):
 
     delta: float = option("δ, well under 1 / the number of units", 1e-5, type=float)
     unit: Any = option("protect a person with all their records (default: one record)", metavar="folder|COLUMN")
+    unit_pattern: str | None = option("the person, as the first group of this in a file's path", metavar="REGEX")
     classes: Any = option("declare the class names as public, or COLUMN=a,b for each", metavar="a,b,c")
     records: int | None = whole("declare the number of units as public, which saves 1%% of ε")
     size: int | Sequence[int] | None = option("resize every image to N × N, or to HxW", metavar="N")
     channels: int | None = option("convert every image to grey or to colour", type=int, choices=(1, 3))
     range: Sequence[float] | None = option("the values that are black and white", metavar="LOW,HIGH")
+    window: Sequence[float] | None = option("the same for CT, in Hounsfield units", metavar="CENTRE,WIDTH")
     text_column: str | None = option("a table's column of texts (default: text)", metavar="NAME")
     label_column: Any = option("its labels (default: label); for text it may repeat", action="append", metavar="NAME")
+    image_column: str | None = option(
+        "its file names, ids or image bytes (default: path, file_name, filename or image)", metavar="NAME"
+    )
+    images: StrPath | None = option("where its files are, at any depth (default: the table's folder)", metavar="DIR")
+    columns: str | Sequence[str] | None = option("names for a table without a header", metavar="a,b")
+    label_pattern: str | None = option("the label, as the first group of this in a file's path", metavar="REGEX")
+    labels: str | Sequence[str] | None = option("one 0/1 column a label; a record may have several", metavar="a,b,c")
+    one_hot: bool = switch("with --labels: each record has exactly one, which is its class")
+    uncertain: int | None = option("with --labels: what -1 stands for", type=int, choices=(0, 1))
+    label_separator: str | None = option("what stands between several labels in one cell", metavar="'|'")
     no_labels: bool = switch("read a table's texts without any labels")
     skip_bad: bool = switch("leave out bad records, and list them")
     out: StrPath | None = option("the release folder to write", metavar="DIR")

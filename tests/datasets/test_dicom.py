@@ -1,5 +1,7 @@
 import io
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -66,3 +68,65 @@ def test_without_the_extra_the_message_says_what_to_install(cli, tmp_path, monke
     write_files(tmp_path, {"oak/a.dcm": dicom(GREY[0])})
     monkeypatch.setitem(sys.modules, "pydicom", None)
     cli("inspect", tmp_path, "--skip-bad").refused("pip install", "pydicom")
+
+
+HOUNSFIELD = 8 * GREY.astype("i2") - 1000
+SOFT_TISSUE = np.rint(((HOUNSFIELD + 160) / 400).clip(0, 1) * 255)
+
+
+def ct(x, syntax=None, enhanced=""):
+    rescale = pydicom.Dataset()
+    rescale.RescaleSlope, rescale.RescaleIntercept = 1, -1024
+    group = pydicom.Dataset()
+    group.PixelValueTransformationSequence = [rescale]
+    tags = {enhanced: [group]} if enhanced else {element.keyword: element.value for element in rescale}
+    content = dicom((x + 1024).astype("u2"), bits=12, Modality="CT", **tags)
+    return compressed(content, syntax) if syntax else content
+
+
+def compressed(content, syntax):
+    import gdcm
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(content)
+        reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.ImageWriter()
+        reader.SetFileName(file.name)
+        assert reader.Read()
+        change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
+        change.SetInput(reader.GetImage())
+        assert change.Change()
+        writer.SetFileName(file.name)
+        writer.SetFile(reader.GetFile())
+        writer.SetImage(change.GetOutput())
+        assert writer.Write()
+        assert pydicom.dcmread(file.name).file_meta.TransferSyntaxUID.is_compressed
+        return Path(file.name).read_bytes()
+
+
+def test_ct_is_read_in_hounsfield_units_and_padding_is_black(cli, tmp_path):
+    padded = np.where(GREY < 9, -3024, HOUNSFIELD).astype("i2")
+    write_files(tmp_path, tree((dicom(x, bits=16, Modality="CT") for x in padded), name="a.dcm"))
+    assert_holds(read_as(tmp_path), np.rint(((padded + 1024) / 4095).clip(0) * 255), NAMES)
+    assert cli("inspect", tmp_path, "--window", "-600,1500", "--json").json["mean"] == pytest.approx(
+        ((padded + 1350) / 1500).clip(0, 1).mean(), abs=1e-3
+    )
+    cli("inspect", tmp_path, "--window", "40,0").refused("CENTRE,WIDTH")
+    cli("inspect", tmp_path, "--window", "40,400", "--range", "0,9").refused("do not go together")
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {},
+        {"enhanced": "SharedFunctionalGroupsSequence"},
+        {"enhanced": "PerFrameFunctionalGroupsSequence"},
+        {"syntax": "JPEGLosslessProcess14_1"},
+        {"syntax": "JPEGLSLossless"},
+        {"syntax": "JPEG2000Lossless"},
+    ],
+    ids=str,
+)
+def test_a_window_gives_one_result_however_a_slice_is_stored(tmp_path, stored):
+    large = HOUNSFIELD.repeat(4, 1).repeat(4, 2)  # JPEG 2000 needs room for its levels.
+    write_files(tmp_path, tree((ct(x, **stored) for x in large), name="a.dcm"))
+    assert_holds(read_as(tmp_path, window=(40, 400)), SOFT_TISSUE.repeat(4, 1).repeat(4, 2), NAMES)

@@ -33,6 +33,11 @@ ENCODINGS = {
     "16-bit.png": (GREY, lambda x: picture(x.astype("u2") * 257)),
     "16-bit.tif": (GREY, lambda x: picture((x.astype("u2") * 257).astype(">u2"), "TIFF")),
     "float.tif": (GREY, lambda x: picture((x / 255).astype("f4"), "TIFF")),
+    "12-bit.pgm": (GREY, lambda x: b"P5 12 10 4095\n" + np.rint(x / 255 * 4095).astype(">u2").tobytes()),
+    "16-bit.pgm": (GREY, lambda x: b"P5 12 10 65535\n" + (x.astype("u2") * 257).astype(">u2").tobytes()),
+    "8-bit.pgm": (GREY, lambda x: picture(x, "PPM")),
+    "white-is-zero.tif": (GREY, lambda x: picture(65535 - x.astype("u2") * 257, "TIFF", tiffinfo={262: 0})),
+    "grey.jp2": (GREY, lambda x: picture(x, "JPEG2000")),
     "misnamed.jpg": (GREY, picture),
 }
 
@@ -154,10 +159,17 @@ def test_every_problem_is_listed_at_once(cli, tmp_path):
     }
     write_files(tmp_path, tree(map(picture, GREY)) | bad | odd)
     (tmp_path / "ash" / "loop").symlink_to(tmp_path / "ash")
-    cli("inspect", tmp_path).refused(*bad, *odd, "ash/loop", "--size", "--channels", "--classes", "--skip-bad")
+    brief = cli("inspect", tmp_path)
+    brief.refused("ash/loop", "--size", "--channels", "--classes", "--skip-bad", "--list-all")
+    assert len(brief.err.splitlines()) <= 24  # A refusal is a screenful, so the whole list needs its flag.
+    cli("inspect", tmp_path, "--list-all").refused(
+        *bad, *odd, "ash/loop", "--size", "--channels", "--classes", "--skip-bad"
+    )
     cli("inspect", tmp_path, "--skip-bad").refused("--size", "--channels")
     settled = cli(
-        "inspect", tmp_path, *["--skip-bad", "--size", "10x12", "--channels", "1", "--classes", "oak,elm,ash", "--json"]
+        "inspect",
+        tmp_path,
+        *["--skip-bad", "--list-all", "--size", "10x12", "--channels", "1", "--classes", "oak,elm,ash", "--json"],
     )
     assert settled.json["classes"] == {"ash": 22, "elm": 22, "oak": 24}
     assert all(name in settled.err for name in [*bad, "oka/a.png"])
@@ -202,3 +214,19 @@ def test_a_damaged_file_is_read_or_left_out_and_never_crashes(tmp_path_factory, 
     damaged = sound[:place] + noise + (b"" if cut else sound[place + len(noise) :])
     root = write_files(tmp_path_factory.mktemp("damaged"), {"a/good.png": picture(COLOUR[0]), f"b/bad.{kind}": damaged})
     assert read_as(root, classes="a,b", skip_bad=True, size=8, channels=3).y.tolist() in ([0], [0, 1])
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+def test_a_phones_photograph_reads_to_within_its_loss(tmp_path, kind):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    smooth = (np.indices((32, 32)).sum(0)[..., None] + np.array([120, 60, 0])).astype(np.uint8)
+    write_files(tmp_path, {f"a/1.{kind}": picture(smooth, kind, quality=95), "b/2.png": picture(smooth)})
+    ours, exact = read_as(tmp_path, classes="a,b").x.int()
+    assert (ours - exact).abs().max() <= 5
+
+
+def test_a_range_is_in_the_values_that_a_deep_pgm_stores(tmp_path):
+    write_files(
+        tmp_path, tree((b"P5 12 10 4095\n" + (4 * x.astype(">u2")).astype(">u2").tobytes() for x in GREY), name="a.pgm")
+    )
+    assert_holds(read_as(tmp_path, value_range=(0, 1020)), GREY, NAMES)

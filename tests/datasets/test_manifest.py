@@ -51,7 +51,9 @@ def test_a_manifest_reads_the_same_however_it_was_saved(index, variant):
 def test_any_label_stays_as_typed(index, names, delimiter, encoding):
     labels = [names[label] for label in Y]
     index.write_bytes(table([["path", "Finding"], *zip(FILES, labels, strict=True)], delimiter, encoding=encoding))
-    assert_holds(read_as(index, label_column="finding"), GREY, labels)
+    # A name that looks like others joined, as 0;7 does, is refused unless it is declared.
+    declared = names if any(mark in name for name in names for mark in ",;") else None
+    assert_holds(read_as(index, label_column="finding", classes=declared), GREY, labels)
 
 
 def test_bad_rows_are_all_listed_with_their_numbers(cli, index):
@@ -59,9 +61,9 @@ def test_bad_rows_are_all_listed_with_their_numbers(cli, index):
     rows[0][0], rows[1][1], rows[2][2], rows[3][0] = "scans/gone.png", "", " ", "x" * 5000
     rows[4].append("extra")
     rows[5].pop()
-    index.write_bytes(table([HEADER, *rows, ROWS[-1]]))
+    index.write_bytes(table([HEADER, *rows, ROWS[-1]]))  # A row that only repeats another is that record, and no fault.
     flags = [index, "--unit", "patient", "--json"]
-    cli("inspect", *flags).refused(*(f"row {number}:" for number in (2, 3, 4, 5, 6, 7, 68)), "listed twice")
+    cli("inspect", *flags).refused(*(f"row {number}:" for number in range(2, 8)), "It was read once")
     assert cli("inspect", *flags, "--skip-bad").json["records"] == 60
 
 

@@ -8,18 +8,21 @@ import json
 import re
 import struct
 import tempfile
+import zipfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from privateset import InputError
-from privateset.datasets import arrays, delimited, reading
+from privateset.datasets import arrays, copies, delimited, reading
 from privateset.datasets.options import ReadOptions
 from tests.datasets.test_dicom import dicom
 from tests.support import picture, table, write_files
@@ -181,7 +184,77 @@ class Streamed(torch.utils.data.IterableDataset):
         return iter(self.items)
 
 
-IDS = "ids"
+def as_named_files(folder, rows):
+    return write_files(folder, {f"{r.label}_{r.unit}_{r.number}.png": image_file(r) for r in rows})
+
+
+def as_text_files(folder, rows):
+    def file(row):
+        return picture(row.pixels) if row.odd == "kind" else lines([row], lambda row: row.text)
+
+    return write_files(folder, {f"{r.label}/{r.unit}/{r.number}{'.png' * (r.odd == 'kind')}": file(r) for r in rows})
+
+
+def as_zip(folder, rows):
+    with zipfile.ZipFile(folder / "a.zip", "w") as archive:
+        for row in rows:
+            archive.writestr(f"all/{row.label}/{row.unit}/{row.number}.png", image_file(row))
+    return folder / "a.zip"
+
+
+def as_ids(folder, rows):
+    """A copy is a second file with the first record's id. Labels are marks, or stand between bars."""
+    ids = [f"id{0 if row.odd == 'copy' else row.number}" for row in rows]
+    write_files(folder, {f"part{r.number}/{name}.png": image_file(r) for r, name in zip(rows, ids, strict=True)})
+    listed = [
+        [name, r.unit, r.label, f"{r.label}|b", int(r.label == "a"), -1 if r.odd == "key" else r.text[:1] == "c"]
+        for r, name in zip(rows, ids, strict=True)
+    ]
+    return write_files(folder, {"a.csv": table([["image", "patient", "label", "both", "a", "b"], *listed])}) / "a.csv"
+
+
+def as_captions(folder, rows):
+    """Texts, with a column that would make them images if its files existed."""
+    (folder / "there.png").write_bytes(picture(rows[0].pixels))
+    listed = [[*row.cells, "there.png" if row.odd == "key" else f"{row.number}.png"] for row in rows]
+    return write_files(folder, {"a.csv": table([[*HEADER, "filename"], *listed], end="\r\n")}) / "a.csv"
+
+
+def columns_of(rows):
+    images = [{"bytes": None if row.odd == "kind" else image_file(row), "path": "a.png"} for row in rows]
+    return {"image": images, "label": [row.cells[1] for row in rows], "patient": [row.cells[2] for row in rows]}
+
+
+def as_shards(folder, rows):
+    for index, some in enumerate((rows[:4], rows[4:])):
+        pq.write_table(pa.table(columns_of(some)), folder / f"train-0000{index}-of-00002.parquet")
+    return folder
+
+
+def as_frame(_, rows):
+    import pandas as pd
+
+    return pd.DataFrame([[row.text, row.label, row.cells[2]] for row in rows], columns=HEADER)
+
+
+def as_hugging_face(_, rows):
+    import datasets
+
+    return datasets.Dataset(pa.table(columns_of(rows)))
+
+
+def without_header(folder, rows):
+    return write_files(folder, {"a.csv": table([row.cells for row in rows], end="\r\n")}) / "a.csv"
+
+
+IDS, IN_NAME = "ids", "_(.+)_"
+# Further keywords for some containers.
+KEYWORDS = {
+    "labels in names": {"label_pattern": "^([a-z]+)_"},
+    "marks": {"labels": "a,b"},
+    "labels between bars": {"label_separator": "|", "label_column": "both"},
+    "no header": {"columns": HEADER},
+}
 # The reader, how its input is written, and what says whose a record is.
 CONTAINERS = {
     "unquoted csv": ("tabular", unquoted(",", "a.csv"), "patient"),
@@ -197,6 +270,18 @@ CONTAINERS = {
     "dicom": ("folders", as_dicom, "PatientID"),
     "manifest": ("tabular", as_manifest, "patient"),
     "manifest by folder": ("tabular", as_manifest, "folder"),
+    "labels in names": ("folders", as_named_files, IN_NAME),
+    "text files": ("folders", as_text_files, "folder"),
+    "zip": ("folders", as_zip, "folder"),
+    "ids": ("tabular", as_ids, "patient"),
+    "marks": ("tabular", as_ids, "patient"),
+    "labels between bars": ("tabular", as_ids, "patient"),
+    "texts beside file names": ("tabular", as_captions, "patient"),
+    "no header": ("tabular", without_header, "patient"),
+    "shards of images": ("tabular", as_shards, "patient"),
+    "DataFrame": ("objects", as_frame, "patient"),
+    "Hugging Face": ("objects", as_hugging_face, "patient"),
+    "DataLoader": ("objects", lambda _, rows: torch.utils.data.DataLoader(Listed(rows, False), 3, True), IDS),
     "npz": ("npz", as_npz, "patient"),
     "idx": ("idx", as_idx, None),
     "arrays": ("objects", lambda _, rows: (stacked(rows), [row.label for row in rows]), IDS),
@@ -212,7 +297,8 @@ def units_read(container, rows, by_person, skip_bad):
     """Each unit's converted records with their labels, or None for a refusal."""
     _, write, unit = CONTAINERS[container]
     unit = None if not by_person else [row.unit for row in rows] if unit == IDS else unit
-    options = ReadOptions.checked(classes="0,1" if container == "idx" else "a,b", unit=unit, skip_bad=skip_bad)
+    given = KEYWORDS.get(container, {}) | {"unit_pattern" if unit == IN_NAME else "unit": unit}
+    options = ReadOptions.checked(classes="0,1" if container == "idx" else "a,b", skip_bad=skip_bad, **given)
     with tempfile.TemporaryDirectory() as folder:
         try:
             found = reading.read_any(write(Path(folder), rows), options)
@@ -220,8 +306,8 @@ def units_read(container, rows, by_person, skip_bad):
             return None
     contents = found.texts or [row.numpy().tobytes() for row in found.x]
     units = defaultdict(list)
-    for index, (content, label) in enumerate(zip(contents, found.y.tolist(), strict=True)):
-        units[index if found.owner is None else int(found.owner[index])].append((content, found.classes[label]))
+    for index, (content, label) in enumerate(zip(contents, copies.names_of(found), strict=True)):
+        units[index if found.owner is None else int(found.owner[index])].append((content, label))
     return Counter(tuple(sorted(records)) for records in units.values())
 
 

@@ -1,5 +1,7 @@
 """Users' own networks."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import privateset
 from privateset.system.errors import InputError
 from tests.support import ROOT, SMALL
+from tests.test_publishing import run_card
 
 
 class Layer(nn.Module):
@@ -128,3 +131,57 @@ def test_a_network_may_keep_what_follows_from_the_shape_alone(data):
         return x + self.ramp
 
     assert len(privateset.distill(data, 1, arch=remembering(lambda: Layer(cached)), spc=1, steps=1)) == 3
+
+
+class Wrapped(nn.Module):
+    def __init__(self, shape, classes, wrap):
+        super().__init__()
+        self.last, self.other, self.wrap = nn.Linear(math.prod(shape), classes), nn.Linear(classes, 1), wrap
+
+    def forward(self, x):
+        logits = self.last(x.flatten(1))
+        return self.wrap(logits, self.other(logits))
+
+
+def transformer(shape, classes):
+    from torchvision.models import VisionTransformer
+
+    return nn.Sequential(nn.Conv2d(1, 3, 1), VisionTransformer(shape[1], 8, 1, 2, 8, 8, num_classes=classes))
+
+
+def hugging_face(shape, classes):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return ViTForImageClassification(
+        ViTConfig(image_size=16, patch_size=8, num_channels=1, num_labels=classes, **sizes)
+    )
+
+
+OUTPUTS = {
+    "tuple": lambda shape, classes: Wrapped(shape, classes, lambda z, other: (z, other)),
+    "dict": lambda shape, classes: Wrapped(shape, classes, lambda z, other: {"aux": other, "logits": z}),
+    "transformer": transformer,
+    "hugging face": hugging_face,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_a_network_of_any_usual_kind_is_matched_and_published(data, tmp_path, monkeypatch, kind):
+    for preset in ("fast", "paper"):
+        found = privateset.distill(data, 8, arch=OUTPUTS[kind], preset=preset, spc=1, steps=2, batch_size=8)
+        assert found.x.isfinite().all()
+    model = privateset.publish(data, 8, arch=OUTPUTS[kind], epochs=1, out=tmp_path / "model")
+    monkeypatch.setattr("builtins.build", OUTPUTS[kind], raising=False)
+    x = torch.rand(2, 1, 16, 16)
+    torch.testing.assert_close(run_card(tmp_path / "model", monkeypatch)["logits"](x), model.logits(x))
+
+
+def test_a_seed_inside_build_is_refused(data):
+    def build(shape, classes):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+
+    with pytest.raises(privateset.InputError, match="sets torch's seed"):
+        privateset.distill(data, 8, arch=build)

@@ -50,9 +50,15 @@ class TestThePreset(PrivacyTests):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    [f"{DISTILL} --prior generator", "continual --preset pretrained --tasks 2 --spc 1 --steps 1 --eval-arch mlp"],
+    [
+        f"{DISTILL} --prior generator",
+        f"{DISTILL} --labels a,b,c,d --unit patient --records 2000",
+        "continual --preset pretrained --tasks 2 --spc 1 --steps 1 --eval-arch mlp",
+    ],
 )
-def test_the_replay_of_the_generator_and_of_a_course(cli, brief, tmp_path, monkeypatch, flags, command):
+def test_the_replay_of_the_generator_of_several_labels_and_of_a_course(
+    cli, brief, tmp_path, monkeypatch, flags, command
+):
     check_replay(cli, tmp_path, monkeypatch, joined(command, flags))
 
 

@@ -31,6 +31,7 @@ METHODS = {
     "continual by person": f"{CONTINUAL} --unit patient",
     "publish": PUBLISH,
     "publish by person, shuffled": f"{PUBLISH} --unit patient --batching shuffle --batch-size 30 --schedule time",
+    "publish, several labels": f"{PUBLISH} --labels a,b,c,d --unit patient",
     "publish, user's network": f"{PUBLISH} --arch {EXAMPLE} --schedule exponential",
     "publish, validation": "publish --arch mlp --batching shuffle --epochs 11 --schedule validation",
 }
@@ -52,12 +53,17 @@ def command(method, data, out, test):
 
 
 def replay(cli, tmp_path, monkeypatch, method):
+    def labels(y):
+        """Under --labels, each record also has the label of the one before it, or of every fifth none at all."""
+        marks = np.eye(4, dtype=int)[y]
+        return (marks | np.roll(marks, 1, 0)) * (np.arange(len(y)) % 5 > 0)[:, None] if "--labels" in method else y
+
     x, y = stripes(20, 2, (8, 8), 4)
     np.savez(tmp_path / "test.npz", x=x, y=y)
 
     def prepare(seed, count, out):
         x, y = stripes(count, seed, (8, 8), 4)
-        np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=y, patient=np.arange(count) // (2 + 2 * seed))
+        np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=labels(y), patient=np.arange(count) // (2 + 2 * seed))
         return command(method, tmp_path / "data.npz", out, tmp_path / "test.npz")
 
     return replayed(cli, tmp_path, monkeypatch, prepare)

@@ -22,7 +22,7 @@ from privateset.models.architecture import Arch, architectures
 from privateset.models.training import protocol_for
 from privateset.releases.coreset import Coreset
 from privateset.system.devices import seeded
-from privateset.system.errors import InputError, check_choice
+from privateset.system.errors import InputError, check_choice, several_labels_refused
 from privateset.system.files import StrPath, check_writable, resolve, staged
 from privateset.system.options import (
     BASELINES,
@@ -117,6 +117,8 @@ def continual(
     refuse_unknown("continual", options, RunOptions, MatchingOptions)
     others, matching = _baselines(baselines), MatchingOptions.of(options)
     run = Run("continual", eps, RunOptions.of(options), times=1 + len(others))
+    if run.reading.several:
+        raise several_labels_refused("continual, whose tasks must have no record in common,")
     learner, *more = architectures(eval_arch)
     if more:
         raise InputError("--eval-arch must be one network here. Score others on the release, with evaluate.")

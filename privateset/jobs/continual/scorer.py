@@ -1,12 +1,12 @@
 """Scoring strategies after each task. It reads real test records, so its figures are not private."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from privateset.datasets.reading import Data, read_like
+from privateset.datasets.reading import Data, read_beside
 from privateset.evaluation.evaluate import Trial
 from privateset.jobs.continual.tasks import Tasks, mean_over_tasks
 from privateset.jobs.run import Run
@@ -18,8 +18,7 @@ from privateset.system.options import STRATEGIES
 
 
 def read_test(run: Run, test: Data, held: Records, tasks: Tasks) -> Records:
-    options = replace(run.reading, classes=held.classes, unit=None, unit_ids=None, test=True, scoring=True)
-    records = read_like(held.shape, test, options, "--test")
+    records = read_beside(held, test, run.reading.without_units(), "--test")
     for task in tasks:
         if not torch.isin(records.y, torch.tensor(task)).any():
             names = ", ".join(held.classes[label] for label in task)

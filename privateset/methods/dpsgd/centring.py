@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from privateset.methods.dpsgd.epochs import EpochPlan, level_name
-from privateset.methods.pretrained.queries import COUNT, sums_query
+from privateset.methods.pretrained.queries import COUNT, one_group, sums_query
 from privateset.methods.state import State
 from privateset.privacy.door import PrivateData
 
@@ -35,7 +35,7 @@ def find_centre(door: PrivateData, plan: EpochPlan, state: State) -> Iterator[st
     most, [width] = int(MOST_SHARE * plan.epochs * plan.noise.each), door.layout
     state.setdefault("sums", torch.zeros(width + 1, dtype=torch.float64))
     state.setdefault("variance", torch.ones((), dtype=torch.float64))
-    query = sums_query(1, width, 1.0, lambda batch: (0 * batch.y, batch.x))
+    query = sums_query(1, width, 1.0, lambda batch: (one_group(batch), batch.x))
     while sum(map(door.used, phases)) < most and _estimate(state)[1] >= ENOUGH**2:
         phase = next(filter(door.remaining, phases))
         door.prepay(phase, 1)

@@ -63,7 +63,7 @@ def _untrained(setup: Setup, options: PublishOptions) -> Predictor:
 class Publication(Method[PublishOptions]):
     """`validate()` gives the predictor's accuracy on public data, for the schedule that looks at it."""
 
-    name, by_class, fact = "publish", False, "timetable"
+    name, by_class, fact, takes_several = "publish", False, "timetable", True
     validate: Callable[[], float] | None = None
 
     def __init__(self, setup: Setup, options: PublishOptions) -> None:

@@ -28,7 +28,8 @@ def penultimate(network: nn.Module, x: Tensor, name: str) -> Tensor:
     finally:
         for hook in hooks:
             hook.remove()
-    if not calls or calls[-1][1] is not output:
+    calls = [call for call in calls if call[1] is output]
+    if not calls:
         raise InputError(
             f"--arch {name} must end in a torch.nn.Linear, whose input the fast preset takes as the features. "
             "Return that layer's output unchanged, or use --preset paper."

@@ -54,6 +54,7 @@ class ImageMatching(Distillation[MatchingOptions]):
         for arch in self._archs:
             with arch.blamed(), seeded(setup.device, "rehearsal"):
                 check_network(arch, setup.schema.shape, len(setup.schema.classes))
+                arch.check_varies(setup.schema.shape, len(setup.schema.classes))
                 yield seconds_a_step(self._trial(setup.stand_in(records, steps=2), recipe, [arch]))
 
     def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.pretrained.plan import CENTRE, CLUSTERS, DETAIL, HEAD, HEAD_STEPS, MEANS, Allocation
-from privateset.methods.pretrained.queries import BIAS, COUNT, head_query, nearest, sums_query
+from privateset.methods.pretrained.plan import CENTRE, CLUSTERS, DETAIL, HEAD, HEAD_STEPS, LABELS, MEANS, Allocation
+from privateset.methods.pretrained.queries import BIAS, COUNT, head_query, main_class, nearest, one_group, sums_query
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.statistics import Statistics, denoised
 from privateset.methods.state import State
@@ -23,7 +23,9 @@ WITHIN = 0.8
 # The weight of the blocks' distances from the centre, beside the offsets themselves.
 DISTANCES = 0.3
 # A head starts as the nearest class mean, at this sharpness.
-SHARPNESS, MOMENTUM = 20.0, 0.8
+SHARPNESS, SHARPNESS_OF_SEVERAL, MOMENTUM = 20.0, 10.0, 0.8
+# A record with more labels than this counts for less in how often labels go together.
+MOST_LABELS = 3
 _NO_NOISE = 1e-6
 
 
@@ -40,11 +42,12 @@ class Measurement:
         self._features, stages = sum(self._widths[:count]), len(self._widths) - count - 1
         parts = [SHARES[0] / count] * count + [SHARES[1] / max(1, stages)] * stages + [SHARES[2]]
         self._weights = self._spread(constant(tuple((part / sum(parts)) ** 0.5 for part in parts), device))
-        self._prior = constant(tuple(plan.class_shares), device).log()
+        self._shares = constant(tuple(plan.class_shares), device)
         self._seed, guides = seed, describer.centre.new_zeros(classes, plan.clusters, self._features)
         rows, heads = (classes, sum(self._widths)), (classes, self._features + count)
         zeros = {"means": rows, "precision": rows, "sums": (classes * plan.clusters, rows[1] + 1), "variance": ()}
         zeros |= {"weights": heads, "velocity": heads, "heads": heads}
+        zeros |= {"labels": (classes + 1, classes + 1), "labels_variance": ()} if plan.labels_share else {}
         start = {"centre": describer.centre, "radii": describer.radii, "guides": guides}
         for name, value in (start | {name: guides.new_zeros(shape) for name, shape in zeros.items()}).items():
             if state.setdefault(name, value).shape != value.shape:
@@ -75,7 +78,7 @@ class Measurement:
 
         def place(batch: Batch) -> tuple[Tensor, Tensor]:
             offsets = self._offsets(batch.x)
-            return 0 * batch.y, torch.cat([offsets * self._weights, weight * self._squares(offsets).sqrt()], dim=1)
+            return one_group(batch), torch.cat([offsets * self._weights, weight * self._squares(offsets).sqrt()], dim=1)
 
         [sums], deviation = self._ask(door, sums_query(1, len(self._weights) + blocks, 1.0, place), CENTRE)
         count = sums[-1].clamp(min=_least_count(deviation))
@@ -86,6 +89,26 @@ class Measurement:
         doubt = deviation / weight / count
         left = distances.square() + 2 * doubt - trust.square() * self._squares(mean)
         state["radii"] = state["radii"] * left.clamp(0.1, 4).sqrt()
+
+    def _find_labels(self, door: PrivateData) -> None:
+        """Which labels go with each main class. The last group is of the records that have none."""
+        state, classes = self._state, len(self._shares)
+        query = sums_query(
+            classes + 1,
+            classes,
+            MOST_LABELS**0.5,
+            lambda b: (main_class(b.y, self._shares) % (classes + 1), b.y.float()),
+        )
+        answer, deviation = self._ask(door, query, LABELS)
+        state["labels"], state["labels_variance"] = state["labels"] + answer, state["labels_variance"] + deviation**2
+
+    def _rates(self) -> Tensor:
+        """How often each main class has each label, and in a last row how often any record has it."""
+        sums, deviation = self._state["labels"], self._state["labels_variance"].sqrt()
+        # A main class's records all have its own label, which counts them better than the last column does.
+        counts, own = sums.diagonal().clamp(min=1), torch.eye(len(self._shares), device=sums.device)
+        rates = ((sums[:-1, :-1] - deviation).relu() / counts[:-1, None]).clamp(max=1).maximum(own)
+        return torch.cat([rates, (counts[:-1] @ rates / counts.sum()).clamp(1e-3, 0.99)[None]])
 
     def _find_means(self, door: PrivateData, phase: str) -> None:
         """One round of k-means, or of the classes' means alone. A round of `CLUSTERS` asks only for the features."""
@@ -98,8 +121,9 @@ class Measurement:
         means, precision, guides = state["means"][:, :columns], state["precision"][:, :columns], state["guides"]
 
         def place(batch: Batch) -> tuple[Tensor, Tensor]:
-            offsets = self._offsets(batch.x[:, :columns]) - means[batch.y]
-            return nearest(offsets[:, : self._features], batch.y, guides[:, :clusters]), offsets * weights
+            y = main_class(batch.y, self._shares)
+            offsets = self._offsets(batch.x[:, :columns]) - means[y]
+            return nearest(offsets[:, : self._features], y, guides[:, :clusters]), offsets * weights
 
         bound = WITHIN if door.used(MEANS) else 1.0
         answer, deviation = self._ask(door, sums_query(classes * clusters, columns, bound, place), phase)
@@ -139,12 +163,17 @@ class Measurement:
         """The heads' start, which costs nothing more."""
         means = self._state["means"].split(self._widths, dim=1)[: self._encoders]
         heads = [torch.cat([rows, rows.square().sum(1, keepdim=True) / (-2 * BIAS)], dim=1) for rows in means]
-        return SHARPNESS / len(heads) ** 0.5 * torch.cat(heads, dim=1)
+        return (
+            (SHARPNESS_OF_SEVERAL if self._plan.labels_share else SHARPNESS)
+            / len(heads) ** 0.5
+            * torch.cat(heads, dim=1)
+        )
 
     def _train_heads(self, door: PrivateData) -> None:
         state, widths = self._state, self._widths[: self._encoders]
         heads = state["weights"].split([width + 1 for width in widths], dim=1)
-        query = head_query(heads, self._prior, lambda rows: self._offsets(rows[:, : self._features]).split(widths, 1))
+        prior = self._rates()[-1].logit() if self._plan.labels_share else self._shares.log()
+        query = head_query(heads, prior, lambda rows: self._offsets(rows[:, : self._features]).split(widths, 1))
         layers = door.release(query, HEAD)[0][0].float().split([head.numel() for head in heads])
         gradient = torch.cat([layer.view(head.shape) for layer, head in zip(layers, heads, strict=True)], dim=1)
         state["velocity"] = MOMENTUM * state["velocity"] + gradient / self._plan.units
@@ -158,6 +187,8 @@ class Measurement:
             while door.remaining(phase):
                 if phase == CENTRE:
                     self._find_centre(door)
+                elif phase == LABELS:
+                    self._find_labels(door)
                 elif phase == HEAD:
                     self._train_heads(door)
                 else:
@@ -180,7 +211,8 @@ class Measurement:
         # A class's own direction may be too faint to tell from noise, and still help a classifier.
         centres = torch.cat([means[:, : self._features], smooth[:, self._features :]], dim=1)[:, None] + within
         found = state["centre"], state["radii"], centres, counts[..., 0].clamp(min=1), state["heads"]
-        return Statistics(*(value.cpu() for value in (*found, torch.tensor(self._widths))))
+        rates = [self._rates()] if self._plan.labels_share else []
+        return Statistics(*(value.cpu() for value in (*found, torch.tensor(self._widths), *rates)))
 
 
 def _least_count(deviation: float | Tensor) -> float | Tensor:

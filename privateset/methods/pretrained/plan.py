@@ -9,6 +9,7 @@ from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
 
 CENTRE, MEANS, CLUSTERS, DETAIL, HEAD = "centre", "means", "clusters", "detail", "head"
+LABELS = "labels"
 HEAD_STEPS, MOST_CLUSTERS = 30, 12
 # A class gets a cluster for each so much of `signal`.
 SIGNAL_A_CLUSTER = 170
@@ -24,14 +25,16 @@ class Allocation:
     head_rate: float
     units: float
     class_shares: tuple[float, ...]
+    labels_share: float = 0.0
 
     @property
     def phases(self) -> dict[str, tuple[int, float]]:
         """Each one's number of queries and its share. None has a single query, which a crash could lose whole."""
-        rest = 1 - self.centre_share - self.head_share
+        rest = 1 - self.centre_share - self.head_share - self.labels_share
         rounds = {MEANS: (2, 0.15 * rest), CLUSTERS: (3, 0.3 * rest), DETAIL: (2, 0.55 * rest)}
         rounds = rounds if self.clusters > 1 else {MEANS: (4, rest)}
-        return {CENTRE: (2, self.centre_share), **rounds, HEAD: (HEAD_STEPS, self.head_share)}
+        labels = {LABELS: (2, self.labels_share)} if self.labels_share else {}
+        return {CENTRE: (2, self.centre_share), **labels, **rounds, HEAD: (HEAD_STEPS, self.head_share)}
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         """Every query takes all the units. The head's noise is then fitted to exactly what is left."""
@@ -44,9 +47,10 @@ class Allocation:
         return events | {HEAD: calibrate(eps, delta, 1.0, HEAD_STEPS, tuple(events.values()))}
 
 
-def allocate(size: Size, classes: int, eps: float, delta: float, people: bool) -> Allocation:
+def allocate(size: Size, classes: int, eps: float, delta: float, people: bool, several: bool = False) -> Allocation:
     """A person's records spread over the clusters, so a person tells each of them half as much."""
     overall, each = gaussian_signal(eps, delta) * size.units, signal(size, eps, delta, classes) / (1 + people)
     clusters = max(1, round(min(each / SIGNAL_A_CLUSTER, MOST_CLUSTERS, size.units / classes / 10)))
     shares = tuple(count / sum(size.by_class) for count in size.by_class)
-    return Allocation(clusters, min(max(80 / overall, 0.02), 0.3), 0.4, min(overall / 40, 150), size.units, shares)
+    centre, rate = min(max(80 / overall, 0.02), 0.3), min(overall / 40, 150)
+    return Allocation(clusters, centre, 0.4, rate, size.units, shares, 0.04 * several)

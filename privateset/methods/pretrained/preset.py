@@ -35,7 +35,7 @@ ADVICE = "logistic regression on the features of a frozen pretrained network: RE
 
 
 class PretrainedMatching(Method[MatchingOptions]):
-    name, fact, titles, pretrained = "distill", "recipe", {HEAD: "Measuring"}, True
+    name, fact, titles, pretrained, takes_several = "distill", "recipe", {HEAD: "Measuring"}, True, True
 
     def __init__(self, setup: Setup, options: MatchingOptions, encoders: Sequence[ImageEncoder] = ()) -> None:
         super().__init__(setup, options)
@@ -58,7 +58,8 @@ class PretrainedMatching(Method[MatchingOptions]):
         return rows_of(self._describer, records, self._encoders[0])
 
     def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
-        return asdict(allocate(size, len(self.setup.schema.classes), eps, self.setup.budget.delta, self.setup.people))
+        setup, schema = self.setup, self.setup.schema
+        return asdict(allocate(size, len(schema.classes), eps, setup.budget.delta, setup.people, schema.several))
 
     def adopt(self, chosen: Mapping[str, Any]) -> None:
         self._plan = recalled(Allocation, chosen)
@@ -114,5 +115,5 @@ class PretrainedMatching(Method[MatchingOptions]):
     def finish(self, state: State, size: Size) -> Result:
         settings = {"preset": self.options.preset, **self._order.settings(), **settings_of(self._encoders)}
         settings |= {"allocation": asdict(self._plan)}
-        found = Result(settings, self._synthesis.samples(), self.labels, statistics=vars(self._statistics))
+        found = Result(settings, self._synthesis.samples(), self._synthesis.labels, statistics=self._statistics.arrays)
         return replace(found, models=[encoder.label for encoder in self._encoders], advice=ADVICE)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from privateset.models.classifiers import as_marks
 from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
 
 # A last column of this value counts the records, each as far as clipping leaves it. Sums over it are weighted means.
@@ -19,12 +20,22 @@ def _weights(batch: Batch) -> Tensor:
     return batch.unit_size[:, None] ** -0.5
 
 
+def one_group(batch: Batch) -> Tensor:
+    return batch.y.new_zeros(len(batch.y))
+
+
+def main_class(y: Tensor, shares: Tensor) -> Tensor:
+    """With several labels a record, its rarest by the noisy `shares`, or -1 if it has none."""
+    return y if y.ndim == 1 else (y / shares).argmax(1).where(y.any(1), -1)
+
+
 def sums_query(groups: int, width: int, bound: float, place: Callable[[Batch], tuple[Tensor, Tensor]]) -> Query:
-    """Sums and counts by group. `place` gives each record's group and its `width` values."""
+    """Sums and counts by group. `place` gives each record's group and its `width` values. Under 0 is no group."""
 
     def vectors(batch: Batch) -> list[Vectors]:
         group, values = place(batch)
-        return [Vectors(group, F.pad(values, (0, 1), value=COUNT * bound) * _weights(batch))]
+        weights = _weights(batch) * (group >= 0)[:, None]
+        return [Vectors(group.clamp(min=0), F.pad(values, (0, 1), value=COUNT * bound) * weights)]
 
     return Query((Part((groups, width + 1), bound),), vectors, tile=_TILE)
 
@@ -41,13 +52,15 @@ def nearest(offsets: Tensor, y: Tensor, guides: Tensor) -> Tensor:
 def head_query(heads: Sequence[Tensor], prior: Tensor, features: Callable[[Tensor], Sequence[Tensor]]) -> Query:
     """The gradient of each encoder's linear head (classes, width + 1), clipped together.
 
-    `prior` is the classes' log shares. With it in the loss, the heads themselves treat the classes alike.
+    `prior` is the classes' log shares or, with several labels a record, their log odds. With it in the loss, the heads
+    themselves treat the classes alike.
     """
 
     def vectors(batch: Batch) -> list[Layers]:
         inputs = [F.pad(z, (0, 1), value=BIAS) / len(heads) ** 0.5 for z in features(batch.x)]
-        errors = ((len(heads) * z @ head.T + prior).softmax(1) for z, head in zip(inputs, heads, strict=True))
-        truth = batch.y[:, None] == torch.arange(len(prior), device=prior.device)
+        logits = (len(heads) * z @ head.T + prior for z, head in zip(inputs, heads, strict=True))
+        errors = (found.sigmoid() if batch.y.ndim == 2 else found.softmax(1) for found in logits)
+        truth = as_marks(batch.y, len(prior))
         return [
             [Vectors((error - truth.float()) * _weights(batch), z) for error, z in zip(errors, inputs, strict=True)]
         ]

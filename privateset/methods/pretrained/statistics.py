@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Statistics:
         sizes: (classes, clusters), in proportion to each cluster's records.
         heads: (classes, features + encoders). For each encoder, a linear head on its offsets, with the bias last.
         widths: (blocks), their lengths.
+        rates: With several labels a record, (classes + 1, classes): how often each is on the records whose rarest
+            label is the row's, which are those of its clusters. The last row is for all the records.
     """
 
     centre: Tensor
@@ -28,11 +30,16 @@ class Statistics:
     sizes: Tensor
     heads: Tensor
     widths: Tensor
+    rates: Tensor | None = None
+
+    @property
+    def arrays(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @classmethod
     def of(cls, arrays: Mapping[str, Tensor], settings: Mapping[str, Any], classes: int) -> "Statistics":
         """Raises a `ValueError` unless they fit each other and a release's settings."""
-        found = cls(*(arrays[field.name] for field in fields(cls)))
+        found = cls(**arrays)
         widths, features = found.widths.tolist(), [encoder["width"] for encoder in settings["encoders"]]
         rows, (_, clusters) = sum(widths), found.sizes.shape
         shapes = (
@@ -43,7 +50,8 @@ class Statistics:
             (classes, sum(features) + len(features)),
         )
         fits = widths[: len(features)] == features and widths[-1] == math.prod(settings["thumbnail"])
-        if not fits or shapes != tuple(value.shape for value in vars(found).values())[:-1]:
+        fits &= found.rates is None or found.rates.shape == (classes + 1, classes)
+        if not fits or shapes != tuple(value.shape for value in found.arrays.values())[: len(shapes)]:
             raise ValueError("an array has another shape")
         if not (found.radii.min() > 0 and found.sizes.min() > 0):
             raise ValueError("a radius or a size is not positive")

@@ -79,7 +79,7 @@ class Synthesis:
         # The encoders cannot see finer detail than this.
         height, width = (min(side, encoders[0].side) for side in sides)
         with seeded(self._device, order.seed, "targets"):
-            *targets, thumbnails = targets_of(statistics, len(encoders), order.spc)
+            (*targets, thumbnails), self.labels = targets_of(statistics, len(encoders), order.spc)
             self._targets = [target.to(self._device) for target in targets]
             start = F.interpolate(thumbnails.view(-1, *order.thumbnail), (height, width), mode="bicubic")
             start = start.clamp(0.02, 0.98).to(self._device)

@@ -31,15 +31,27 @@ def _of_class(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) -> Tens
     return centres[picks] + SCATTER * (moves - together @ moves)
 
 
-def targets_of(statistics: Statistics, encoders: int, spc: int) -> list[Tensor]:
-    """Each block of `spc` rows a class, class by class."""
+def _drawn_labels(rates: Tensor, spc: int) -> Tensor:
+    """Each main class's samples get each label as often as its records have it."""
+    places = (torch.rand(len(rates), spc, len(rates)).argsort(1) + 0.5) / spc
+    return (places < rates[:, None]).flatten(0, 1).long()
+
+
+def targets_of(statistics: Statistics, encoders: int, spc: int) -> tuple[list[Tensor], Tensor]:
+    """Each block of `spc` rows a class, class by class, and their labels."""
     clusters, sizes, widths = statistics.clusters, statistics.sizes, statistics.widths.tolist()
     scatter = (clusters * (sizes / sizes.sum()).sqrt()[..., None]).flatten(0, 1)
     offsets = torch.cat([_of_class(*own, scatter, spc) for own in zip(clusters, sizes, strict=True)])
+    y = torch.arange(len(sizes)).repeat_interleave(spc)
+    if (rates := statistics.rates) is None:
+        towards = F.one_hot(y) - 1 / len(sizes)
+    else:  # Where a sample's labels are not its cluster's usual ones, it moves by those labels' means.
+        usual, y = rates[y], _drawn_labels(rates[:-1], spc)
+        offsets = offsets + (y - usual) @ (F.normalize(sizes, p=1)[..., None] * clusters).sum(1)
+        towards = y - rates[-1]
     blocks = list(offsets.split(widths, dim=1))
     for index, head in enumerate(statistics.heads.split([width + 1 for width in widths[:encoders]], dim=1)):
-        rows = head[:, :-1] - head[:, :-1].mean(0)
-        lean = LEAN * rows / rows.norm(dim=1).mean().clamp(min=1e-12)
-        blocks[index] = blocks[index] + lean.repeat_interleave(spc, 0)
+        lean = towards @ head[:, :-1]
+        blocks[index] = blocks[index] + LEAN * lean / lean.norm(dim=1).mean().clamp(min=1e-12)
     places = zip(statistics.centre.split(widths), statistics.radii, blocks, strict=True)
-    return [centre + radius * block for centre, radius, block in places]
+    return [centre + radius * block for centre, radius, block in places], y

@@ -1,0 +1,95 @@
+"""Copies, which are equal converted records, and what two sets have in common. These figures are not private."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from privateset.datasets.findings import holder_log
+from privateset.privacy.records import Records
+from privateset.system.labelling import TEXT
+
+
+def contents(records: Records) -> Iterator[bytes]:
+    return map(str.encode, records.texts) if records.kind == TEXT else (row.tobytes() for row in records.x.numpy())
+
+
+def hashes(records: Records) -> list[bytes]:
+    return [hashlib.sha256(content).digest()[:16] for content in contents(records)]
+
+
+def names_of(records: Records) -> Iterator[str | tuple[str, ...]]:
+    """Each record's class, or its several labels."""
+    if records.schema.several:
+        return (tuple(compress(records.classes, row)) for row in records.y.numpy())
+    return (records.classes[label] for label in records.y.tolist())
+
+
+def owners(records: Records) -> Tensor:
+    return torch.arange(len(records.y)) if records.owner is None else records.owner
+
+
+def sets_of_copies(records: Records) -> list[list[int]]:
+    rows: dict[bytes, list[int]] = defaultdict(list)
+    for row, content in enumerate(hashes(records)):
+        rows[content].append(row)
+    return [same for same in rows.values() if len(same) > 1]
+
+
+def count_copies(records: Records) -> dict[str, int]:
+    """The surplus copies, and how many of them are there only because of another class, or another unit."""
+    sets = sets_of_copies(records)
+    names, units = list(names_of(records)), owners(records).tolist()
+    units_of_sets = [len({units[row] for row in rows}) for rows in sets]
+    return {
+        "duplicates": sum(len(rows) - 1 for rows in sets),
+        "duplicates_across_classes": sum(len({names[row] for row in rows}) - 1 for rows in sets),
+        "duplicates_across_units": sum(count - 1 for count in units_of_sets),
+        "most_units_of_a_record": max(units_of_sets, default=1),
+    }
+
+
+def count_overlap(train: Records, test: Records) -> dict[str, int]:
+    """How many of the test records are training records and, if both have units, how many of its units are too."""
+    known = set(hashes(train))
+    found = {"test_records": len(test.y), "overlap": sum(content in known for content in hashes(test))}
+    if train.unit_ids and test.unit_ids:
+        found |= {"test_units": test.units, "unit_overlap": len(set(train.unit_ids).intersection(test.unit_ids))}
+    return found
+
+
+def overlap_in_words(found: dict[str, int], train: str, test: str) -> str | None:
+    shared = [
+        f"{found[key]:,} of the {found[f'test_{noun}']:,} {noun}"
+        for key, noun in (("overlap", "records"), ("unit_overlap", "units"))
+        if found.get(key)
+    ]
+    if not shared:
+        return None
+    return (
+        f"The sets overlap: {' and '.join(shared)} of {test} are also in {train}. Scores then flatter, and attacks "
+        "look weaker than they are. `privateset split` makes two sets with no person or copy in both."
+    )
+
+
+def warn_of_overlap(train: Records | None, test: Records, train_flag: str, test_flag: str) -> None:
+    if train is not None and (text := overlap_in_words(count_overlap(train, test), train_flag, test_flag)):
+        holder_log.warning(text)
+
+
+def copies_in_words(found: dict[str, int]) -> str:
+    if not found["duplicates"]:
+        return "No record is a copy of another."
+    text = f"{found['duplicates']:,} records are copies of others."
+    if count := found["duplicates_across_classes"]:
+        text += f" {count:,} have another label than their twin: correct those."
+    if count := found["duplicates_across_units"]:
+        text += (
+            f" {count:,} are in another unit than their twin, which weakens the guarantee: a record that is in "
+            f"{found['most_units_of_a_record']:,} units is protected only at that many times ε. If the copies are one "
+            "person's, remove them with `privateset split --drop-copies`, or put them in one --unit."
+        )
+    return text

@@ -1,0 +1,136 @@
+"""Decoding many images on all the cores. Each is converted on its own, and they are added in their order."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from privateset.datasets import dicom
+from privateset.datasets.arrays import as_array, convert
+from privateset.datasets.collector import Collector
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images import from_pillow, read_image
+from privateset.datasets.labels import Label
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.pixels import Bytes
+from privateset.system.errors import InputError
+from privateset.system.processes import Team
+
+_AT_ONCE, _MOST_WORKERS = 128, 16
+_Decoded = list[tuple[Bytes, str] | BadRecordError]
+
+
+class Entry(NamedTuple):
+    """`image` is a file's path, a file's content, a Pillow image or an array. `name` says which process takes it."""
+
+    image: Any
+    label: Label
+    unit: str | None
+    place: str
+    name: str | None
+
+
+def converted(image: Any, options: ReadOptions, findings: Findings) -> Bytes:
+    """From a Pillow image or an array."""
+    if isinstance(image, Image.Image):
+        return from_pillow(image, options, findings)
+    return convert(as_array(image)[None], options, findings)
+
+
+def _decode(images: Sequence[Any], options: ReadOptions, source: str, tag: str | None) -> tuple[_Decoded, Counter[str]]:
+    findings, found = Findings.unheard(source), _Decoded()
+    for image in images:
+        try:
+            encoded = isinstance(image, str | bytes)
+            found.append(
+                read_image(image, options, findings, tag) if encoded else (converted(image, options, findings), "")
+            )
+        except BadRecordError as error:
+            found.append(error)
+    return found, findings.notices
+
+
+def _begin_worker() -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _pool(workers: int, worth_forking: bool) -> Executor:
+    """Only Linux forks safely, and a spawned process would run the user's script again."""
+    if worth_forking and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+        return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin_worker)
+    return ThreadPoolExecutor(workers)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _decoded(entries: Iterator[Entry], collector: Collector, tag: str | None) -> Iterator[tuple[Entry, Any]]:
+    options, findings = replace(collector.options, team=Team(), unit_ids=None), collector.findings
+    workers, first = max(1, min(_MOST_WORKERS, _cores() // findings.team.size)), list(islice(entries, _AT_ONCE))
+    # Some of DICOM's decoders end their process on a damaged file.
+    fragile = any(isinstance(entry.image, str) and dicom.is_dicom(entry.image) for entry in first[:1])
+    pool, waiting = _pool(workers, fragile or (workers > 1 and len(first) == _AT_ONCE)), deque[Any]()
+
+    def finished(batch: list[Entry], future: Future[Any]) -> Iterator[tuple[Entry, Any]]:
+        found, notices = future.result()
+        findings.notices += notices
+        waiting.popleft()
+        return zip(batch, found, strict=True)
+
+    try:
+        for batch in chain([first], iter(lambda: list(islice(entries, _AT_ONCE)), [])):
+            images = [entry.image for entry in batch]
+            waiting.append((batch, pool.submit(_decode, images, options, findings.source, tag)))
+            if len(waiting) > 2 * workers:
+                yield from finished(*waiting[0])
+        while waiting:
+            yield from finished(*waiting[0])
+    except BrokenExecutor:
+        places = [entry.place for batch, _ in waiting for entry in batch] or ["the end"]
+        raise InputError(
+            f"A decoder died on an image of {findings.source}, between {places[0]} and {places[-1]}. That file is "
+            "damaged, or too large for this machine's memory. Replace it."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_entries(collector: Collector, entries: Iterable[Entry], tag: str | None = None) -> None:
+    """`tag` is the DICOM tag that holds the unit, if one does."""
+
+    def known_early(entry: Entry) -> bool:
+        """Whether its process can be told without decoding it."""
+        return not tag and bool(entry.unit or entry.name)
+
+    shard = collector.shard
+    ours = (entry for entry in entries if not known_early(entry) or shard.takes(entry.unit, entry.name or ""))
+    with warnings.catch_warnings(action="ignore"):
+        for entry, found in _decoded(ours, collector, tag):
+            try:
+                if isinstance(found, BadRecordError):
+                    raise found
+                x, unit = found[0], found[1] if tag else entry.unit
+                if known_early(entry) or shard.takes(unit, x.tobytes()):
+                    file = entry.image if isinstance(entry.image, str) else None
+                    collector.keep_one(x, entry.label, unit, entry.place, file)
+            except BadRecordError as error:
+                collector.findings.bad_record(error, entry.place)
