@@ -51,6 +51,7 @@ def seconds_to_inspect(checkout: Path, folder: Path, flags: list[str]) -> float:
 
 
 def reading(beside: Path | None, runs: int) -> None:
+    cases: list[tuple[str, str, int, int, list[str]]]
     cases = [("jpeg", "RGB", 224, 4000, []), ("png", "RGB", 224, 4000, []), ("png", "L", 28, 30_000, [])]
     cases += [("jpeg", "RGB", 224, 4000, ["--size", "112", "--channels", "1"])]
     for kind, mode, side, count, flags in cases:

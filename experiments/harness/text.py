@@ -16,6 +16,7 @@ from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text_models import Classifiers
 from privateset.methods.text.author import Author
 from privateset.methods.text.prompts import class_prompts
+from privateset.methods.text.screen import Screen
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
 from privateset.privacy.records import Records
@@ -84,7 +85,7 @@ class TextBench:
         given, options = self.arguments(), EvolutionOptions()
         coreset = privateset.generate(**given, eps=self._release.eps, rounds=0, seed=self._seed, device=self._device)
         model = LanguageModel(None, choose_device(self._device), chat=True)
-        author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), options)
+        author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), options, Screen(()))
         texts = list(zip(coreset.y.tolist(), coreset.texts or (), strict=True))
         with seeded(model.device, self._seed):
             for _ in range(options.rounds):

@@ -3,6 +3,7 @@
 It shares no arithmetic with the door, so a fault there cannot blind it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.privacy.ledger import Event
-from privateset.privacy.query import Layers, Part, Query, Vectors
+from privateset.privacy.query import KeyQuery, Layers, Part, Query, Vectors, unpacked
 from privateset.privacy.records import Records
 
 # The attacker weighs overlaps between canaries as if the noise might be this share of what the ledger says.
 _SUSPECTED = 0.25
 # Stands in for a noise multiplier of zero.
-_NO_NOISE = 0.01
+_NO_NOISE, _CERTAIN = 0.01, 1e9
 
 
 def _factors(tiles: Sequence[Vectors | Layers], part: Part) -> Iterator[tuple[Tensor, Tensor]]:
@@ -41,8 +42,22 @@ class Attacker:
         self._evidence = torch.zeros(count, dtype=torch.float64)
         self.answers = 0
 
+    def _observe_keys(self, query: KeyQuery, released: Sequence[str]) -> None:
+        """A key that only one canary has gives it away."""
+        owners = defaultdict(set)
+        for index, text in enumerate(self._canaries.texts):
+            for key in query.keys(text):
+                owners[key].add(index)
+        for index in {index for key in released if len(owners[key]) == 1 for index in owners[key]}:
+            self._overlaps[index, index] += _CERTAIN
+            self._evidence[index] += _CERTAIN
+
     @torch.no_grad()
-    def observe(self, query: Query, event: Event, answers: Sequence[Tensor]) -> None:
+    def observe(self, query: Query | KeyQuery, event: Event, answers: Sequence[Tensor]) -> None:
+        self.answers += 1
+        if isinstance(query, KeyQuery):
+            self._observe_keys(query, unpacked(answers[0]))
+            return
         count, rate = len(self._evidence), event.sample_rate
         tiles = [
             query.vectors(batch) for batch, _ in self._canaries.batches(torch.arange(count), query.tile, self._device)
@@ -62,7 +77,6 @@ class Attacker:
             precision = share / (_SUSPECTED * (event.noise_multiplier or _NO_NOISE) * part.bound) ** 2
             self._overlaps += precision * scale[:, None] * overlaps * scale
             self._evidence += precision * scale * evidence
-        self.answers += 1
 
     def right_guesses(self, included: Tensor, guesses: int) -> int:
         """Half the guesses say that the likeliest canaries are in, and half that the least likely are out."""

@@ -23,6 +23,11 @@ def texts(count: int) -> list[str]:
     return [" ".join(f"w{chance.randrange(WORDS)}" for _ in range(LENGTH)) for _ in range(count)]
 
 
+def with_shared_words(texts: list[str]) -> list[str]:
+    """One word that all have, and so is found and counted, and one of each text's own, which must never be."""
+    return [f"shared own{index} {text}" for index, text in enumerate(texts)]
+
+
 def invent_models(folder: Path) -> tuple[Path, Path]:
     """A small language model and an encoder with random weights, which know the canaries' words."""
     transformers, tokenizers = library("transformers"), library("tokenizers")

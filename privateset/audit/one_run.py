@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,7 +24,7 @@ from privateset.models.classifiers import as_pixels
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
 from privateset.privacy.noise import Source
-from privateset.privacy.query import Query
+from privateset.privacy.query import KeyQuery, Query
 from privateset.privacy.records import Records
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
@@ -62,7 +63,7 @@ class _PlanSpentError(StoppedError):
 class _WatchedDoor(PrivateData):
     attacker: Attacker
 
-    def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
+    def release(self, query: Query | KeyQuery, phase: str) -> tuple[Tensor, ...]:
         answers = super().release(query, phase)
         self.attacker.observe(query, self.event(phase), answers)
         if query.mechanism == "gaussian" and not any(map(self.remaining, self.journal)):
@@ -73,11 +74,15 @@ class _WatchedDoor(PrivateData):
 class _PlantedRun(Run):
     """The job converts every canary as it would a record. Only those whose coin says so go behind the door."""
 
+    def _rehearse(self, values: int, rehearsal: Callable[[], tuple[float, str]]) -> None:
+        """Nothing real is at stake, and a model with random weights cannot write a sentence."""
+
     def _open_door(self, held: Records, journal: Journal | None) -> PrivateData:
         if held.x.ndim == 4:
             held = replace(held, x=canaries.GAIN * (2 * as_pixels(held.x) - 1))
         self.included = torch.zeros(len(held.y), dtype=torch.bool).index_fill(0, Source().poisson(len(held.y), 0.5), 1)
-        inside = replace(held, x=held.x[self.included], y=held.y[self.included])
+        texts = list(compress(held.texts, self.included.tolist()))
+        inside = replace(held, x=held.x[self.included], y=held.y[self.included], texts=texts)
         door = _WatchedDoor(inside, self.budget, self.device, journal)
         door.attacker = self.attacker = Attacker(held, self.device)
         return door
@@ -97,6 +102,10 @@ def _run(run: Run, method: str, preset: str, count: int, scratch: Path) -> None:
         publish_in(run, (canaries.images(count), labels), PublishOptions(epochs=STEPS, batch_size=EVERYONE))
     elif method == "merf":
         generate_in(run, (canaries.images(count), labels), method, {"samples": count})
+    elif method == "keywords":
+        writer, encoder = canaries.invent_models(scratch)
+        texts = canaries.with_shared_words(canaries.texts(count))
+        generate_in(run, (texts, labels), method, {"model": writer, "encoder": encoder, "samples": count})
     else:
         writer, encoder = canaries.invent_models(scratch)
         given: dict[str, Any] = {"model": writer, "template": "w0 {label}", "max_tokens": canaries.LENGTH}

@@ -101,9 +101,9 @@ def evaluate(args: Namespace) -> Report:
     from privateset.releases.model import open_release
 
     coreset, options = open_release(args.release), keywords(args, "release")
-    if coreset.recipe.get("method") in ("finetune", "evolve") and args.lengths is None:
+    if coreset.recipe.get("method") in ("finetune", "evolve", "keywords") and args.lengths is None:
         options["lengths"] = free_picture(resolve(args.release), "lengths")
-    report = scored(privateset.evaluate(coreset, **options))
+    report = scored(privateset.evaluate(coreset, **options, unseen=args.arch is None))
     if plot := options["lengths"]:
         return Report(report.data | {"lengths": str(plot)}, f"{report.text} Nor is the plot of lengths, {plot}.")
     return report

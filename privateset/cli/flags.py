@@ -89,6 +89,7 @@ def add(parser: _Flags, kind: type[Options], *names: str, **changes: Any) -> Non
     for known in fields(kind):
         if known.metadata and known.name in (names or kind.names()):
             shown = f" (default: {known.default})" * (known.default is not None and known.default is not False)
+            shown *= changes.get("default", known.default) is not None
             flag = {"default": known.default, "help": known.metadata["help"] + shown, **known.metadata["flag"]}
             parser.add_argument(flag_of(known.name), **flag | _PARSED.get(known.name, {}) | changes)
 

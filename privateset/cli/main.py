@@ -19,6 +19,7 @@ from privateset.system.options import (
     PRESETS,
     UNITS,
     DistillOptions,
+    KeywordOptions,
     MatchingOptions,
     PublishOptions,
     RunOptions,
@@ -63,7 +64,7 @@ def _parser() -> flags.Parser:
     flags.add_spending(distill)
     flags.add_method(distill, DistillOptions)
 
-    synthesise = command("synthesise", "Make other samples from a release of the pretrained preset. Spends nothing.")
+    synthesise = command("synthesise", "Make other samples from a pretrained or keywords release. Spends nothing.")
     add = synthesise.add_argument
     add("release", metavar="RELEASE")
     flags.add(synthesise, MatchingOptions, "spc")
@@ -74,10 +75,18 @@ def _parser() -> flags.Parser:
     flags.add(synthesise, RunOptions, "out", required=True)
     flags.add(synthesise, RunOptions, "overwrite", *MACHINE)
 
+    text = synthesise.add_argument_group("text (default: as the release was made)")
+    names = [name for name in KeywordOptions.names() if name not in ("encoder", "samples")]
+    flags.add(text, KeywordOptions, *names, default=None)
+    text.add_argument("--samples", type=int, metavar="N", help="how many in all, in place of --spc")
+
     generate = command("generate", "Spend --eps on a generator, and sample a synthetic set of any size from it.")
     generate.add_argument("data", metavar="DATA", help=flags.DATA)
     generate.add_argument(
-        "--method", required=True, choices=GENERATORS, help="merf for images; finetune or evolve for text"
+        "--method",
+        required=True,
+        choices=GENERATORS,
+        help="merf for images; keywords (recommended), finetune or evolve for text",
     )
     flags.add_spending(generate, "no_labels")
     flags.add_generators(generate)
@@ -116,7 +125,7 @@ def _parser() -> flags.Parser:
         "--arch",
         help="between commas: convnet (the default), lenet, alexnet, vgg11, resnet18, mlp, all or FILE.py from "
         "scratch, or probe (the default for the pretrained preset) and finetune on each --encoder; "
-        "for text, probe (the default), textcnn, transformer or all",
+        "for text, tfidf, probe, textcnn, transformer or all (default: tfidf, and probes on two encoders)",
     )
     add("--runs", type=int, default=1, help="networks to train for each architecture (default: 1)")
     flags.add_protocol(evaluate)

@@ -1,13 +1,18 @@
 """Scores as tables."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from privateset.cli.console import Report, paragraphs, table
+from privateset.system.options import TFIDF
 
 if TYPE_CHECKING:
     from privateset import Score
+
+_MATCHED = (
+    "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
+)
 
 
 def _on_encoders(scores: Sequence["Score"]) -> list[str]:
@@ -33,10 +38,9 @@ def _on_encoders(scores: Sequence["Score"]) -> list[str]:
             [f"Mean, {name.lower()}", *(f"{getattr(s, field).auc:.3f}" for s in scores)]
             for name, field in zip(baselines, ("real_subset", "real"), strict=False)
         ]
-    note = (
-        "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
+    notes = [_MATCHED] * any(s.matched for s in scores) + ["The real records' figures are balanced too."] * bool(
+        baselines
     )
-    notes = [note] * any(s.matched for s in scores) + ["The real records' figures are balanced too."] * bool(baselines)
     return [table(summary), table(by_class), *[paragraphs(" ".join(notes))] * bool(notes)]
 
 
@@ -44,15 +48,20 @@ def _accuracy(s: "Score") -> str:
     return f"{s.accuracy:.1f}" + f" ± {s.std:.1f}" * (len(s.accuracies) > 1)
 
 
+def _name(s: "Score") -> str:
+    name = s.arch + f" on {s.trained_on}" * bool(s.trained_on)
+    encoder = (s.encoder or "").rpartition("/")[2]
+    return name + f" ({encoder}, {'matched' if s.matched else 'unseen'})" * bool(encoder and s.trained_on)
+
+
 def _tables(scores: Sequence["Score"]) -> list[str]:
-    """For scores on one set of labels."""
+    """For scores on one set of labels. What a receiver's own model would get comes first."""
     first, shown = scores[0], dict[str, "Score"]()
-    for ours in scores:
-        shown[ours.arch + f" on {ours.trained_on}" * bool(ours.trained_on)] = ours
-        if ours.real_subset:
-            shown[f"{ours.arch} on as many real"] = ours.real_subset
-        if ours.real:
-            shown[f"{ours.arch} on real data"] = ours.real
+    ordered = sorted(scores, key=lambda s: (s.arch != TFIDF, s.matched, s.without_data is not None))
+    for ours in ordered:
+        shown[_name(ours)] = ours
+        for source, real in (("as many real", ours.real_subset), ("real data", ours.real)):
+            shown |= {_name(replace(real, trained_on=source)): real} if real else {}
     if first.without_data:
         shown["class names alone" if first.per_class else "untuned model"] = first.without_data
     summary = [["", "Accuracy", "Balanced"]]
@@ -60,8 +69,14 @@ def _tables(scores: Sequence["Score"]) -> list[str]:
     if not first.per_class:
         return [table([row[:2] for row in summary])]
     summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}"])
+    if first.trained_on:  # The names are long, so the columns are those of the release alone, by number.
+        numbers = {_name(s): f"{number}." for number, s in enumerate(ordered, 1)}
+        summary = [[f"{numbers.get(name, ''):2} {name}", *rest] for name, *rest in summary]
+        shown = {number: shown[name] for name, number in numbers.items()}
     by_class = [[first.column or "Class", *shown]]
     by_class += [[label, *(f"{s.per_class[label]:.1f}" for s in shown.values())] for label in first.per_class]
+    if first.trained_on:
+        return [table(summary), table(by_class), *[paragraphs(_MATCHED)] * any(s.matched for s in scores)]
     return [table(by_class), table(summary)]
 
 

@@ -154,6 +154,7 @@ def evaluate(
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
+    unseen: bool = False,
     **layout: Unpack[LayoutKeywords],
 ) -> list[Score]:
     """Train each architecture on `coreset`, `runs` times, and score it on `test`.
@@ -163,7 +164,8 @@ def evaluate(
     The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "probe"
     for text, for a release of the pretrained preset and with an `encoder`, and otherwise "convnet". Returns one `Score`
     for each architecture and image encoder, and for text for each label column and each of the embeddings and the
-    texts. They are computed from real records without noise, and are not private.
+    texts. They are computed from real records without noise, and are not private. For text, `unseen` adds TF-IDF and a
+    probe on an encoder that the release never saw, as the command does when it is given no --arch.
 
     Raises:
         InputError: Bad input.
@@ -191,7 +193,9 @@ def evaluate(
         if picture and not labelling_of(coreset).columns:
             raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
         plot = new_picture(lengths, "--lengths")
-        scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(test, real, arch, reading, plot)
+        scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(
+            test, real, arch, reading, plot, unseen
+        )
         if picture:
             _draw(scores, coreset, picture)
         return scores

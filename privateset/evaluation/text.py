@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,7 +14,8 @@ from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
 from privateset.evaluation.scoring import Score, score
-from privateset.evaluation.text_models import Classifiers, NextWord, updates
+from privateset.evaluation.text_models import Classifiers, NextWord, Outsiders, updates
+from privateset.evaluation.transfer import DRAWS, as_many
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
 from privateset.models.language import LanguageModel
@@ -24,10 +26,12 @@ from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath, staged, writing
 from privateset.system.labelling import Labelling, as_words, folded
-from privateset.system.options import TEXT_ARCHS
+from privateset.system.options import TEXT_ARCHS, TFIDF
 
 NEXT_WORD, WORD_MODEL = "next-word", "distilbert/distilgpt2"
 DISTANCE_TEXTS = 1000
+# The first of these that a release was not made with stands for the receiver's own choice.
+UNSEEN = ("intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L12-v2")
 
 
 def frechet(a: Tensor, b: Tensor) -> float:
@@ -56,14 +60,14 @@ def _distances(ours: Sequence[str], real: Sequence[str], encoder: TextEncoder) -
 
 
 def _archs(arch: object, coreset: Coreset) -> list[str]:
-    known = TEXT_ARCHS if labelling_of(coreset).columns else (NEXT_WORD,)
+    known = (*TEXT_ARCHS, TFIDF) if labelling_of(coreset).columns else (NEXT_WORD,)
     if arch is None:
         return ["textcnn" if coreset.recipe["settings"].get("preset") == "paper" else known[0]]
     given = arch.split(",") if isinstance(arch, str) else arch if isinstance(arch, list | tuple) else [arch]
     names = [str(name).strip().lower() for name in given]
     if not names or not set(names) <= {*known, "all"}:
         raise InputError(f"For this release of text, --arch must be among {', '.join(known)} and all, not {arch!r}.")
-    return list(known) if "all" in names else names
+    return list(dict.fromkeys([*known[:3], *filter(TFIDF.__eq__, names)])) if "all" in names else names
 
 
 def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], ReadOptions]:
@@ -120,7 +124,9 @@ class TextTrial:
         ours = labelling_of(self.coreset)
         learners = Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS))
         samples, real_tokens = dict(self._samples(encoder)), encoder.tokens(real.texts if real else (), READ_TOKENS)
-        matched = encoder.fingerprint == self.coreset.recipe["settings"].get("fingerprint")
+        settings = self.coreset.recipe["settings"]
+        matched = encoder.fingerprint in (settings.get("fingerprint"), settings.get("encoder_fingerprint"))
+        matched |= encoder.name == settings.get("encoder")
 
         def run(arch: str, place: int, source: str, x: Tensor, y: Tensor) -> Score:
             values, predictions = ours.columns[columns[place]], []
@@ -142,6 +148,48 @@ class TextTrial:
                 scores += [replace(result, real=best, without_data=alone) for result in found]
         return scores
 
+    def _unseen_encoder(self) -> TextEncoder | None:
+        used = {name.rpartition("/")[2] for name in self.coreset._statement.public.get("models", ())}
+        name = next((name for name in UNSEEN if name.rpartition("/")[2] not in used), UNSEEN[0])
+        try:
+            return TextEncoder(name, self.device)
+        except InputError:
+            holder_log.warning(f"{name} cannot be loaded, so no probe on an unseen encoder is scored.")
+            return None
+
+    def _outside(
+        self, encoder: TextEncoder | None, columns: Sequence[str], test: Records, real: Records | None
+    ) -> list[Score]:
+        """TF-IDF and, with an `encoder`, a probe on it."""
+        ours, learners = labelling_of(self.coreset), Outsiders(test.texts, encoder)
+
+        def run(arch: str, place: int, source: str, sets: Sequence[tuple[Sequence[str], Tensor]]) -> Score:
+            values = ours.columns[columns[place]]
+            with bar(f"Training {arch} on {source}", len(sets), self.progress) as progress:
+                logits = []
+                for texts, y in sets:
+                    logits.append(getattr(learners, arch)(texts, y, len(values)))
+                    progress.update()
+            found = score(arch, "text", logits, codes_of(test, place), values)
+            name = encoder.name if encoder and arch != TFIDF else None
+            return replace(found, column=columns[place], trained_on=source, encoder=name)
+
+        scores = []
+        for (place, column), arch in product(enumerate(columns), [TFIDF, *["probe"] * bool(encoder)]):
+            y = torch.tensor(ours.codes(column))[self.coreset.y]
+            scores.append(run(arch, place, "text", [(self.coreset.texts or (), y)]))
+            if real:
+                real_y = codes_of(real, place)
+                with seeded(self.device, self.seed, "subset"):
+                    draws = [as_many(real_y, y) for _ in range(DRAWS)]
+                some = run(
+                    arch, place, "as many real", [([real.texts[r] for r in rows], real_y[rows]) for rows in draws]
+                )
+                scores[-1] = replace(
+                    scores[-1], real=run(arch, place, "real data", [(real.texts, real_y)]), real_subset=some
+                )
+        return scores
+
     def _next_word(self, test: Records, real: Records | None) -> Score:
         with seeded(self.device, self.seed, "evaluate"):
             learner = NextWord(LanguageModel(self.model or WORD_MODEL, self.device), test.texts)
@@ -160,19 +208,22 @@ class TextTrial:
         return replace(ours, without_data=run("nothing", ()), real=run("real data", real.texts) if real else None)
 
     def run(
-        self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None
+        self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None, unseen: bool
     ) -> list[Score]:
         coreset, archs = self.coreset, _archs(arch, self.coreset)
         columns, options = scored_columns(labelling_of(coreset), options)
         held_out = read_text(test, replace(options, test=True))
         held = None if real is None else read_text(real, options)
         warn_of_overlap(held, held_out, "--real", "--test")
-        encoder = self.load_encoder(self.model) if columns else None
-        gauge = self.load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
-        scores = (
-            self._classify(encoder, archs, columns, held_out, held) if encoder else [self._next_word(held_out, held)]
-        )
-        if not coreset.x.numel():
+        own = [name for name in archs if name != TFIDF]
+        encoder = self.load_encoder(self.model) if columns and own else None
+        scores = self._classify(encoder, own, columns, held_out, held) if encoder else []
+        if not columns:
+            scores = [self._next_word(held_out, held)]
+        elif unseen or TFIDF in archs:
+            scores += self._outside(self._unseen_encoder() if unseen else None, columns, held_out, held)
+        if not coreset.x.numel() and own:
+            gauge = self.load_encoder(self.encoder, "--encoder") if self.encoder or encoder is None else encoder
             with seeded(self.device, self.seed, "distance"):
                 ours, theirs = _distances(coreset.texts or (), held_out.texts, gauge)
             scores = [replace(result, distance=ours, real_distance=theirs) for result in scores]

@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from privateset.models.adapters import add_lora
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.language import LanguageModel
-from privateset.models.pretrained import PAD
+from privateset.models.pretrained import PAD, library
 from privateset.models.probe import Probe
 from privateset.models.textcnn import CNN_TOKENS, Standardised, TextCnn
 
@@ -129,3 +130,41 @@ class NextWord:
                 total += len(words.unique())
                 right += len(words.unique()) - len(words[(logits.argmax(1) != text).cpu()].unique())
         return 100 * right / total
+
+
+def _linear(train: Any, y: Tensor, test: Any, classes: int, freedom: float) -> Tensor:
+    """Logits from scikit-learn's logistic regression, with the classes weighted alike."""
+    logits = torch.full((test.shape[0], classes), -1e9)
+    if len(y.unique()) > 1:
+        model = library("sklearn.linear_model").LogisticRegression(C=freedom, class_weight="balanced", max_iter=1000)
+        return logits.index_copy(1, y.unique(), torch.tensor(model.fit(train, y).predict_log_proba(test)).float())
+    return logits.index_fill(1, y.unique(), 0)
+
+
+class Outsiders:
+    """Two models that a receiver might bring. Each trains on texts, and gives the logits of the `test` ones."""
+
+    def __init__(self, test: Sequence[str], encoder: TextEncoder | None) -> None:
+        self._test, self._encoder, self._features = tuple(test), encoder, cache(self._encoded)
+
+    def tfidf(self, texts: Sequence[str], y: Tensor, classes: int) -> Tensor:
+        """On words and pairs of words, with sublinear counts."""
+        counter = library("sklearn.feature_extraction.text").TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+        try:
+            train = counter.fit_transform(texts)
+        except ValueError:  # No text has a word.
+            return torch.zeros(len(self._test), classes)
+        return _linear(train, y, counter.transform(self._test), classes, 10)
+
+    def _encoded(self, texts: tuple[str, ...]) -> Tensor:
+        assert self._encoder is not None
+        prefix = "query: " * ("e5-" in self._encoder.name)  # That family was trained with it.
+        return self._encoder.features([prefix + text for text in texts])
+
+    def probe(self, texts: Sequence[str], y: Tensor, classes: int) -> Tensor:
+        """On standardised features."""
+        train, test = self._features(tuple(texts)), self._features(self._test)
+        std, mean = torch.std_mean(train, 0, correction=0)
+        return _linear(
+            ((train - mean) / std.clamp(min=1e-8)).numpy(), y, ((test - mean) / std.clamp(min=1e-8)).numpy(), classes, 1
+        )

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from privateset.datasets.reading import Data, read_any
 from privateset.jobs.keywords import DistillKeywords
+from privateset.jobs.lines import with_lines
 from privateset.jobs.run import Run, log, spend
 from privateset.methods.method import Setup
 from privateset.methods.text.embeddings import TextMatching
@@ -18,8 +19,8 @@ SMALL_SIDE = 32
 
 def distiller(setup: Setup, options: DistillOptions) -> Any:
     if setup.schema.kind == TEXT:
-        return TextMatching(setup, options)
-    refuse_text_flags(**options.pick("model", "tokens", "max_tokens"))
+        return TextMatching(setup, with_lines(options))
+    refuse_text_flags(**options.pick("model", "tokens", "max_tokens", "block"))
     return resolve_name(PRESETS[options.preset])(setup, options)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from privateset.datasets.reading import Data, read, read_text
 from privateset.jobs.keywords import GenerateKeywords
+from privateset.jobs.lines import refuse_private_examples, with_lines
 from privateset.jobs.run import Run, spend
 from privateset.releases.coreset import Coreset
 from privateset.system.errors import InputError, check_choice
@@ -14,10 +15,10 @@ from privateset.system.options import GENERATORS, RunOptions, flag_of, refuse_un
 
 
 def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateKeywords]) -> Coreset:
-    """Draw `samples` in the classes' noisy proportions, (eps, delta)-differentially private.
+    """Draw `samples` synthetic records, (eps, delta)-differentially private.
 
-    `method` is "merf" for images (5,000 by default), and "finetune" or "evolve" for text (200). The keywords are the
-    flags of `privateset generate`.
+    `method` is "merf" for images (5,000 by default), and "keywords", "finetune" or "evolve" for text (200). The
+    keywords are the flags of `privateset generate`.
 
     Raises:
         InputError: Bad input or a refusal. Nothing was spent or overwritten.
@@ -33,6 +34,7 @@ def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateK
 
 def generate_in(run: Run, data: Data, method: str, given: Mapping[str, Any]) -> Coreset:
     home, kind = GENERATORS[method]
-    generator, options = resolve_name(home), kind.of(given)
+    generator, options = resolve_name(home), with_lines(kind.of(given))
     held = (read_text if generator.kind == TEXT else read)(data, run.reading)
+    refuse_private_examples(options, held)
     return spend(run, held, generator(run.setup(held), options))

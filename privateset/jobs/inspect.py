@@ -111,7 +111,7 @@ def inspect(
     budget, device = None if eps is None else Budget(eps, shared.delta), choose_device(shared.device)
     records = read_any(data, reading := ReadOptions.of(shared), list_all)
     if records.kind != TEXT:
-        refuse_text_flags(**own.pick("model", "tokens", "max_tokens"))
+        refuse_text_flags(**own.pick("model", "tokens", "max_tokens", "block"))
     found = summarise(records) | {"private": False}
     if test is not None:
         reading = reading if reading.unit_ids is None else reading.without_units()

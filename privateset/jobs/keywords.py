@@ -1,11 +1,13 @@
 """The types of the public functions' keywords, for editors and type checkers. A test holds them to the options."""
 
 from collections.abc import Sequence
+from typing import TypedDict
 
 import torch
 
 from privateset.datasets.options import Classes, Columns, LayoutKeywords, Size
 from privateset.datasets.reading import Data
+from privateset.jobs.lines import Lines
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.system.files import StrPath
@@ -52,6 +54,7 @@ class DistillKeywords(MatchingKeywords, total=False):
     model: StrPath | None
     tokens: int | None
     max_tokens: int | None
+    block: Lines | None
 
 
 class TrainingKeywords(RunKeywords, total=False):
@@ -72,15 +75,27 @@ class PublishKeywords(TrainingKeywords, total=False):
     encoder_size: int | None
 
 
-class GenerateKeywords(TrainingKeywords, total=False):
+class _WriterKeywords(TypedDict, total=False):
     samples: int | None
-    template: str | None
+    about: str | None
+    examples: Lines | None
+    block: Lines | None
+    drafts: int | None
     temperature: float | None
+    endpoint: str | None
+    timeout: float | None
+
+
+class RewritingKeywords(_WriterKeywords, total=False):
+    model: StrPath | None
+    max_tokens: int | None
+
+
+class GenerateKeywords(TrainingKeywords, _WriterKeywords, total=False):
+    template: str | None
     epochs: float | None
     prompt_variance: float | None
     guidance: float | None
-    endpoint: str | None
-    timeout: float | None
     encoder: StrPath | None
     rounds: int | None
     variations: int | None

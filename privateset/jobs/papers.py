@@ -49,7 +49,7 @@ def release_of(
     statement = Statement(setup.budget.epsilon, setup.budget.delta, reading.unit or RECORD, stages, public)
     recipe = {"version": VERSION, "method": method, "settings": {**result.settings, "seed": setup.seed}, **about}
     recipe |= {SEVERAL: True} if setup.schema.several else {}
-    recipe |= {"warnings": list(warnings)} if warnings else {}
+    recipe |= {"warnings": [*warnings, *result.warnings]} if warnings or result.warnings else {}
     if result.predictor:
         del recipe["training"]
         model = Model(result.predictor.weights(), statement, recipe | {"classes": classes})

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
+from privateset.jobs.keywords import RewritingKeywords
+from privateset.jobs.rewriting import rewrite
 from privateset.methods.method import sample_labels
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.synthesis import STEPS, Order, Synthesis, seconds_for
@@ -15,10 +17,10 @@ from privateset.releases.coreset import Coreset, load
 from privateset.releases.release import GET_ANOTHER, STATISTICS, check_destination, check_outside_releases
 from privateset.system.bar import bar, in_words
 from privateset.system.devices import choose_device
-from privateset.system.errors import InputError, check_whole, reason
-from privateset.system.files import StrPath, check_room, resolve, writing
+from privateset.system.errors import InputError, check_whole, reason, refuse_text_flags
+from privateset.system.files import StrPath, check_room, check_writable, resolve, writing
 from privateset.system.memory import needing_memory
-from privateset.system.options import MatchingOptions
+from privateset.system.options import KeywordOptions, MatchingOptions, refuse_unknown
 from privateset.system.version import VERSION
 
 _log = logging.getLogger("privateset")
@@ -29,7 +31,7 @@ def _tasks(source: Coreset) -> list[tuple[Mapping[str, Any], Statistics]]:
     if not source._statistics:
         joined = source.recipe["method"] == "combine"
         fix = "Synthesise from each of its parts, and combine those" if joined else "Use it as it is"
-        raise InputError(f"The release keeps no statistics: only a run with --preset pretrained does. {fix}.")
+        raise InputError(f"The release keeps no statistics: only --preset pretrained and --method keywords do. {fix}.")
     settings = source.recipe["settings"]
     try:
         if "tasks" not in settings:
@@ -62,8 +64,9 @@ def synthesise(
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
+    **writing_options: Unpack[RewritingKeywords],
 ) -> Coreset:
-    """Make `spc` samples a class from a release of the pretrained preset, under that release's unchanged statement.
+    """Make `spc` samples a class from the statistics that a release keeps, under that release's unchanged statement.
 
     The keywords are the flags of `privateset synthesise`. `encoder` says where the release's encoders are, if they
     cannot be downloaded. With `out`, the new release is written there.
@@ -72,7 +75,42 @@ def synthesise(
         InputError: Bad input. Nothing was overwritten.
     """
     source = release if isinstance(release, Coreset) else load(release)
-    tasks, seed, device = _tasks(source), check_whole("--seed", seed, 0, 2**64), choose_device(device)
+    refuse_unknown("synthesise", writing_options, KeywordOptions)
+    seed, device = check_whole("--seed", seed, 0, 2**64), choose_device(device)
+    if out is not None:
+        if not isinstance(release, Coreset) and resolve(out) == resolve(release):
+            raise InputError(f"--out {out} is the release itself. Choose another.")
+        with writing(resolve(out)):
+            check_destination(resolve(out), overwrite)
+            check_outside_releases(resolve(out), "--out")
+            check_writable(resolve(out))
+    for_images: dict[str, Any] = {"steps": steps, "size": size, "prior": prior}
+    if source.recipe["method"] == "keywords":
+        if given := [name for name, value in for_images.items() if value is not None]:
+            raise InputError(f"The release is text, and --{given[0]} is for images. Leave it out.")
+        coreset = rewrite(source, spc, {**writing_options, "encoder": encoder}, device, seed, progress)
+    else:
+        tasks = _tasks(source)
+        refuse_text_flags(**writing_options)
+        coreset = _images(source, tasks, spc, encoder, out, device, seed, progress, **for_images)
+    if out is not None:
+        coreset.save(out, overwrite=overwrite)
+    return coreset
+
+
+def _images(
+    source: Coreset,
+    tasks: list[tuple[Mapping[str, Any], Statistics]],
+    spc: int,
+    encoder: Sources | None,
+    out: StrPath | None,
+    device: torch.device,
+    seed: int,
+    progress: bool,
+    steps: int | None,
+    size: Any,
+    prior: str | None,
+) -> Coreset:
     first = tasks[0][0]
     options = MatchingOptions.of({"spc": spc, "steps": steps, "prior": prior or first["prior"]})
     labels = sample_labels(len(source.classes), options.spc)
@@ -82,12 +120,7 @@ def synthesise(
     given = options.spc, options.steps or STEPS, options.prior, seed
     order = Order((channels, height, width), tuple(first["thumbnail"]), *given)
     if out is not None:
-        if not isinstance(release, Coreset) and resolve(out) == resolve(release):
-            raise InputError(f"--out {out} is the release itself. Choose another.")
-        with writing(resolve(out)):
-            check_destination(resolve(out), overwrite)
-            check_outside_releases(resolve(out), "--out")
-            check_room(resolve(out), 8 * len(labels) * channels * height * width)
+        check_room(resolve(out), 8 * len(labels) * channels * height * width)
     encoders, made = load_recorded(first, encoder, device), dict[str, torch.Tensor]()
 
     with needing_memory("This synthesis", "Use a smaller --spc or --size.", 16 * order.values(len(source.classes))):
@@ -109,6 +142,4 @@ def synthesise(
     x = torch.cat([made[name] for name in source.classes])
     coreset = Coreset(x, labels, source.classes, source._statement, recipe)
     coreset._statistics = source._statistics
-    if out is not None:
-        coreset.save(out, overwrite=overwrite)
     return coreset

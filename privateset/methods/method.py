@@ -66,6 +66,7 @@ class Result:
     advice: str = ""
     public: Mapping[str, Any] = field(default_factory=dict)
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
 
 class Method(ABC, Generic[_Options]):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from privateset.system.devices import has_bfloat16
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
 
@@ -49,7 +50,7 @@ def quietly(transformers: Any, loading: bool = False) -> Iterator[None]:
 
 def quick_type(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Its round-off is large, so it is never for a batch of several records."""
-    native = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+    native = torch.cuda.is_bf16_supported() if device.type == "cuda" else has_bfloat16(device)
     return torch.bfloat16 if native else torch.float32
 
 

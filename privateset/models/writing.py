@@ -6,17 +6,37 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-TRIES = 3
+# A model is given up on after `TRIES` tries in a row that give nothing, or after `MOST_TRIES` in all.
+TRIES, MOST_TRIES = 3, 10
+STOPS = ".!?…。！？।؟"
+_SENTENCE_END = re.compile(
+    r"(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[^\W\d])(?<!^\d)(?<!\s\d)\.[\"”')]?(?= |$)|[!?。！？।؟][\"”')]?(?![!?])"
+)
 _Ask = TypeVar("_Ask")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """An instruction, the most tokens to write, and perhaps the words that the text must open with."""
+    """An instruction, the most tokens to write, and perhaps the words that the text must open with.
+
+    A `pattern` says the same by examples, for a small model to continue with one line. It is nudged to use `words`.
+    """
 
     text: str
     tokens: int
     opening: str = ""
+    pattern: str = ""
+    words: tuple[str, ...] = ()
+
+
+class Line(str):
+    """A text that followed a pattern. `surprise` is the model's own, in nats a token, without the nudges."""
+
+    surprise = 0.0
+
+
+class Fragment(str):
+    """A text that was cut off before its first sentence ended."""
 
 
 class Writer(Protocol):
@@ -27,13 +47,21 @@ class Writer(Protocol):
         """One tidy text a prompt, with its opening. It is empty if the model wrote nothing."""
 
 
-def insist(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask]) -> list[str]:
-    """`write`'s texts, asking again for those that come back empty, up to `TRIES` times in all."""
-    texts = [""] * len(asks)
-    for _ in range(TRIES):
-        if rows := [row for row, text in enumerate(texts) if not text]:
-            for row, text in zip(rows, write([asks[row] for row in rows]), strict=True):
-                texts[row] = text
+def is_whole(text: str) -> bool:
+    return bool(text) and not isinstance(text, Fragment)
+
+
+def insist(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask], fit: Callable[[str], bool]) -> list[str]:
+    """`write`'s texts, asking again for those that are not whole and `fit`. One may stay a fragment, or empty."""
+    texts, failures = [""] * len(asks), 0
+    for _ in range(MOST_TRIES):
+        rows = [row for row, text in enumerate(texts) if not is_whole(text)]
+        # Among several, a few may fail by chance.
+        if not rows or (failures >= TRIES and len(rows) * 4 > len(asks)):
+            break
+        for row, text in zip(rows, write([asks[row] for row in rows]), strict=True):
+            texts[row] = text if text and fit(text) else texts[row]
+        failures = 0 if any(is_whole(texts[row]) for row in rows) else failures + 1
     return texts
 
 
@@ -43,14 +71,16 @@ def without_reasoning(reply: str) -> str:
 
 
 def tidy(reply: str, cut: bool) -> str:
-    """One line of printable text. A `cut` reply loses its broken word, or its broken sentence if that is short."""
+    """One line of printable text. A `cut` reply loses its broken sentence or, if it has no other, its broken word."""
     kept = (c for c in reply if c.isspace() or (unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufffd"))
     text = " ".join(re.sub(r"<br ?/?>", " ", "".join(kept)).split())
     if text.startswith('"') and text.count('"') == 1 + text[1:].endswith('"'):
         text = text.strip('" ')
     elif text.startswith('"') and text.count('"') % 2:
         text = text[1:].lstrip()
-    if cut and not text.endswith((".", "!", "?")):
-        end = max(text.rfind(f"{stop} ") for stop in ".!?") + 1
-        text = text[:end] if end >= 0.75 * len(text) else text.rpartition(" ")[0] or text
-    return text if any(map(str.isalnum, text)) else ""
+    if not any(map(str.isalnum, text)):
+        return ""
+    if not cut:
+        return text
+    end = max((found.end() for found in _SENTENCE_END.finditer(text)), default=0)
+    return text[:end] if any(map(str.isalnum, text[:end])) else Fragment(text.rpartition(" ")[0] or text)

@@ -4,9 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import dp_accounting as dpa
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from privateset.privacy.ledger import Event, Stage
 from privateset.system.errors import InputError
@@ -14,6 +16,8 @@ from privateset.system.options import MIN_MULTIPLIER
 
 # The privacy loss distribution of many steps is slow to find. Past the second number it is never tried.
 MANY_STEPS, MOST_STEPS = 10**5, 10**7
+# In deviations, the most that rounding to the grid can raise a noised value.
+_ROUNDING = 2**-11
 _ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
@@ -105,13 +109,41 @@ def rough_epsilon(events: Sequence[Event], delta: float, limit: float) -> float:
     return min(limit, _on_grid(tuple(events), delta, _coarse_grid(limit, delta, sum(e.count for e in events))))
 
 
+def _novel(most_keys: int) -> tuple[Any, Any]:
+    """Each number of keys that a unit may have, and the weight of each key then."""
+    counts = np.arange(1, most_keys + 1)
+    return counts, counts**-0.5
+
+
+def threshold_delta(events: Sequence[Event]) -> float:
+    """The chance that any key of one unit alone passes its threshold (Gopi and others, 2020, by a union bound)."""
+
+    def of(event: Event) -> float:
+        counts, weights = _novel(event.most_keys)
+        if not event.noise_multiplier:
+            return float(event.threshold < 1)
+        return float((counts * ndtr((weights - event.threshold) / event.noise_multiplier + _ROUNDING)).max())
+
+    return math.fsum(event.count * of(event) for event in events if event.most_keys and event.count)
+
+
+def thresholded(multiplier: float, most_keys: int, delta: float) -> Event:
+    """One histogram over all the units, with the least threshold that costs no more than `delta`."""
+    counts, weights = _novel(most_keys)
+    threshold = (weights + multiplier * (2 * _ROUNDING - ndtri(delta / counts))).max()
+    return Event("gaussian", multiplier, 1.0, 1, most_keys, float(threshold))
+
+
 def stage_epsilon(stage: Stage) -> float:
-    """The ε that the stage's costliest branch reaches, at the stage's δ."""
+    """The ε that the stage's costliest branch reaches, at what its thresholds leave of the stage's δ."""
 
     def of(branch: Sequence[Event]) -> float:
         events = [event for event in branch if event.count]
         if not events or any(event.noise_multiplier == 0 for event in events):
             return math.inf if events else 0.0
+        delta = stage.delta - threshold_delta(events)
+        if any(event.most_keys for event in events) and (delta <= 0 or stage.accountant != "pld"):
+            return math.inf
         if stage.accountant == "pure":
             return _pure_epsilon(events)
         if stage.accountant == "renyi_filter":
@@ -120,7 +152,7 @@ def stage_epsilon(stage: Stage) -> float:
             return float(renyi.compose(composed).get_epsilon(stage.delta)) if renyi.supports(composed) else math.inf
         if stage.accountant == "gaussian_filter":  # A filter earns nothing from sampling.
             events = [replace(event, sample_rate=1) for event in events]
-        return epsilon(events, stage.delta, stage.epsilon if math.isfinite(stage.epsilon) else None)
+        return epsilon(events, delta, stage.epsilon if math.isfinite(stage.epsilon) else None)
 
     return max(map(of, stage.branches), default=0.0)
 

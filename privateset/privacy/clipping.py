@@ -1,6 +1,9 @@
 """Sums in which no unit counts for more than the bound. All arithmetic here is float64."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,3 +124,12 @@ class ClippedSum:
         if vector is not None:
             norm = torch.linalg.vector_norm(vector, self._order)
             self.total += (vector * _factor(norm, self._bound)).where(norm.isfinite(), 0)
+
+
+def key_weights(units: Iterable[Iterable[str]], most: int) -> Counter[str]:
+    """Each unit's `most` commonest keys, or of equally common ones its first, with equal weights of length 1."""
+    weights: Any = Counter()
+    for keys in units:
+        for key, _ in (kept := Counter(keys).most_common(most)):
+            weights[key] += MARGIN / len(kept) ** 0.5
+    return weights

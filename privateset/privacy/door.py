@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from privateset.privacy import accounting
-from privateset.privacy.clipping import ClippedSum
+from privateset.privacy.clipping import ClippedSum, key_weights
 from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Event, Stage, total
 from privateset.privacy.noise import Ahead, Source, add_noise
-from privateset.privacy.query import Query
+from privateset.privacy.query import KeyQuery, Query, packed
 from privateset.privacy.records import Encoder as Encoder
 from privateset.privacy.records import Records
 from privateset.system.devices import full_precision, seeded
@@ -199,15 +199,19 @@ class PrivateData:
         earlier, stage, events = self.journal.so_far(self._named(phase), count)
         if stage.is_filter:
             return total(earlier)[0] + accounting.stage_epsilon(replace(stage, branches=(tuple(events),)))
-        return total(earlier)[0] + accounting.rough_epsilon(events, stage.delta, stage.epsilon)
+        return total(earlier)[0] + accounting.rough_epsilon(
+            events, stage.delta - accounting.threshold_delta(events), stage.epsilon
+        )
 
-    def release(self, query: Query, phase: str) -> tuple[Tensor, ...]:
+    def release(self, query: Query | KeyQuery, phase: str) -> tuple[Tensor, ...]:
         """Charge, sample units, clip each one's vectors, sum and add noise. Returns one float64 sum a part."""
         if not self.planned(phase):
             raise OverspendError(f"the plan has no query for {phase!r}")
         event = self.event(phase)
         if query.mechanism != event.mechanism:
             raise OverspendError(f"{phase!r} is planned for {event.mechanism} queries")
+        if isinstance(query, KeyQuery) != bool(event.most_keys):
+            raise OverspendError(f"only a histogram of keys has a threshold, and {phase!r} is planned otherwise")
         if not self.prepaid(phase):
             self.prepay(phase, min(block_of(event.count), self.remaining(phase)))
         if self._batches.get(phase):
@@ -215,6 +219,8 @@ class PrivateData:
         else:
             self._prepaid[phase] -= 1
             chosen = self._source.poisson(self._records.units, event.sample_rate)
+        if isinstance(query, KeyQuery):
+            return self._passing(query, event, chosen)
 
         answers = []
         for part, exact in zip(query.parts, self._clipped_sums(query, chosen), strict=True):
@@ -226,6 +232,18 @@ class PrivateData:
                 noised = torch.zeros_like(exact)
             answers.append(self._team.share(noised))
         return tuple(answers)
+
+    def _passing(self, query: KeyQuery, event: Event, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """Sorted, since the order in which keys were met depends on the records."""
+        units = ((key for text in texts for key in query.keys(text)) for texts in self._records.texts_of(chosen))
+        weights, passing = sum(self._team.gather(key_weights(units, event.most_keys)), Counter[str]()), {}
+        if weights and self._team.leads:
+            keys = sorted(weights)
+            exact = torch.tensor([weights[key] for key in keys], dtype=torch.float64)
+            noised = add_noise(exact, event.mechanism, event.noise_multiplier, self._source).tolist()
+            passing = {key: weight for key, weight in zip(keys, noised, strict=True) if weight > event.threshold}
+        passing = self._team.gather(passing)[0]
+        return packed(list(passing)), torch.tensor(list(passing.values()), dtype=torch.float64)
 
     def agree(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the leader's values of these public tensors. On unlike processors they drift apart."""
@@ -273,7 +291,8 @@ def stand_in(
     It is for trying and timing a method without touching the real records.
     """
     y = torch.arange(count) % len(classes)
-    records = Records(record.expand(count, *record.shape), torch.eye(len(classes))[y].long() if several else y, classes)
+    y = torch.eye(len(classes))[y].long() if several else y
+    records = Records(record.expand(count, *record.shape), y, classes, texts=["An invented text."] * count)
     data = PrivateData(records, Budget(math.inf, 1e-5), device)
     data.plan(math.inf, 1e-5, {phase: Event("gaussian", 0.0, 1.0, queries) for phase, queries in phases.items()})
     return data

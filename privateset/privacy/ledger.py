@@ -13,6 +13,7 @@ MIN_EPSILON = 0.01
 MIN_DELTA = 1e-10
 
 ACCOUNTANTS = ("pure", "pld", "gaussian_filter", "renyi_filter")
+MOST_KEYS, _OF_KEYS = 10_000, ("most_keys", "threshold")
 
 
 def is_number(value: object) -> bool:
@@ -55,12 +56,17 @@ class Event:
     """`count` noised sums, each over a fresh Poisson sample of the units.
 
     The multiplier is the Gaussian deviation over the L2 bound, or the Laplace scale over the L1 bound.
+
+    With `most_keys`, it is a histogram over keys that no public list holds. A unit has at most that many, and only
+    those whose noised weight passes `threshold` are released. That costs δ: see `accounting.threshold_delta`.
     """
 
     mechanism: str
     noise_multiplier: float
     sample_rate: float
     count: int
+    most_keys: int = 0
+    threshold: float = 0.0
 
     def __post_init__(self) -> None:
         if not (
@@ -71,8 +77,21 @@ class Event:
             and 0 <= self.sample_rate <= 1
             and type(self.count) is int
             and 0 <= self.count < 2**63
+            and type(self.most_keys) is int
+            and 0 <= self.most_keys <= MOST_KEYS
+            and is_number(self.threshold)
+            and 0 <= float(self.threshold) < math.inf
+            and (self.mechanism == "gaussian" if self.most_keys else not self.threshold)
         ):
             raise ValueError(f"impossible event: {self}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if self.most_keys or name not in _OF_KEYS}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Event":
+        usual = (value[name] for name in ("mechanism", "noise_multiplier", "sample_rate", "count"))
+        return cls(*usual, **{name: value[name] for name in _OF_KEYS if name in value})
 
 
 @dataclass(frozen=True)
@@ -104,15 +123,12 @@ class Stage:
             "delta": self.delta,
             "accountant": self.accountant,
             **({} if self.order is None else {"order": self.order}),
-            "branches": [[vars(event).copy() for event in branch] for branch in self.branches],
+            "branches": [[event.to_json() for event in branch] for branch in self.branches],
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Stage":
-        branches = tuple(
-            tuple(Event(e["mechanism"], e["noise_multiplier"], e["sample_rate"], e["count"]) for e in branch)
-            for branch in value["branches"]
-        )
+        branches = tuple(tuple(map(Event.from_json, branch)) for branch in value["branches"])
         epsilon = epsilon_from_json(value["epsilon"])
         return cls(epsilon, value["delta"], value["accountant"], branches, value.get("order"))
 

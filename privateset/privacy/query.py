@@ -1,7 +1,9 @@
 """What a query is: a function from each record to vectors, with the bounds that the door will enforce on them."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ class Batch:
     x: Tensor
     y: Tensor
     unit_size: Tensor
+    texts: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -62,3 +65,24 @@ class Query:
             raise ValueError("a part needs a positive, finite bound and a positive share")
         if sum(part.share for part in self.parts) > 1:
             raise ValueError("the parts' shares add up to more than one event")
+
+
+@dataclass(frozen=True)
+class KeyQuery:
+    """A histogram over keys that no public list holds. `keys` gives those of one text, from it and public values alone.
+
+    The door gives each unit's keys equal weights of length 1 together, and releases those that pass the event's
+    threshold. The answer is the keys, as `packed` does it, and their noised weights.
+    """
+
+    keys: Callable[[str], Iterable[str]]
+    mechanism = "gaussian"
+
+
+def packed(value: Any) -> Tensor:
+    """Plain data as the bytes of its JSON, since answers and checkpoints are tensors."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def unpacked(content: Tensor) -> Any:
+    return json.loads(content.cpu().numpy().tobytes())

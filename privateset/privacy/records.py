@@ -55,7 +55,7 @@ class Records:
         return self.texts if self.kind == TEXT else self.x
 
     def encoded(self, encoder: Encoder) -> "Records":
-        return replace(self, x=encoder(self.raw), texts=(), unit_ids=(), files=(), _as_read=self.schema)
+        return replace(self, x=encoder(self.raw), unit_ids=(), files=(), _as_read=self.schema)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -84,6 +84,13 @@ class Records:
         rows = kept.nonzero()[:, 0].to(self.x.device)
         x = torch.index_select(self.x, 0, rows, out=room_for(len(rows), self.x))
         return replace(self, x=x, y=local[self.y[kept]], classes=classes, owner=owner)
+
+    def texts_of(self, units: Tensor) -> Iterator[list[str]]:
+        """Each unit's texts."""
+        if self.owner is None:
+            return ([self.texts[unit]] for unit in units.tolist())
+        order, sizes, starts = (part.tolist() for part in self._groups)
+        return ([self.texts[row] for row in order[starts[u] : starts[u] + sizes[u]]] for u in units.tolist())
 
     def exceeds(self, units: Tensor, size: int) -> bool:
         """Whether `units` is one unit, with more than `size` records."""
@@ -114,4 +121,5 @@ class Records:
             rows, siblings = order[starts[units][position] + within], sizes[position]
         for index, owner, count in zip(rows.split(size), position.split(size), siblings.split(size), strict=True):
             x = send(self.x.index_select(0, send(index, self.x.device)), device)
-            yield Batch(as_pixels(x), send(self.y[index], device), send(count, device)), owner
+            texts = [self.texts[row] for row in index.tolist()] if self.texts else ()
+            yield Batch(as_pixels(x), send(self.y[index], device), send(count, device), texts), owner

@@ -12,6 +12,8 @@ RECORD = "record"
 DISJOINT = "disjoint"
 # The key in `public` that says that the names are spelt as in the data.
 SPELLING = "spelling"
+# The key in `public` that says that words of the records are released, by a threshold.
+SHARED_WORDS = "shared_words"
 NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee. Treat it like the real records."
 
 
@@ -61,6 +63,8 @@ class Statement:
             try:
                 if not accounting.within_budget(stage):
                     cost = f"ε = {accounting.stage_epsilon(stage):.6g}"
+                    if by_thresholds := max(map(accounting.threshold_delta, stage.branches)):
+                        cost += f" once their thresholds have taken δ = {by_thresholds:.3g}"
                     faults.append(
                         f"The events of stage {number} cost {cost}, more than its budget of {stage.epsilon:.6g}."
                     )
@@ -95,6 +99,11 @@ class Statement:
             )
         if self.unit == RECORD:
             paragraphs.append("A person with several records is protected less than that.")
+        if SHARED_WORDS in self.public:
+            paragraphs.append(
+                "Some of its words are from the records: those that so many records or people share that their noised "
+                "count passed a threshold. The guarantee covers them, but such a word may still be a name."
+            )
         spelt = " and their spelling" * (SPELLING in self.public)
         given = "the pretrained models" if "models" in self.public else "the image shape"
         paragraphs.append(

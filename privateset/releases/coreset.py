@@ -78,7 +78,12 @@ class Coreset(release.Release, Dataset[tuple[Any, Any]]):
             np.savez(folder / STATISTICS, **arrays, **warning)
         settings, encoders = self.recipe.get("settings", {}), recorded_encoders(self.recipe)
         instructions = (
-            readme.for_text(settings.get("preset"), POOLINGS[pooling_of(settings)].source)
+            readme.for_text(
+                settings.get("preset"),
+                POOLINGS[pooling_of(settings)].source,
+                bool(self._statistics),
+                len(self.classes) > 1,
+            )
             if text
             else readme.for_images(encoders[0]["side"] if encoders else None, bool(self._statistics), self._several)
         )

@@ -57,6 +57,8 @@ def _ledger_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> Iterator[st
     spent = [[e for branch in stage.branches for e in branch if e.count and e.sample_rate] for stage in stages]
     if sum(any(event.mechanism == "gaussian" for event in events) for events in spent) < _least_stages(recipe):
         yield f"The ledger lists no event for the method in {RECIPE}, so nothing supports the claim."
+    if recipe["settings"].get("terms") and not any(event.most_keys for events in spent for event in events):
+        yield f"{RECIPE} lists terms from the records, and the ledger has no histogram with a threshold for them."
     for number, stage in enumerate(stages, 1):
         if len(stage.branches) > _most_branches(recipe):
             yield f"Stage {number} has {len(stage.branches)} branches, more than the method in {RECIPE} can have."

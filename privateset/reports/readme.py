@@ -97,15 +97,37 @@ with np.load("coreset.npz") as release:
 
 _WRITTEN = """\
 A public language model wrote the texts. Names, places and claims in them come from that model or are invented, and
-may be false or offensive. Train on them as on any text.
+may be false. They were screened for offensive words, which no list does fully.
+
+## Training on it
+
+They suit any classifier of text, though a large network needs more of them than a linear one. They are shorter and
+plainer than real texts, so they do not suit training a model to write. With scikit-learn:
+
+```python
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+
+words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+predict = make_pipeline(words, LogisticRegression(C=10, class_weight="balanced")).fit(texts, names).predict
+```
+"""
+
+_MORE_TEXTS = """\
+## More texts
+
+The `terms` in `recipe.json` and their noised counts in `statistics.npz` are what the texts were written from, under the
+same guarantee. Anyone can write more, or use a better model, at no cost to privacy:
+`privateset synthesise THIS_FOLDER --spc 50 --out NEW_FOLDER`.
 """
 
 _ENCODER = """\
 ## Training on the decoded texts
 
 They are strings of keywords that stand in for the embeddings, not sentences, and they keep less of the signal.
-They were chosen for one encoder, and other classifiers get less from them. For a probe on the encoder
-that `recipe.json` names:
+They were chosen for one encoder, and do not suit other classifiers, which get far less from them. For a probe on the
+encoder that `recipe.json` names:
 
 ```python
 import json
@@ -195,10 +217,11 @@ def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]
     return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
 
 
-def for_text(preset: str | None, pooled: str) -> str:
+def for_text(preset: str | None, pooled: str, statistics: bool, labelled: bool) -> str:
     """How to load and train. Only releases of `distill` have a `preset`, and code for `pooled`."""
     learnt = [_ENCODER.replace("POOLED", pooled), _CNN if preset == "paper" else _PROBE] if preset else [_WRITTEN]
-    return "\n".join([_TEXTS, *learnt, _CHECKS])
+    learnt = learnt if labelled else [_WRITTEN.partition("\n## ")[0]]
+    return "\n".join([_TEXTS, *learnt, *[_MORE_TEXTS] * statistics, _CHECKS])
 
 
 def for_images(side: int | None, statistics: bool, several: bool) -> str:

@@ -65,11 +65,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for it."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 @contextmanager
 def quick_precision(device: torch.device) -> Iterator[None]:
     """Bfloat16 on a processor that has instructions for it, where it is twice as fast. Never for work on records."""
     with ExitStack() as stack:
-        if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        if has_bfloat16(device):
             stack.enter_context(torch.autocast("cpu", torch.bfloat16))
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernel's backward pass is slow in bfloat16.
         yield

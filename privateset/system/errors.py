@@ -2,6 +2,7 @@
 
 import errno
 import numbers
+import unicodedata
 from collections.abc import Collection
 
 
@@ -23,6 +24,14 @@ def check_number(flag: str, value: object, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
         raise InputError(f"{flag} must be a number from {least:g} to {most:g}, not {value!r}.")
     return float(value)
+
+
+def check_text(flag: str, value: object) -> str:
+    """One line."""
+    line = " ".join(value.split()) if isinstance(value, str) else ""
+    if not 0 < len(line) <= 1000 or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in line):
+        raise InputError(f"{flag} must be text of 1 to 1,000 printable characters, not {str(value)[:80]!r}.")
+    return line
 
 
 def check_choice(flag: str, value: object, choices: Collection[object]) -> object:

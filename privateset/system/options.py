@@ -4,16 +4,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from privateset.system.errors import InputError, check_choice, check_number, check_whole
+from privateset.system.errors import InputError, check_choice, check_number, check_text, check_whole
 from privateset.system.files import StrPath
 
 BASELINES = ("dpsgd", "merf")
 STRATEGIES = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF replay"}
 PROTOCOLS = ("quick", "paper", "dsa")
 TEXT_ARCHS = ("probe", "textcnn", "transformer")
+TFIDF = "tfidf"
 EXPORTS = ("images", "csv", "idx", "pt")
 SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
-AUDITED = ("distill", "publish", "finetune", "evolve", "merf")
+AUDITED = ("distill", "publish", "finetune", "evolve", "keywords", "merf")
 MOST_EPOCHS = 1000
 # Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
 MIN_MULTIPLIER = 0.1
@@ -48,6 +49,10 @@ def number(help: str, default: float | None, least: float, most: float) -> Any:
 
 def choice(help: str, default: str | None, choices: Collection[str]) -> Any:
     return option(help, default, lambda flag, value: check_choice(flag, value, choices), choices=choices)
+
+
+def text(help: str) -> Any:
+    return option(help, None, check_text, metavar="TEXT")
 
 
 def switch(help: str) -> Any:
@@ -143,6 +148,10 @@ def refuse_encoders(options: Options, message: str) -> None:
         raise InputError(message.format(flag_of(given[0])))
 
 
+def _block() -> Any:
+    return option("text: words and phrases never to release, one a line", metavar="FILE")
+
+
 @dataclass(frozen=True)
 class MatchingOptions(Options):
     preset: str = choice(
@@ -180,6 +189,7 @@ class DistillOptions(MatchingOptions):
     model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
     tokens: int | None = whole("text: the length of a sample (default: 10)", most=128)
     max_tokens: int | None = whole("text: tokens read of each record (default: 128; paper preset, 64)", most=8192)
+    block: Any = _block()
 
 
 @dataclass(frozen=True)
@@ -212,12 +222,43 @@ class GeneratorOptions(Options):
 
 @dataclass(frozen=True)
 class WritingOptions(GeneratorOptions):
-    model: StrPath | None = option("the public language model (default: SmolLM2-135M-Instruct)", metavar=_MODEL)
-    template: str | None = option('the prompt, with each label column in braces: "Write a {label} review of a film."')
+    model: StrPath | None = option(
+        "the public language model (default: SmolLM2-Instruct, of 360M for keywords and otherwise 135M)", metavar=_MODEL
+    )
+    about: str | None = text('what the texts are, as in "customers\' messages to a bank". It is published')
+    block: Any = _block()
+
+
+def _template() -> Any:
+    return option('the prompt, with label columns in braces: "Write a {label} review of a film."')
+
+
+@dataclass(frozen=True)
+class CallingOptions(WritingOptions):
+    """For a model that is only called, and never trained."""
+
+    examples: Any = option("a few public texts of the kind, one a line. They are published", metavar="FILE")
+    endpoint: str | None = option("an OpenAI-compatible server, with its key in OPENAI_API_KEY", metavar="URL")
+    timeout: float = number("seconds for each call to the server", 120.0, 0.01, 86_400)
+    encoder: StrPath | None = option("the model that texts are compared in (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    max_tokens: int = whole("the longest text", 32, 4, 4096)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        if given.get("timeout") is not None and given.get("endpoint") is None:
+            raise InputError("--timeout is for a server. Add --endpoint URL, or leave it out.")
+        return super().of(given)
+
+
+@dataclass(frozen=True)
+class KeywordOptions(CallingOptions):
+    drafts: int = whole("written for each text that is kept", 3, 1, 100)
+    temperature: float = number("for sampling", 0.7, 0.01, 5)
 
 
 @dataclass(frozen=True)
 class FinetuneOptions(WritingOptions):
+    template: str | None = _template()
     epochs: float | None = number("default: as many as visit 1,500 units, up to 5; 0 tunes nothing", None, 0, 1000)
     batch_size: int = whole("the expected number of units in a step", 250)
     prompt_variance: float = number("the weight of the wrong prompts' loss", 0.2, 0, 1)
@@ -227,31 +268,27 @@ class FinetuneOptions(WritingOptions):
 
 
 @dataclass(frozen=True)
-class EvolutionOptions(WritingOptions):
+class EvolutionOptions(CallingOptions):
     """In the paper of Xie and others, T is `rounds` and L is `variations` + 1."""
 
-    endpoint: str | None = option("an OpenAI-compatible server, with its key in OPENAI_API_KEY", metavar="URL")
-    timeout: float = number("seconds for each call to the server", 120.0, 0.01, 86_400)
-    encoder: StrPath | None = option("the model that votes are cast in (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    template: str | None = _template()
     rounds: int = whole("rounds of votes; 0 gives the model's first texts", 5, 0, 49)
     variations: int = whole("made of each text in each round", 2, 1, 100)
     variation: str = choice("how a text is varied", "blanks", ("blanks", "paraphrase"))
     selection: str = choice("keep the most voted for, or resample as the older method", "top", ("top", "resample"))
-    max_tokens: int = whole("the longest text", 32, 4, 4096)
     temperature: float = number("for sampling", 1.0, 0.01, 5)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         if given.get("selection") == "resample" and given.get("variations") is not None:
             raise InputError("--selection resample makes one variation of each text. Leave out --variations.")
-        if given.get("timeout") is not None and given.get("endpoint") is None:
-            raise InputError("--timeout is for a server. Add --endpoint URL, or leave it out.")
         return super().of(given)
 
 
 # Each method of `generate`, and its options.
 GENERATORS: dict[str, tuple[str, type[GeneratorOptions]]] = {
     "merf": ("privateset.methods.merf:Merf", GeneratorOptions),
+    "keywords": ("privateset.methods.text.keywords:Keywords", KeywordOptions),
     "finetune": ("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
     "evolve": ("privateset.methods.text.evolution:Evolution", EvolutionOptions),
 }

@@ -4,7 +4,7 @@ import pytest
 
 from privateset.models.encoders.text import TextEncoder
 from tests.support import CPU
-from tests.text.support import ENCODER, WRITER, write_tickets
+from tests.text.support import ENCODER, WRITER, serving, with_its_words, write_tickets
 
 
 def cut(kind, name, folder, **layers):
@@ -46,8 +46,14 @@ def few_words(monkeypatch, encoder):
     monkeypatch.setattr(TextEncoder, "words", (ids[::20], words[::20]))
 
 
+@pytest.fixture(scope="session")
+def echo():
+    with serving(with_its_words) as server:
+        yield server.url
+
+
 @pytest.fixture
-def methods(shallow, terse, few_words):
+def methods(shallow, terse, few_words, echo):
     """Each method's command, as short as it can be."""
     writing = ["--model", terse, "--samples", 6, "--max-tokens", 4]
     return {
@@ -55,6 +61,7 @@ def methods(shallow, terse, few_words):
         "paper": ["distill", "--model", shallow, "--spc", 2, "--steps", 12, "--preset", "paper", "--batch-size", 8],
         "finetune": ["generate", "--method", "finetune", *writing, "--batch-size", 1, "--epochs", 0.02],
         "evolve": ["generate", "--method", "evolve", *writing, "--encoder", shallow, "--rounds", 3, "--variations", 1],
+        "keywords": ["generate", "--method", "keywords", "--endpoint", echo, "--encoder", shallow, "--samples", 6],
         "probe": ["publish", "--model", shallow, "--epochs", 2],
         "lora": ["publish", "--model", shallow, "--arch", "lora", "--epochs", 1, "--batch-size", 100],
     }

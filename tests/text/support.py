@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import threading
 import time
 from contextlib import contextmanager
@@ -42,6 +43,12 @@ def any_ticket(request, number):
     """A model that ignores its prompt."""
     chance = random.Random(number)
     return reply(ticket(chance, chance.choice(list(TOPICS)), chance.choice(list(MOODS))))
+
+
+def with_its_words(request, _):
+    """A model that only lists the words that it is given."""
+    words = re.search(r"language: (.*?)\. Reply", request["messages"][0]["content"])
+    return reply(f"It is about {words[1] if words else 'nothing'}.")
 
 
 @contextmanager

@@ -168,7 +168,7 @@ def test_a_filtered_variation_keeps_its_parent_and_a_filtered_class_is_found_bef
         )
 
     with refusing("k3") as server:
-        evolve(server).refused("k3", "--template")
+        evolve(server, "--template", "About {label}").refused("k3", "--template")
     assert list(tmp_path.iterdir()) == []
     with refusing("Rephrase") as server:
         assert evolve(server, "--variation", "paraphrase", "--rounds", 1).status == 0

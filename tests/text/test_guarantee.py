@@ -15,7 +15,8 @@ from tests.text.support import HEADER, tickets, write_tickets
 
 pytestmark = pytest.mark.slow
 
-SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1, "probe": 1, "lora": 1}
+SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1, "keywords": 1, "probe": 1, "lora": 1}
+FIND_WORDS = ("fast", "keywords")
 BOTH = ["--label-column", "label", "--label-column", "mood"]
 
 
@@ -45,6 +46,8 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
 ):
     marker, out = "ZEBRAQUARTZ", tmp_path / "release"  # It is in the models' paths too.
     rows = [[f"{marker} {text} {marker}", topic, marker, marker + who] for text, topic, _, who in tickets(300)]
+    if name in FIND_WORDS:  # A word that everyone uses is rightly found. Here one person has it, in 200 records.
+        rows = [[text.replace(marker, ""), *rest] for text, *rest in rows] + [rows[0]] * 200
     (path := tmp_path / f"{marker}.csv").write_bytes(table([[marker], HEADER, *rows, [marker]]))
     flags = ["--unit", "customer", "--skip-bad"]
     assert cli(*command(methods[name], path, out, *flags)).status == 0
@@ -58,7 +61,7 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
     answers, release = [], PrivateData.release
 
     def noise_alone(self, query, phase):
-        if self.budget.private and query.mechanism == "gaussian":
+        if self.budget.private and query.mechanism == "gaussian" and not self.event(phase).most_keys:
             monkeypatch.setattr(self._source, "poisson", lambda *_: self._records.y[:0])
             scales = [self.event(phase).noise_multiplier * part.bound / part.share**0.5 for part in query.parts]
             answers.append([found / scale for found, scale in zip(release(self, query, phase), scales, strict=True)])
@@ -75,7 +78,15 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
 
 @pytest.mark.parametrize(
     ("name", "draw", "lost"),
-    [("fast", 7, 0.5), ("paper", 6, 0), ("finetune", 5, 0.5), ("evolve", 4, 0), ("lora", 3, 0)],
+    [
+        ("fast", 7, 0.5),
+        ("paper", 6, 0),
+        ("finetune", 5, 0.5),
+        ("evolve", 4, 0),
+        ("keywords", 3, 0),
+        ("keywords", 6, 0),
+        ("lora", 3, 0),
+    ],
 )
 def test_kill_9_then_resume(cli, methods, desk, tmp_path, source, name, draw, lost):
     out, ledger = tmp_path / "release", tmp_path / "ledger.json"

@@ -52,7 +52,12 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
     with np.load(out / "coreset.npz") as arrays:
         assert (arrays["embeddings"].shape, arrays["embeddings"].dtype, arrays["y"].dtype) == ((6, 6, 384), "f4", "i8")
     assert [len(text.split()) for text in privateset.load(out).texts] == [4] * 6
-    learnt, decoded = cli("evaluate", out, "--test", desk, "--json").json["results"]
+    learnt, decoded, *outside = cli("evaluate", out, "--test", desk, "--json").json["results"]
+    assert [(s["arch"], s["encoder"], s["matched"]) for s in (decoded, *outside)] == [
+        (arch, ENCODER, True),
+        ("tfidf", None, False),
+        ("probe", "intfloat/e5-small-v2", False),
+    ]
     assert [(score["arch"], score["trained_on"]) for score in (learnt, decoded)] == [
         (arch, "embeddings"),
         (arch, "text"),
@@ -91,7 +96,7 @@ def test_features_equal_the_models_own_recipe():
 @pytest.mark.slow
 def test_real_tokens_decode_to_themselves(encoder):
     texts = ["my card is late", "the film was dull"]
-    assert nearest_words(encoder, encoder.table[encoder.tokens(texts, 4)]) == texts
+    assert nearest_words(encoder, encoder.table[encoder.tokens(texts, 4)], encoder.words[1]) == texts
 
 
 def test_the_probe_minimises_its_stated_objective():
@@ -118,6 +123,8 @@ def test_the_distance_equals_its_formula():
 @pytest.mark.parametrize("chat", [False, True])
 def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(terse, monkeypatch, chat):
     monkeypatch.setattr(language, "quick_type", lambda _: torch.float32)
+    for name, value in (("HURRY", 0), ("LATE_SHARE", 0.999), ("_WORTH_SHARING", 1)):  # Greedy search ends no sentence.
+        monkeypatch.setattr(language, name, value)
     model = language.LanguageModel(terse, CPU)
     model.tokenizer.chat_template, model._chat = "{% for m in messages %}{{ m.content }}\n{% endfor %}Reply: ", chat
     prompts = [
@@ -133,6 +140,8 @@ def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(te
         expected.append(prompt.opening + model.tokenizer.decode(new[0, ids.shape[1] :]))
     monkeypatch.setattr(language, "tidy", lambda text, cut: text)
     assert model.write(prompts, 1e-4) == expected
+    alike = [Prompt("A longer prompt, about a film:", 5, "It"), prompts[1]]  # Their common start is read once.
+    assert model.write(alike, 1e-4)[1] == expected[1]
     assert model.tokenizer.decode(model.prompt_ids(prompts[1])).endswith('Reply: "It was' if chat else ":\nIt was")
 
 
@@ -211,9 +220,12 @@ def test_without_the_extra_the_message_says_how_to_install_it(cli, desk, tmp_pat
 
 @pytest.mark.slow
 def test_inspect_shows_the_plan(cli, methods, desk):
-    plan = cli("inspect", desk, "--eps", 4.3772 / 0.97, "--json", *methods["fast"][1:]).json["plan"]
+    plan = cli("inspect", desk, "--eps", 4.3772 / 0.97, "--delta", 1e-5 / 0.7, "--json", *methods["fast"][1:]).json[
+        "plan"
+    ]
     assert (plan["samples"], plan["steps"], plan["sample_rate"]) == (3, 4, 1)
-    assert plan["noise_multiplier"] == pytest.approx(2, rel=2e-3)  # One query at σ = 1 costs ε = 4.3772.
+    # One query at σ = 1 costs ε = 4.3772. The histogram of words takes 12% of it, and 30% of δ.
+    assert plan["noise_multiplier"] == pytest.approx(2 / 0.88**0.5, rel=2e-3)
 
 
 def test_texts_stay_text_in_a_spreadsheet_and_read_back_unchanged(cli, tmp_path, monkeypatch):
@@ -238,7 +250,7 @@ def test_a_control_says_so_in_every_file(cli, methods, desk, tmp_path):
     for content in contents(tmp_path / "out").values():
         assert b"NOT PRIVATE" in content or "NOT PRIVATE".encode("utf-32-le") in content
     cli("evaluate", tmp_path / "out", "--test", desk).refused("folder, shallow", "--model")
-    other = cli("evaluate", tmp_path / "out", "--test", desk, "--model", WRITER, "--json")
+    other = cli("evaluate", tmp_path / "out", "--test", desk, "--model", WRITER, "--arch", "probe", "--json")
     assert [score["trained_on"] for score in other.json["results"]] == ["text"]
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from privateset.models.writing import Prompt, Writer, insist
+from privateset.methods.text.calling import SilentModelError
+from privateset.methods.text.screen import Screen
+from privateset.models.writing import Prompt, Writer, insist, is_whole
 from privateset.system.options import EvolutionOptions
 
 TOKENS_A_WORD = 1.3
@@ -21,10 +23,6 @@ TONES = ("casual", "plain", "vivid", "terse", "personal", "matter-of-fact")
 Candidate = tuple[int, str]
 
 
-class SilentModelError(RuntimeError):
-    """The model answered a class's prompt with nothing, again and again."""
-
-
 @dataclass(frozen=True)
 class Author:
     """The paper's random and variation APIs, for a model and the prompt of each class."""
@@ -32,9 +30,12 @@ class Author:
     writer: Writer
     prompts: Sequence[str]
     options: EvolutionOptions
+    screen: Screen
 
     def _prompt(self, label: int, parent: str, chance: random.Random) -> Prompt:
         asked, words, most = self.prompts[label], parent.split(), self.options.max_tokens
+        if self.options.examples:
+            asked += f' Here is another, to show the style: "{chance.choice(self.options.examples)}"'
         if not parent:
             return Prompt(asked, most)
         length = round(min(most, max(SHORTEST, chance.gauss(TOKENS_A_WORD * len(words), JITTER * most))))
@@ -47,8 +48,13 @@ class Author:
         """A variation of each text, or a new text for an empty one. A variation that fails is its parent."""
         chance = random.Random(int(torch.randint(2**62, ())))
         asks = [self._prompt(label, text, chance) for label, text in parents]
-        texts = insist(lambda prompts: self.writer.write(prompts, self.options.temperature), asks)
-        found = [(label, text or parent) for (label, parent), text in zip(parents, texts, strict=True)]
+        texts = insist(lambda prompts: self.writer.write(prompts, self.options.temperature), asks, self.screen.passes)
+        found = [
+            (label, text if is_whole(text) else parent or text)
+            for (label, parent), text in zip(parents, texts, strict=True)
+        ]
         if silent := [label for label, text in found if not text]:
-            raise SilentModelError(f"the model gives no text for the prompt {self.prompts[silent[0]]!r}")
+            raise SilentModelError(
+                f"the model gives no text that is fit to release for the prompt {self.prompts[silent[0]]!r}"
+            )
         return found

@@ -1,6 +1,8 @@
 """`distill` on text: token embeddings through the matching loop, and their decoding."""
 
 import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +15,14 @@ from privateset.methods.method import Result, Setup
 from privateset.methods.state import State
 from privateset.methods.text.decoding import fitting_words, nearest_words
 from privateset.methods.text.objectives import CnnMatching, ProbeMatching
+from privateset.methods.text.screen import Screen, ordinary_words
+from privateset.methods.text.terms import OF_THE_RECORDS, TERMS, WORDS, find_terms, found_terms, histograms
 from privateset.models.encoders.pooling import resumed_pooling
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.textcnn import CNN_TOKENS
+from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.door import PrivateData
+from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
 from privateset.system.bar import bar
 from privateset.system.errors import InputError
@@ -24,6 +30,13 @@ from privateset.system.labelling import TEXT, as_words
 from privateset.system.options import DistillOptions
 
 TOKENS = 10
+# Of μ² and of δ, for the histogram of words under the fast preset.
+WORDS_SHARE, THRESHOLD_SHARE = 0.12, 0.3
+NO_EVIDENCE = (
+    "The texts are words that stand in for the embeddings. Only those listed as terms in recipe.json were found in the "
+    "records. The others were chosen from a public list for their effect on one encoder, and are no evidence of what "
+    "any record says."
+)
 
 
 class TextMatching(Distillation[DistillOptions]):
@@ -44,6 +57,7 @@ class TextMatching(Distillation[DistillOptions]):
         self._encoder = encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
         encoder.check_room(max(self._read, self._tokens) + encoder.specials, "Lower --max-tokens or --tokens.")
         _ = encoder.words  # A model that cannot be decoded into is refused before anything is spent.
+        self._screen = Screen(options.block or ())
         self.values = len(self.labels) * (self._tokens + encoder.specials) * encoder.table.shape[1]
 
     def flags(self) -> dict[str, Any]:
@@ -55,6 +69,21 @@ class TextMatching(Distillation[DistillOptions]):
 
     def recipe_for(self, size: Size, eps: float) -> Recipe:
         return text_recipe(self.options, size, self._tokens)
+
+    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+        if not self._fast:
+            return super().plan(size, eps, delta)
+        left = (1 - THRESHOLD_SHARE) * delta
+        words = histograms({WORDS: WORDS_SHARE}, gaussian_signal(eps, left), delta - left)
+        return words | {STEPS: calibrate(eps, left, self.recipe.sample_rate, self.recipe.steps, (words[WORDS],))}
+
+    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+        yield from find_terms(door, state, self._screen.passes)
+        terms = {TERMS: state.pop(TERMS)} if TERMS in state else {}
+        for phase in super().run(door, state):
+            state.update(terms)
+            yield phase
+        state.update(terms)
 
     def objective(self, door: PrivateData, recipe: Recipe) -> Objective:
         names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
@@ -70,11 +99,16 @@ class TextMatching(Distillation[DistillOptions]):
 
     def finish(self, state: State, size: Size) -> Result:
         encoder, recipe, samples = self._encoder, self.recipe, self.matching.samples()
+        found, public = list(filter(self._screen.passes, found_terms(state))), ordinary_words(encoder, self._screen)
         if self._fast:
             with bar("Decoding", recipe.spc * recipe.tokens, self.setup.progress) as progress:
-                texts = fitting_words(encoder, samples, len(self.setup.schema.classes), progress.update)
+                texts = fitting_words(encoder, samples, len(self.setup.schema.classes), found, public, progress.update)
         else:
-            texts = nearest_words(encoder, samples)
+            texts = nearest_words(encoder, samples, public)
         advice = "logistic regression on the encoder's pooled features" if self._fast else "a text CNN, from scratch"
-        made = recipe.in_use() | encoder.settings(), encoder.framed(samples), self.labels, texts
-        return Result(*made, models=[encoder.name], max_tokens=self._read, advice=f"{advice}: README.md has the code")
+        texts = [self._screen.cleaned(text) for text in texts]
+        made = Result(
+            recipe.in_use() | encoder.settings() | {"terms": found}, encoder.framed(samples), self.labels, texts
+        )
+        made = replace(made, models=[encoder.name], max_tokens=self._read, advice=f"{advice}: README.md has the code")
+        return replace(made, public=OF_THE_RECORDS if found else {}, warnings=[NO_EVIDENCE])

@@ -1,11 +1,8 @@
 """Aug-PE (Xie and others, 2024): a public model writes candidates, and the records vote for them."""
 
-import json
 import logging
-import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,32 +10,35 @@ from torch import Tensor
 
 from privateset.methods.method import Result, Setup, apportion, spent
 from privateset.methods.state import State
-from privateset.methods.text.author import Author, Candidate, SilentModelError
+from privateset.methods.text.author import Author, Candidate
+from privateset.methods.text.calling import as_refusals, as_stops, calling_flags, encoder_for, writer_for
 from privateset.methods.text.writer import Writing
-from privateset.models.encoders.text import READ_TOKENS, TextEncoder
-from privateset.models.endpoint import Endpoint, EndpointError
+from privateset.models.encoders.text import READ_TOKENS
 from privateset.models.language import LanguageModel
+from privateset.models.writing import Fragment
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.door import PrivateData
 from privateset.privacy.ledger import Event
-from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.privacy.query import Batch, Part, Query, Vectors, packed, unpacked
 from privateset.privacy.size import Size, known_size
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
-from privateset.system.errors import InputError, StoppedError
 from privateset.system.options import EvolutionOptions
 
 VOTES = "votes"
+# Classes that share a prompt vote on each other's texts too, unless that makes more candidates than this.
+MOST_SHARED = 100_000
 
 _log = logging.getLogger("privateset")
 
 
 def vote_query(candidates: Tensor, labels: Tensor) -> Query:
     """Each record's vote for the nearest candidate of its class. It is one query, as a person may be in several."""
+    precise = candidates.double()
 
     def vectors(batch: Batch) -> list[Vectors]:
         # In float64, so that round-off from the rest of the batch cannot decide between two near ties.
-        nearness = (batch.x.double() @ candidates.double().T).masked_fill(batch.y[:, None] != labels, -torch.inf)
+        nearness = (batch.x.double() @ precise.T).masked_fill(batch.y[:, None] != labels, -torch.inf)
         return [Vectors(nearness.round(decimals=9).argmax(1), batch.x.new_ones(len(batch.y), 1))]
 
     return Query((Part((len(labels), 1), 1.0),), vectors, tile=max(1, 2**22 // len(labels)))
@@ -69,26 +69,18 @@ class Evolution(Writing[EvolutionOptions]):
 
     def __init__(self, setup: Setup, options: EvolutionOptions) -> None:
         super().__init__(setup, options)
-        self._encoder = TextEncoder(options.encoder, setup.device, "--encoder")
-        self._encoder.check_room(READ_TOKENS + self._encoder.specials, "Choose another --encoder.")
-        self._writer: Endpoint | LanguageModel
-        if options.endpoint is None:
-            self._writer = local = LanguageModel(options.model, setup.device, chat=True)
+        self.prompts = self.prompts_for(options.template, needed=False)
+        self._encoder, self._writer = encoder_for(options, setup.device), writer_for(options, setup.device)
+        if isinstance(local := self._writer, LanguageModel):
             longest = max(len(local.tokenizer(prompt)["input_ids"]) for prompt in self.prompts)
+            longest += max((len(local.tokenizer(text)["input_ids"]) + 16 for text in options.examples or ()), default=0)
             local.check_room(longest + 3 * options.max_tokens + 64, "Lower --max-tokens, or shorten --template.")
-        else:
-            with _as_refusals():
-                self._writer = Endpoint(options.endpoint, os.fspath(options.model or ""), options.timeout)
-        self._author, self._features = Author(self._writer, self.prompts, options), dict[str, Tensor]()
+        self._author, self._features = Author(self._writer, self.prompts, options, self.screen), dict[str, Tensor]()
         self._calls = calls(options, self.samples, options.rounds)
         self.values = self.samples * (2 + options.variations) * options.max_tokens
 
     def flags(self) -> dict[str, Any]:
-        """The server may move, but a resumed run must ask for the same model, by its whole name."""
-        options, remote = self.options, self.options.endpoint is not None
-        model = os.fspath(options.model) if remote and options.model else self._writer.name
-        own = {"samples": self.samples, "model": model, "encoder": self._encoder.name, "endpoint": remote}
-        return {name: value for name, value in (super().flags() | own).items() if name != "timeout"}
+        return calling_flags(super().flags(), self._writer, self._encoder)
 
     def encode(self, records: list[str]) -> Tensor:
         return self._encoder.features(records) if self.options.rounds else torch.zeros(len(records), 1)
@@ -102,7 +94,7 @@ class Evolution(Writing[EvolutionOptions]):
                 f"This run makes {self._calls:,} calls to the server, after {classes} to try it, and more if replies "
                 "are empty."
             )
-        with seeded(setup.device, setup.seed, "trial"), _as_refusals():
+        with seeded(setup.device, setup.seed, "trial"), as_refusals():
             # A server that fails is sent one call, and not a batch of them.
             for part in (order[: int(remote)], *order[int(remote) :].split(self._writer.batch)):
                 self._author.write([(index % classes, "") for index in part.tolist()])
@@ -139,6 +131,10 @@ class Evolution(Writing[EvolutionOptions]):
             parents = [text for text in kept for _ in range(options.variations if top else pool["voted"])]
             yield from self._fill(pool["young"], parents, door.used(VOTES))
             candidates = kept + pool["young"] if top else pool["young"] or kept
+            if len(set(self.prompts)) == 1 < len(self.prompts) and len(candidates) * len(self.prompts) <= MOST_SHARED:
+                texts = dict.fromkeys(text for _, text in candidates)  # No text is any class's own yet.
+                if len(texts) >= wanted.bincount().max():
+                    candidates = [(label, text) for label in range(len(self.prompts)) for text in texts]
             labels = torch.tensor([label for label, _ in candidates])
             features = self._embedded([text for _, text in candidates])
             [votes] = door.release(vote_query(features.to(door.device), labels.to(door.device)), VOTES)
@@ -150,23 +146,18 @@ class Evolution(Writing[EvolutionOptions]):
     def run(self, door: PrivateData, state: State) -> Iterator[str]:
         rounds, pool = self.options.rounds, _pool(state)
         done = calls(self.options, len(pool["kept"]), door.used(VOTES) if rounds else 0) + len(pool["young"])
-        with bar("Writing", self._calls, self.setup.progress, done) as progress:
-            try:
-                for count in self._evolve(door, pool):
-                    state["texts"] = torch.frombuffer(bytearray(json.dumps(pool).encode()), dtype=torch.uint8)
-                    yield VOTES
-                    if rounds:  # The figure covers the round that these texts are for.
-                        progress.set_postfix_str(spent(door, VOTES, min(door.used(VOTES) + 1, rounds)), refresh=False)
-                    progress.update(count)
-            except (EndpointError, SilentModelError) as error:
-                cause = error if isinstance(error, EndpointError) else f"The run stopped, because {error}."
-                later = (
-                    "Then run the same command with --resume." if door.journal.path else "What it spent stays spent."
-                )
-                raise StoppedError(f"{cause} {later}") from None
+        with bar("Writing", self._calls, self.setup.progress, done) as progress, as_stops(bool(door.journal.path)):
+            for count in self._evolve(door, pool):
+                pool["cut"] = sorted(_fragments(pool))
+                state["texts"] = packed(pool)
+                yield VOTES
+                if rounds:  # The figure covers the round that these texts are for.
+                    progress.set_postfix_str(spent(door, VOTES, min(door.used(VOTES) + 1, rounds)), refresh=False)
+                progress.update(count)
 
     def finish(self, state: State, size: Size) -> Result:
-        texts, unused = [text for _, text in _pool(state)["kept"]], ["variations"] * (self.options.selection != "top")
+        pool, unused = _pool(state), ["variations"] * (self.options.selection != "top")
+        texts = [Fragment(text) if text in pool.get("cut", ()) else text for _, text in pool["kept"]]
         return self.result(
             texts,
             apportion(self.samples, size.by_class),
@@ -178,15 +169,10 @@ class Evolution(Writing[EvolutionOptions]):
 
 
 def _pool(state: State) -> dict[str, Any]:
-    """The texts that are `kept`, this round's `young` ones, and whether a vote has been held."""
-    return json.loads(state["texts"].numpy().tobytes()) if state else {"kept": [], "young": [], "voted": False}
+    """The texts that are `kept`, this round's `young` ones, whether a vote has been held, and which are `cut`."""
+    return unpacked(state["texts"]) if state else {"kept": [], "young": [], "voted": False}
 
 
-@contextmanager
-def _as_refusals() -> Iterator[None]:
-    try:
-        yield
-    except EndpointError as error:
-        raise InputError(str(error)) from None
-    except SilentModelError as error:
-        raise InputError(f"In a trial, {error}. Change --template or --model, or raise --max-tokens.") from None
+def _fragments(pool: dict[str, Any]) -> set[str]:
+    before = set(pool.get("cut", ()))
+    return {text for _, text in pool["kept"] + pool["young"] if isinstance(text, Fragment) or text in before}

@@ -96,17 +96,18 @@ class TunedModel:
 
 
 class Finetuning(Writing[FinetuneOptions]):
-    name, titles = "finetune", {STEPS: "Fine-options"}
+    name, titles = "finetune", {STEPS: "Fine-tuning"}
 
     def __init__(self, setup: Setup, options: FinetuneOptions) -> None:
         super().__init__(setup, options)
+        self.prompts = self.prompts_for(options.template, needed=True)
         self._model = LanguageModel(options.model, setup.device)
         with seeded(setup.device, setup.seed, "adapters"), torch.enable_grad():
             self._tuned = TunedModel(self._model, setup.schema.labelling, self.prompts, options)
         self.values = sum(w.numel() for w in self._tuned.weights.parameters()) + self.samples * options.max_tokens * 2
 
     def flags(self) -> dict[str, Any]:
-        return super().flags() | {"samples": self.samples, "model": self._model.name}
+        return super().flags() | {"model": self._model.name}
 
     def encode(self, records: list[str]) -> Tensor:
         return self._model.tokens(records, self.options.max_tokens)
@@ -154,12 +155,12 @@ class Finetuning(Writing[FinetuneOptions]):
             yield STEPS
 
     def finish(self, state: State, size: Size) -> Result:
-        """A text that stays empty after three tries is its prompt."""
+        """A text that stays empty after every try is its prompt."""
         labels, texts = apportion(self.samples, size.by_class), list[str]()
         with bar("Writing", self.samples, self.setup.progress) as progress:
             for part in (part.tolist() for part in labels.split(self._model.batch)):
                 with seeded(self.setup.device, self.setup.seed, "sample", len(texts)):
-                    found = insist(self._tuned.write, part)
+                    found = insist(self._tuned.write, part, self.screen.passes)
                 texts += [text or self.prompts[label] for text, label in zip(found, part, strict=True)]
                 progress.update(len(part))
         return self.result(texts, labels, self.options.max_tokens, model=self._model.name)

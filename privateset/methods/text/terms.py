@@ -1,0 +1,92 @@
+"""A text's words and phrases, and finding those that many units share."""
+
+import math
+import unicodedata
+from collections.abc import Callable, Container, Iterator, Mapping
+from itertools import pairwise
+
+import regex
+
+from privateset.methods.state import State
+from privateset.privacy.accounting import thresholded
+from privateset.privacy.door import PrivateData
+from privateset.privacy.ledger import Event
+from privateset.privacy.query import KeyQuery, packed, unpacked
+from privateset.privacy.statement import SHARED_WORDS
+
+COMMON_WORDS, WORDS, PHRASES = "common words", "words", "phrases"
+TERMS = "terms"
+# So many of a text's characters are read, and a unit counts towards so many terms in one histogram.
+READ_CHARACTERS, MOST_TERMS, LONGEST_WORD = 1000, 24, 30
+OF_THE_RECORDS = {SHARED_WORDS: "the terms in recipe.json are from the records, by a threshold whose δ is counted"}
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# In scripts that have no spaces, each character stands for a word.
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\W_{_UNSPACED}]+(?:'[^\W_{_UNSPACED}]+)?")
+# English words that tell nothing of a text's subject. Other languages' are found in the first round.
+_ENGLISH = """
+    a an the i me my you your we our us he she his her him they them their it its is are was were be been being am do
+    does did have has had can could will would should to of in on at for with by from as and or but if so that this
+    these those there please i'm i've i'd i'll it's that's there's s t n't
+"""
+_FILLERS = frozenset(_ENGLISH.split())
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).lower().replace("’", "'"))
+
+
+def _read(text: str) -> list[str]:
+    return words_of(text[:READ_CHARACTERS])
+
+
+def content_words(text: str) -> list[str]:
+    """Each once, in order. Numbers are left out."""
+    words = dict.fromkeys(_read(text))
+    return [w for w in words if w not in _FILLERS and len(w) <= LONGEST_WORD and any(map(str.isalpha, w))]
+
+
+def terms_in(text: str, terms: Container[str]) -> list[str]:
+    """Each once. A phrase stands in place of its two words."""
+    words, found, index = _read(text), [], 0
+    while index < len(words):
+        term = phrase if (phrase := " ".join(words[index : index + 2])) in terms else words[index]
+        found += [term] * (term in terms)
+        index += 1 + term.count(" ")
+    return list(dict.fromkeys(found))
+
+
+def as_written(term: str) -> str:
+    return regex.sub(rf"(?<=[{_UNSPACED}]\p{{M}}*) (?=[{_UNSPACED}])", "", term)
+
+
+def histograms(shares: Mapping[str, float], signal: float, delta: float) -> dict[str, Event]:
+    """An event for each phase, from its share of `signal`². Together their thresholds cost `delta`."""
+    return {
+        phase: thresholded(1 / signal / math.sqrt(share), MOST_TERMS, delta / len(shares))
+        for phase, share in shares.items()
+    }
+
+
+def found_terms(state: State) -> list[str]:
+    return unpacked(state[TERMS]) if TERMS in state else []
+
+
+def find_terms(door: PrivateData, state: State, allowed: Callable[[str], bool]) -> Iterator[str]:
+    """The rounds that are planned, over all the classes together.
+
+    A round leaves out the words that are found already, so that rarer ones get more weight (Swanberg and others, 2023).
+    """
+    for phase in (COMMON_WORDS, WORDS, PHRASES):
+        if not (door.planned(phase) and door.remaining(phase)):
+            continue
+        known = frozenset(found_terms(state))
+
+        def new_words(text: str, known: frozenset[str] = known) -> list[str]:
+            return [word for word in content_words(text) if word not in known]
+
+        def phrases(text: str, known: frozenset[str] = known) -> list[str]:
+            return list(dict.fromkeys(" ".join(pair) for pair in pairwise(_read(text)) if known.issuperset(pair)))
+
+        keys, _ = door.release(KeyQuery(phrases if phase == PHRASES else new_words), phase)
+        state[TERMS] = packed(sorted(known.union(filter(allowed, unpacked(keys)))))
+        yield phase
