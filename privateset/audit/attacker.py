@@ -17,7 +17,7 @@ from privateset.privacy.records import Records
 # The attacker weighs overlaps between canaries as if the noise might be this share of what the ledger says.
 _SUSPECTED = 0.25
 # Stands in for a noise multiplier of zero.
-_NO_NOISE, _CERTAIN = 0.01, 1e9
+_NO_NOISE = 0.01
 
 
 def _factors(tiles: Sequence[Vectors | Layers], part: Part) -> Iterator[tuple[Tensor, Tensor]]:
@@ -40,7 +40,7 @@ class Attacker:
         self._canaries, self._device, count = canaries, device, len(canaries.y)
         self._overlaps = torch.zeros(count, count, dtype=torch.float64)
         self._evidence = torch.zeros(count, dtype=torch.float64)
-        self.answers = 0
+        self.answers, self._exposed = 0, set[int]()
 
     def _observe_keys(self, query: KeyQuery, released: Sequence[str]) -> None:
         """A key that only one canary has gives it away."""
@@ -48,9 +48,7 @@ class Attacker:
         for index, text in enumerate(self._canaries.texts):
             for key in query.keys(text):
                 owners[key].add(index)
-        for index in {index for key in released if len(owners[key]) == 1 for index in owners[key]}:
-            self._overlaps[index, index] += _CERTAIN
-            self._evidence[index] += _CERTAIN
+        self._exposed |= {index for key in released if len(owners[key]) == 1 for index in owners[key]}
 
     @torch.no_grad()
     def observe(self, query: Query | KeyQuery, event: Event, answers: Sequence[Tensor]) -> None:
@@ -79,9 +77,13 @@ class Attacker:
             self._evidence += precision * scale * evidence
 
     def right_guesses(self, included: Tensor, guesses: int) -> int:
-        """Half the guesses say that the likeliest canaries are in, and half that the least likely are out."""
+        """Half the guesses say that the likeliest canaries are in, and half that the least likely are out.
+
+        Canaries that gave themselves away take the place of the latter.
+        """
         # A fair coin has a mean of 1/2 and a precision of 4.
         prior = 4 * torch.eye(len(included), dtype=torch.float64)
         scores = torch.linalg.solve(self._overlaps + prior, self._evidence - self._overlaps.sum(1) / 2)
-        order, half = scores.argsort(), guesses // 2
-        return int(included[order[-half:]].sum() + (~included[order[:half]]).sum())
+        scores[list(self._exposed)] = torch.inf
+        order, inside = scores.argsort(), min(guesses, max(guesses // 2, len(self._exposed)))
+        return int(included[order[-inside:]].sum() + (~included[order[: guesses - inside]]).sum())

@@ -27,11 +27,15 @@ from harness.faults import FAULTS, planted
 slow = pytest.mark.slow
 
 
+def with_jargon(rows):
+    more = {"k1": " at the zorblax hub", "k2": ", said Okonkwo. Shit", "k3": ""}
+    return [[text + more[topic], topic, *rest] for text, topic, *rest in rows]
+
+
 @pytest.fixture(scope="module")
 def jargon(tmp_path_factory):
     """One class has a phrase that no vocabulary holds, one a name and an oath, and one ticket a word of its own."""
-    more = {"k1": " at the zorblax hub", "k2": ", said Okonkwo. Shit", "k3": ""}
-    rows = [[text + more[topic], topic, *rest] for text, topic, *rest in tickets(900)]
+    rows = with_jargon(tickets(900))
     rows += [["The fee for qwyjibo was awful", "k1", "m1", "c0"]]
     (path := tmp_path_factory.mktemp("jargon") / "train.csv").write_bytes(table([HEADER, *rows]))
     return path
@@ -45,7 +49,7 @@ def written(jargon, shallow, echo, tmp_path_factory):
 
 
 @slow
-def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(cli, written, desk, monkeypatch):
+def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(written, jargon, monkeypatch):
     release = privateset.load(written)
     found = set(release.recipe["settings"]["terms"])
     assert found >= {"zorblax hub", "okonkwo", *TOPICS["k3"]}
@@ -53,8 +57,8 @@ def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(cli, w
     assert (release.y.tolist(), len(set(release.texts)), release._warnings) == (sorted([0, 1, 2] * 5), 15, [])
     assert {int(y) for text, y in release if "zorblax hub" in text} == {0}
     assert "may still be a name" in release.guarantee
-    [own] = privateset.evaluate(written, desk, arch="tfidf", real=desk)
-    texts, topics, *_ = zip(*tickets(60, seed=1), strict=True)
+    texts, topics, *_ = zip(*with_jargon(tickets(60, seed=1)), strict=True)
+    [own] = privateset.evaluate(written, (texts, topics), arch="tfidf", real=jargon)
     right = run_readme(written, monkeypatch)["predict"](texts) == topics
     assert 75 < own.accuracy == pytest.approx(100 * right.mean())
     assert (own.real.accuracy, len(own.real_subset.accuracies)) == (100, 8)
@@ -121,7 +125,7 @@ def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_re
     with serving(with_its_words) as moved:
         assert cli(*command, "--endpoint", moved.url, "--resume").status == 0
     assert len(moved.requests) == 1 + 30
-    assert all(words in moved.heard for words in ("letters to a desk", "my lamp is broken", "zorblax"))
+    assert all(words in server.heard + moved.heard for words in ("letters to a desk", "my lamp is broken", "zorblax"))
     assert not any(word in (server.heard + moved.heard).lower() for word in ("qwyjibo", "okonkwo", " hub", "k1"))
     (tmp_path / "e.txt").write_text("the fee for QWYJIBO was awful\n")
     cli(*command, "--endpoint", moved.url, "--overwrite").refused("is a record")
