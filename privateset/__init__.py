@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from privateset.jobs.synthesise import synthesise
     from privateset.releases.combination import combine
     from privateset.releases.coreset import Coreset, load
+    from privateset.releases.export import export
     from privateset.releases.model import Model, load_model
+    from privateset.releases.verification import verify
+    from privateset.review.page import report
 
 __all__ = [
     "Coreset",
@@ -36,13 +39,16 @@ __all__ = [
     "count",
     "distill",
     "evaluate",
+    "export",
     "generate",
     "histogram",
     "inspect",
     "load",
     "load_model",
     "publish",
+    "report",
     "synthesise",
+    "verify",
 ]
 
 # Imported on first use, so that `--help` and `budget` do not wait for torch.
@@ -61,6 +67,9 @@ _HOMES = {
     "load_model": "releases.model",
     "count": "jobs.count",
     "histogram": "jobs.count",
+    "export": "releases.export",
+    "verify": "releases.verification",
+    "report": "review.page",
     "Score": "evaluation.scoring",
     "evaluate": "evaluation.evaluate",
 }

@@ -7,8 +7,9 @@ from PIL import Image
 from scipy import stats
 
 from privateset.audit import one_run
-from privateset.audit.bounds import lower_bound, most_found
+from privateset.audit.bounds import lower_bound
 from privateset.audit.membership import exposure
+from privateset.privacy.limits import most_found
 from tests.support import SeededSource
 
 from harness.faults import FAULTS, planted

@@ -1,9 +1,6 @@
-"""What an attack's success says about ε, and what ε says about an attack's success."""
-
-import math
+"""What an attack's success says about ε."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 from scipy.special import expit
 from scipy.stats import binom
@@ -26,9 +23,3 @@ def lower_bound(planted: int, guesses: int, correct: int, delta: float) -> float
         return 1 - CONFIDENCE - _chance(planted, guesses, correct, eps, delta)
 
     return float(brentq(room, 0, 50)) if room(0) > 0 else 0.0
-
-
-def most_found(false_positives: ArrayLike, eps: float, delta: float) -> NDArray[np.float64]:
-    """The highest true positive rate that (eps, delta) leaves any test of membership, at these false positive rates."""
-    rate, factor = np.asarray(false_positives, dtype=float), math.exp(min(eps, 700))
-    return np.minimum(1, np.minimum(factor * rate + delta, 1 - (1 - delta - rate) / factor))

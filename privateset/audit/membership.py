@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 from scipy.stats import binom, binomtest
 from torch import Tensor
 
-from privateset.audit.bounds import most_found
 from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
@@ -19,10 +18,11 @@ from privateset.models.architecture import Arch
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.predictors import ScatteringHead
 from privateset.models.probe import Probe
+from privateset.privacy.limits import most_found
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.model import Model
-from privateset.reports.plots import draw_roc
+from privateset.reports.plots import roc_figure
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
@@ -55,6 +55,10 @@ class Exposure:
     auc: float
     points: list[Point]
     curve: tuple[list[float], list[float]]
+
+    @property
+    def passes_the_bound(self) -> bool:
+        return any(point.interval[0] > point.bound for point in self.points)
 
 
 def exposure(inside: Tensor, outside: Tensor, eps: float, delta: float) -> Exposure:
@@ -107,6 +111,18 @@ def _unexpected(score: Tensor, usual: Tensor, y: Tensor) -> Tensor:
     return left / left.std().clamp(min=1e-9)
 
 
+def read_for(released: Coreset | Model, data: Data, options: ReadOptions, flag: str) -> Records:
+    """Real records with the release's own shape and classes. `options` are from `options_for`."""
+    if released.kind != TEXT:
+        return read_like(_shape(released), data, options, flag)
+    if released._several:
+        return read_text(data, replace(options, classes=tuple(released.classes)))
+    columns, options = scored_columns(labelling_of(released), options)
+    if columns != list(labelling_of(released).columns):
+        raise InputError("This needs every label column of the release, in order. Leave out --label-column.")
+    return read_text(data, options)
+
+
 class Membership:
     """The members and non-members, with public features of each. `arch` and `model` are as for `evaluate`."""
 
@@ -123,7 +139,8 @@ class Membership:
         if isinstance(released, Model):
             released._ready(arch, model, device)
         members, others = (
-            self._read(side, replace(options, test=test)) for side, test in zip(sides, (False, True), strict=True)
+            read_for(released, side, replace(options, test=test), flag)
+            for side, test, flag in zip(sides, (False, True), ("--members", "--non-members"), strict=True)
         )
         if min(len(members.y), len(others.y)) < LEAST:
             raise InputError(f"--members and --non-members need at least {LEAST} records each. Give more.")
@@ -147,17 +164,6 @@ class Membership:
             self._usual_margin = _out_of_fold(
                 lambda own, rest: _margins(self._probe(z[rest], y[rest])(z[own]), y[own]), len(y)
             )
-
-    def _read(self, data: Data, options: ReadOptions) -> Records:
-        released, flag = self._first, "--non-members" if options.test else "--members"
-        if released.kind != TEXT:
-            return read_like(_shape(released), data, options, flag)
-        if released._several:
-            return read_text(data, replace(options, classes=tuple(released.classes)))
-        columns, options = scored_columns(labelling_of(released), options)
-        if columns != list(labelling_of(released).columns):
-            raise InputError("The attack needs every label column of the release, in order. Leave out --label-column.")
-        return read_text(data, options)
 
     def _unit_features(self, records: Tensor | Sequence[str]) -> Tensor:
         return F.normalize(self._embed(records).float())
@@ -208,7 +214,7 @@ def check_control(released: Coreset | Model, control: Coreset | Model) -> None:
         raise InputError("--control must come from the same command and data as the release, with --eps inf.")
 
 
-def draw(release: Exposure, control: Exposure | None, path: Path) -> None:
+def curves_of(release: Exposure, control: Exposure | None) -> Figure:
     least = 1 / max(release.members, release.non_members)
     curves = {f"The release, ε = {release.epsilon:g}: area {release.auc:.3f}": release.curve}
     curves |= {f"The control, ε = inf: area {control.auc:.3f}": control.curve} if control else {}
@@ -216,4 +222,4 @@ def draw(release: Exposure, control: Exposure | None, path: Path) -> None:
     limits = {
         f"The most that ε = {release.epsilon:g} allows": (rates, most_found(rates, release.epsilon, release.delta))
     }
-    draw_roc(curves, limits if np.isfinite(release.epsilon) else {}, least, path)
+    return roc_figure(curves, limits if np.isfinite(release.epsilon) else {}, least)

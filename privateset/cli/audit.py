@@ -12,6 +12,7 @@ from privateset.privacy.ledger import epsilon_to_json
 from privateset.privacy.statement import RECORD
 from privateset.releases.model import Model, open_release
 from privateset.releases.release import free_picture, new_picture
+from privateset.reports.plots import save
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import resolve
@@ -76,7 +77,7 @@ def _release(args: Namespace) -> Report:
         rows = [[*row, cell] for row, cell in zip(rows, ["In the control", *map(_found, theirs.points)], strict=True)]
         text += f", and {theirs.auc:.3f} for the control"
     text += ". Guessing gives 0.5. This is one attack, on single records: a stronger one may find more."
-    if any(point.interval[0] > point.bound for point in ours.points):
+    if ours.passes_the_bound:
         text += (
             " It found MORE than ε allows. Either the non-members differ from the members in another way, such as "
             "their source or date, or the guarantee is broken: run audit --method."
@@ -84,7 +85,7 @@ def _release(args: Namespace) -> Report:
     if released._statement.unit != RECORD:
         text += " The unit is a person, so the non-members must be other people's records."
     if picture:
-        membership.draw(ours, theirs, picture)
+        save(membership.curves_of(ours, theirs), picture)
     private = "These figures come from real data without noise. They are not private" + f", nor is {picture}" * bool(
         picture
     )

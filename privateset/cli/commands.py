@@ -1,6 +1,5 @@
 """One function a command, from parsed flags to a report. Each imports what it needs, so light ones start at once."""
 
-import logging
 import math
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,12 +10,12 @@ import privateset
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
-from privateset.privacy.ledger import epsilon_to_json, total
-from privateset.releases.release import UNFINISHED, Manifest, free_picture
+from privateset.privacy.ledger import epsilon_to_json
+from privateset.releases.release import Manifest, free_picture
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
 from privateset.system.labelling import TEXT
-from privateset.system.options import STRATEGIES
+from privateset.system.options import STRATEGIES, TRAIL
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -132,29 +131,47 @@ def split(args: Namespace) -> Report:
 
 
 def export(args: Namespace) -> Report:
-    from privateset.releases.export import export
-
     coreset = privateset.load(args.release)
-    export(coreset, args.to, args.out)
+    privateset.export(coreset, args.to, args.out)
     return Report({"out": args.out, "samples": len(coreset)}, f"Wrote {len(coreset)} samples to {args.out}.")
 
 
 def verify(args: Namespace) -> Report:
-    from privateset.releases import verification
+    data, manifest = privateset.verify(args.release, args.fingerprint), Manifest.read(args.release)
+    if data["faults"]:
+        return Report(data, "\n- ".join([f"{args.release} FAILED verification:", *data["faults"]]), True)
+    statement, checked = manifest.statement, f"The hashes of {len(manifest.files)} files match"
+    checked += (
+        f", and the events support ε = {data['epsilon']:.6g}, δ = {data['delta']:g}." if statement.private else "."
+    )
+    return Report(
+        data, paragraphs("\n\n".join([checked, f"Fingerprint: {data['fingerprint']}", *statement.in_words()]))
+    )
 
-    manifest = Manifest.read(args.release)
-    statement, faults = manifest.statement, verification.faults(manifest)
-    if (left := manifest.folder.with_name(manifest.folder.name + UNFINISHED)).exists():
-        logging.getLogger("privateset").warning(
-            f"{left} is not part of the release. Its run is going, or was stopped: --resume finishes and clears it."
-        )
-    epsilon, delta = total(statement.stages) if statement.private else (math.inf, statement.delta)
-    data = {"verified": not faults, "epsilon": epsilon_to_json(epsilon), "delta": delta, "unit": statement.unit}
-    if faults:
-        return Report(data | {"faults": faults}, "\n- ".join([f"{args.release} FAILED verification:", *faults]), True)
-    checked = f"The hashes of {len(manifest.files)} files match"
-    checked += f", and the events support ε = {epsilon:.6g}, δ = {delta:g}." if statement.private else "."
-    return Report(data | {"faults": []}, paragraphs("\n\n".join([checked, *statement.in_words()])))
+
+def report(args: Namespace) -> Report:
+    data = privateset.report(**keywords(args))
+    sending = (
+        "It is safe to send with the release." if data["safe_to_send"] else "It is PRIVATE: keep it with the data."
+    )
+    lines = [data["verdict"], *(f"- {finding}" for finding in data["findings"]), f"Wrote {args.out}. {sending}"]
+    return Report(data, paragraphs("\n\n".join(lines)))
+
+
+def ledger(args: Namespace) -> Report:
+    from privateset.privacy.account import summary
+
+    data, parts = summary(resolve(args.file)), []
+    for entry in data["releases"]:
+        head = f"{(entry['time'] or 'No date')[:10]}  {entry['method'] or 'A run'}"
+        notes = {name: entry[name] for name in TRAIL if entry[name]} | {"fingerprint": entry["fingerprint"] or "none"}
+        lines = (f"  {name.capitalize()}: {text}" for name, text in notes.items())
+        parts.append("\n".join([f"{head}  ε = {entry['epsilon']:g}, δ = {entry['delta']:g}", *lines]))
+    text = f"Spent for the unit {data['unit']}: ε = {data['epsilon']:g}, δ = {data['delta']:g}. "
+    text += (
+        "No total is set." if data["left"] is None else f"Of ε = {data['total_epsilon']:g}, {data['left']:g} is left."
+    )
+    return Report(data, "\n\n".join([*parts, text]))
 
 
 def count(args: Namespace) -> Report:
@@ -170,12 +187,12 @@ def count(args: Namespace) -> Report:
 
 
 def budget(args: Namespace) -> Report:
-    from privateset.cli.budget import report
+    from privateset.cli import budget
 
-    return report(args)
+    return budget.report(args)
 
 
 def audit(args: Namespace) -> Report:
-    from privateset.cli.audit import report
+    from privateset.cli import audit
 
-    return report(args)
+    return audit.report(args)

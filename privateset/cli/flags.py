@@ -141,4 +141,4 @@ def add_protocol(parser: argparse.ArgumentParser) -> None:
 
 def keywords(args: argparse.Namespace, *others: str) -> dict[str, Any]:
     """The flags as keywords of the Python call, without `others` and those that only steer the command line."""
-    return {name: value for name, value in vars(args).items() if name not in ("command", "json", *others)}
+    return {name: value for name, value in vars(args).items() if name not in ("command", "json", "settings", *others)}

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
+from privateset.cli.settings import with_settings
 from privateset.system.errors import InputError
 from privateset.system.options import (
     AUDITED,
@@ -35,6 +37,7 @@ def _parser() -> flags.Parser:
     def command(name: str, text: str) -> flags.Parser:
         added = choices.add_parser(name, help=text, description=text)
         added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        added.add_argument("--settings", metavar="FILE.toml", help="flags as keys without the dashes; a flag beats it")
         return added
 
     inspect = command("inspect", "Show what is read, every problem, and the plan for --eps. Spends nothing.")
@@ -153,9 +156,30 @@ def _parser() -> flags.Parser:
     add = command("export", "Write a release in another format.").add_argument
     add("release", metavar="RELEASE")
     add("--to", required=True, choices=EXPORTS)
-    add("--out", required=True, metavar="PATH", help="a new folder for images and idx, or else a new file")
+    add("--out", required=True, metavar="PATH", help="a new folder for images, idx and parquet, or else a new file")
 
-    command("verify", "Recompute a release's ε and check its files' hashes.").add_argument("release", metavar="RELEASE")
+    add = command("verify", "Recompute a release's ε, check its files' hashes and print its fingerprint.").add_argument
+    add("release", metavar="RELEASE")
+    add("--fingerprint", metavar="HEX", help="fail unless the release has this one")
+
+    report = command("report", "Write one page about a release: safe to send or, with --train and --test, private.")
+    add = report.add_argument
+    add("release", metavar="RELEASE")
+    add("--out", required=True, metavar="FILE.html", help="the page to write, outside the release")
+    add("--overwrite", action="store_true", help="replace that file")
+    add = report.add_argument_group("the holder's page").add_argument
+    add("--train", metavar="DATA", help="the records that the release was made from")
+    add("--test", metavar="DATA", help="others from the same source")
+    add("--ledger", metavar="FILE", help="the dataset's ledger, to show its spending")
+    add("--arch", help="as for evaluate")
+    add("--model", metavar="NAME_OR_FOLDER", help="text: the encoder")
+    add("--encoder", metavar="A,B", help="images: encoders (default: the release's first, and one that it never saw)")
+    flags.add_reading(report)
+    flags.add_people(report)
+    flags.add(report, RunOptions, *MACHINE)
+
+    add = command("ledger", "Show what a ledger has spent, on which releases, and what is left.").add_argument
+    add("file", metavar="FILE")
 
     count = command("count", "Spend --eps on the number of units, or with --by-class on a histogram.")
     add = count.add_argument
@@ -219,7 +243,8 @@ def _team(args: Namespace) -> Iterator[bool]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     def run() -> int:
-        args = _parser().parse(arguments)
+        parser = _parser()
+        args = parser.parse(with_settings(parser, sys.argv[1:] if arguments is None else arguments))
         with _team(args) as leads:
             report = getattr(commands, args.command)(args)
         if leads:

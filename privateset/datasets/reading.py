@@ -19,7 +19,9 @@ from privateset.system.labelling import TEXT, folded
 from privateset.system.memory import needing_memory
 from privateset.system.processes import Team
 
-Data = StrPath | tuple[Any, Any] | Dataset[Any] | Sized  # Such as a DataLoader, a DataFrame or a Hugging Face Dataset.
+Data = (
+    StrPath | tuple[Any, Any] | Dataset[Any] | Records | Sized
+)  # Such as a DataLoader, a DataFrame or a Hugging Face Dataset.
 
 _KINDS = (
     "a table of text and label (CSV, TSV, JSON Lines, Parquet or xlsx), a folder with one subfolder a class, "
@@ -52,6 +54,8 @@ def _read_path(path: Path, options: ReadOptions, findings: Findings) -> Records:
 
 
 def _read(data: Data, options: ReadOptions, findings: Findings) -> Records:
+    if isinstance(data, Records):  # A job that reads once for several others.
+        return data
     if not isinstance(data, str | os.PathLike):
         return objects.read(data, options, findings)
     if options.unit_ids is not None:

@@ -85,7 +85,7 @@ def _areas(runs: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dic
     return {"auc": statistics.fmean(areas.values()) if areas else None, "auc_by_class": areas}
 
 
-def _interval(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
+def interval_of(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
     """Of the mean of the classes' recalls (Price and Bonett, 2004). Unlike Wald's, it holds for small classes."""
     counts, extra = counts.double(), 2 / len(counts)
     adjusted = (recalls * counts + extra) / (counts + 2 * extra)
@@ -104,7 +104,7 @@ def _of_one_label(logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str
         "majority": 100 * int(truth.bincount().max()) / len(truth),
         "per_class": per_class,
         "confusion": confusion,
-        "interval": _interval(torch.tensor(list(per_class.values()), dtype=torch.float64) / 100, sizes),
+        "interval": interval_of(torch.tensor(list(per_class.values()), dtype=torch.float64) / 100, sizes),
     }
 
 
@@ -120,7 +120,7 @@ def _of_several_labels(logits: Sequence[Tensor], truth: Tensor, classes: Sequenc
         "majority": 100 * float(sizes.amax(0).double().mean()) / len(truth),
         "per_class": {name: 100 * float(recalls[:, i].mean()) for i, name in enumerate(classes) if scored[i]},
         "confusion": [],
-        "interval": _interval(recalls[:, scored].flatten(), sizes[:, scored].flatten()),
+        "interval": interval_of(recalls[:, scored].flatten(), sizes[:, scored].flatten()),
     }
 
 

@@ -29,13 +29,16 @@ DRAWS = 8
 BATCH_SIZE, EPOCHS, FEWEST_UPDATES, MOST_UPDATES = 32, 10, 60, 500
 
 
+def default_sources(recorded: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A release's own encoders, and one that it never saw."""
+    unseen = [name for name in UNSEEN if name not in {known["name"] for known in recorded}]
+    return [*recorded_sources(recorded), *unseen[:1]] if recorded else list(IMAGE_ENCODERS)
+
+
 def encoders_for(
     recorded: Sequence[Mapping[str, Any]], given: Sources | None, side: int | None, device: torch.device
 ) -> list[ImageEncoder]:
-    """By default the release's own, and one that it never saw."""
-    if given is None:
-        unseen = [name for name in UNSEEN if name not in {known["name"] for known in recorded}]
-        given = [*recorded_sources(recorded), *unseen[:1]] if recorded else IMAGE_ENCODERS
+    given = default_sources(recorded) if given is None else given
     side = None if side is None else check_whole("--encoder-size", side, *ENCODER_SIZES)
     return load_encoders(given, side or (recorded[0]["side"] if recorded else None), device)
 

@@ -23,6 +23,9 @@ class CountKeywords(LayoutKeywords, total=False):
     skip_bad: bool
     ledger: StrPath | None
     total_eps: float | None
+    owner: str | None
+    recipient: str | None
+    purpose: str | None
 
 
 class RunKeywords(CountKeywords, total=False):

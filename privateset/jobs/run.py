@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from privateset.privacy.records import Encoder, Records
 from privateset.privacy.size import Size, measure_size
 from privateset.privacy.statement import NOT_PRIVATE, RECORD
 from privateset.releases.model import open_release
-from privateset.releases.release import check_outside_releases, write_release
+from privateset.releases.release import check_outside_releases, fingerprint_of, write_release
 from privateset.system import processes
 from privateset.system.bar import announce
 from privateset.system.devices import choose_device
@@ -35,7 +36,7 @@ from privateset.system.errors import InputError
 from privateset.system.files import StrPath, resolve
 from privateset.system.labelling import TEXT
 from privateset.system.memory import in_bytes, needing_memory
-from privateset.system.options import RunOptions, flag_of
+from privateset.system.options import TRAIL, RunOptions, flag_of
 
 log = logging.getLogger("privateset")
 
@@ -44,6 +45,7 @@ _SMALLER = "Ask for fewer or smaller samples or a smaller network, or use a mach
 
 def spend(run: "Run", held: Records, method: Method[Any]) -> Any:
     """Take a method from the records to its `Coreset` or `Model`."""
+    run.call_it(method.name)
     encoder, run.pretrained = None if type(method).encode is Method.encode else method.encode, method.pretrained
     with run.begin(held, method.flags(), method.values, method.rehearse, encoder) as door:
         if release := run.written():
@@ -51,6 +53,13 @@ def spend(run: "Run", held: Records, method: Method[Any]) -> Any:
         size = run.plan(method)
         state = run.drive(method.run, door, method.titles)
         return run.deliver(method.name, method.finish(state, size))
+
+
+def _record(account: Account, run: str, fingerprint: str) -> None:
+    try:
+        account.record(run, fingerprint)
+    except InputError as error:  # The release is whole and paid for.
+        log.warning(f"The release is written, but the ledger did not get its fingerprint {fingerprint}. {error}")
 
 
 class Run:
@@ -67,6 +76,7 @@ class Run:
             options = replace(
                 options, out=None, ledger=None, total_eps=None, resume=False, overwrite=False, progress=False
             )
+        self.trail = {name: value for name, value in options.pick(*TRAIL).items() if value}
         self.options, self.reading = options, replace(ReadOptions.of(options), team=self.team)
         self.device = choose_device(options.device)
         if options.out is None and (options.resume or options.overwrite):
@@ -77,6 +87,11 @@ class Run:
         self._stopped = self.folder.check() if self.folder else None
         self._whole = Budget(eps, options.delta, pure=True) if pure else self.budgets(times)
         self._account, self._warnings = self._open_account(), list[str]()
+
+    def call_it(self, method: str) -> None:
+        """Name the method in the ledger, in place of the command."""
+        if self._account:
+            self._account = replace(self._account, notes={**self._account.notes, "method": method})
 
     def budgets(self, times: int) -> Budget:
         """So many budgets together. ε is multiplied as it was typed, so that three of 0.1 fit in 0.3."""
@@ -102,7 +117,9 @@ class Run:
                 raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
             return None
         self.check_apart(ledger, "--ledger")
-        account = Account(resolve(ledger), total, self._whole, self.reading.unit or RECORD)
+        account = Account(
+            resolve(ledger), total, self._whole, self.reading.unit or RECORD, {"method": self.command, **self.trail}
+        )
         account.with_run(self._stopped.run if self._stopped else "")
         return account
 
@@ -118,6 +135,7 @@ class Run:
             **self.options.pick("records", "seed", "text_column", "skip_bad", "unit_pattern", "label_pattern"),
             **self.options.pick("image_column", "uncertain", "label_separator"),
             "labels": "several" if held.schema.several else None,
+            **self.trail,
             "eps": epsilon_to_json(self.budget.epsilon),
             "delta": self.budget.delta,
             "unit": self.reading.unit or RECORD,
@@ -217,6 +235,8 @@ class Run:
         """The release, if the run was stopped while it cleared up after itself."""
         folder = self.folder
         found = folder.out if folder and not self._state and folder.holds_release_of(self.door.journal) else None
+        if found and self._account:
+            _record(self._account, self.door.journal.run, fingerprint_of(found))
         return open_release(path) if (path := self.team.gather(found)[0]) else None
 
     def measure(self, by_class: bool) -> Size:
@@ -265,6 +285,8 @@ class Run:
         journal = self.door.journal
         stages = journal.ledger() if stages is None else stages
         release = release_of(method, result, self._setup, self.reading, stages, self._warnings)
+        release.recipe |= {"trail": self.trail} if self.trail else {}
+        release._on_written = partial(_record, self._account, journal.run) if self._account else None
         if folder := self.folder:
             folder.check_again(journal)
             journal.note(writing=True)

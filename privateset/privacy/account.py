@@ -1,8 +1,8 @@
 """The `--ledger` file: what all releases from one dataset have spent together."""
 
 import datetime
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from privateset.system.errors import InputError
 from privateset.system.files import to_json, versioned_json, write_json, writing
 
 FORMAT = 1
+NOTES = ("run", "time", "method", "fingerprint", "owner", "recipient", "purpose")
 
 
 def _add(values: Iterable[float]) -> Decimal:
@@ -21,14 +22,40 @@ def _add(values: Iterable[float]) -> Decimal:
     return sum((Decimal(repr(value)) for value in values), Decimal(0))
 
 
+def _read(path: Path) -> tuple[str, float | None, list[dict[str, Any]]]:
+    with versioned_json(path, FORMAT, "Restore it from a backup: a new one would forget the past.") as value:
+        unit, limit, releases = value["unit"], value["total_epsilon"], value["releases"]
+        if not (isinstance(unit, str) and isinstance(releases, list)):
+            raise ValueError("its unit is not text, or its releases are not a list")
+        to_json(value).encode()  # What could not be written back is refused now.
+        amounts = [release[key] for release in releases for key in ("epsilon", "delta")]
+        if not all(is_number(a) and 0 <= float(a) < float("inf") for a in [*amounts, 0 if limit is None else limit]):
+            raise ValueError("an amount is not a number of at least 0")
+        return unit, limit, releases
+
+
+def summary(path: Path) -> dict[str, Any]:
+    """The account, with what is spent and what is left. Entries that lack a note have None for it."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the one that --ledger wrote.")
+    unit, limit, releases = _read(path)
+    epsilon, delta = (_add(entry[key] for entry in releases) for key in ("epsilon", "delta"))
+    left = None if limit is None else max(0.0, float(_add([limit]) - epsilon))
+    notes = [{name: None if entry.get(name) is None else str(entry[name]) for name in NOTES} for entry in releases]
+    entries = [own | {"epsilon": e["epsilon"], "delta": e["delta"]} for own, e in zip(notes, releases, strict=True)]
+    found = {"unit": unit, "total_epsilon": limit, "epsilon": float(epsilon), "delta": float(delta), "left": left}
+    return found | {"releases": entries}
+
+
 @dataclass(frozen=True)
 class Account:
-    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total."""
+    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total and `notes`."""
 
     path: Path
     total_epsilon: float | None
     budget: Budget
     unit: str
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.budget.private:
@@ -38,19 +65,7 @@ class Account:
             raise InputError(f"--total-eps must be a finite number above 0, not {limit!r}.")
 
     def _read(self) -> tuple[str, float | None, list[dict[str, Any]]]:
-        if not self.path.exists():
-            return self.unit, None, []
-        with versioned_json(self.path, FORMAT, "Restore it from a backup: a new one would forget the past.") as value:
-            unit, limit, releases = value["unit"], value["total_epsilon"], value["releases"]
-            if not (isinstance(unit, str) and isinstance(releases, list)):
-                raise ValueError("its unit is not text, or its releases are not a list")
-            to_json(value).encode()  # What could not be written back is refused now.
-            amounts = [release[key] for release in releases for key in ("epsilon", "delta")]
-            if not all(
-                is_number(a) and 0 <= float(a) < float("inf") for a in [*amounts, 0 if limit is None else limit]
-            ):
-                raise ValueError("an amount is not a number of at least 0")
-            return unit, limit, releases
+        return _read(self.path) if self.path.exists() else (self.unit, None, [])
 
     def holds(self, run: str) -> bool:
         return any(release.get("run") == run for release in self._read()[2])
@@ -80,7 +95,9 @@ class Account:
                     f"so it cannot pay {self.budget.epsilon:g} more. {fix}"
                 )
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            releases.append({"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta})
+            releases.append(
+                {"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta, **self.notes}
+            )
         return {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases}
 
     def reserve(self, run: str) -> tuple[float, float]:
@@ -92,3 +109,12 @@ class Account:
                 write_json(self.path, content)
         epsilon, delta = (float(_add(entry[key] for entry in content["releases"])) for key in ("epsilon", "delta"))
         return epsilon, delta
+
+    def record(self, run: str, fingerprint: str) -> None:
+        """Tie the run's entry to the release that it wrote."""
+        with writing(self.path), FileLock(f"{self.path}.lock"):
+            unit, limit, releases = _read(self.path)
+            releases = [
+                entry | {"fingerprint": fingerprint} if entry.get("run") == run else entry for entry in releases
+            ]
+            write_json(self.path, {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases})

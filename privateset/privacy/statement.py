@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, is_number, total
+from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found
 
-RECORD = "record"
+RECORD, WORDING = "record", 2
 # The key in `public` of the declaration that releases have no record in common.
 DISJOINT = "disjoint"
 # The key in `public` that says that the names are spelt as in the data.
@@ -19,13 +20,17 @@ NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee.
 
 @dataclass(frozen=True)
 class Statement:
-    """`unit` is `RECORD`, or what identified a person: `folder` or a column's name. `public` lists the assumptions."""
+    """`unit` is `RECORD`, or what identified a person: `folder` or a column's name. `public` lists the assumptions.
+
+    `wording` is the version of `in_words` that a release's README holds.
+    """
 
     epsilon: float
     delta: float
     unit: str
     stages: Ledger
     public: Mapping[str, Any]
+    wording: int = WORDING
 
     @property
     def private(self) -> bool:
@@ -39,6 +44,7 @@ class Statement:
             "unit": self.unit,
             "stages": [stage.to_json() for stage in self.stages],
             "public": dict(self.public),
+            **({"wording": self.wording} if self.wording > 1 else {}),
         }
 
     @classmethod
@@ -48,7 +54,10 @@ class Statement:
         if not isinstance(value["unit"], str):
             raise ValueError(f"{value['unit']!r} is not a unit")
         stages = tuple(Stage.from_json(stage) for stage in value["stages"])
-        return cls(epsilon_from_json(value["epsilon"]), value["delta"], value["unit"], stages, dict(value["public"]))
+        if (wording := value.get("wording", 1)) not in range(1, WORDING + 1):
+            raise ValueError(f"its wording {wording!r} is unknown, and may need a newer privateset")
+        claim = epsilon_from_json(value["epsilon"]), value["delta"], value["unit"]
+        return cls(*claim, stages, dict(value["public"]), wording)
 
     def faults(self) -> list[str]:
         """Recompute ε from the events, and list every way in which they fail to support the claim."""
@@ -75,20 +84,32 @@ class Statement:
                 faults.append(f"The stages add up to {name} = {spent:.6g}, more than the {claimed:.6g} claimed.")
         return faults
 
+    def _meaning(self) -> str:
+        if self.wording == 1:
+            factor = f"{math.exp(self.epsilon):,.2f}" if self.epsilon < 20 else f"e^{self.epsilon:g}"
+            return (
+                f"Whatever someone already knows, that change would have made any outcome at most {factor} times more "
+                f"or less likely, give or take a probability of {self.delta:g}."
+            )
+        found = in_percent(float(most_found(FALSE_ALARMS, self.epsilon, self.delta)))
+        limit = f"can find at most {found}" if "%" in found else f"is not kept by this ε from finding {found}"
+        units = "records" if self.unit == RECORD else "people"
+        return (
+            f"Suppose that someone who knows all the rest of the data tests whether given {units} are in it. A test "
+            f"that wrongly flags 1% of those that are not {limit} of those that are, where guessing finds 1%."
+        )
+
     def in_words(self) -> list[str]:
         """The guarantee, as paragraphs. They hold no text of the user's.
 
-        A release's README must say exactly this, so new words may only come with a new key in `public`.
+        A release's README must say exactly this, so new words need a new key in `public` or a new `wording`.
         """
         if not self.private:
             return [NOT_PRIVATE]
         who = "one record" if self.unit == RECORD else "one person with all their records"
-        factor = f"{math.exp(self.epsilon):,.2f}" if self.epsilon < 20 else f"e^{self.epsilon:g}"
         paragraphs = [
             f"This release is differentially private with ε = {self.epsilon:g} and δ = {self.delta:g}, for adding or "
-            f"removing {who}. Whatever someone already knows, that change would have made any outcome at most "
-            f"{factor} times more or less likely, give or take a probability of {self.delta:g}. The same holds for "
-            "every model trained on the release."
+            f"removing {who}. {self._meaning()} The same holds for every model trained on the release."
         ]
         if self.epsilon >= 10:
             paragraphs.append("At ε of 10 or more this guarantee is weak. An ε near 1 protects far more.")

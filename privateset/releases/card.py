@@ -1,4 +1,4 @@
-"""The model card that travels with a published model. It holds no text of the user's."""
+"""The model card that travels with a published model."""
 
 import textwrap
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from privateset.models.encoders.scattering import MOST_SIDE
 from privateset.models.predictors import LENGTH, LORA, PROBE, SCATTERING
 from privateset.models.training import GREY
 from privateset.releases.release import SEVERAL
-from privateset.reports.readme import warned
+from privateset.reports.readme import notes
 from privateset.system.devices import choose_device, seeded
 
 _KINDS = {
@@ -165,7 +165,8 @@ def _loading(recipe: Mapping[str, Any]) -> tuple[str, str]:
     return f"A `{name}` network, trained from scratch", _OPENING.format(imports="from torch import nn\n") + code
 
 
-def card(recipe: Mapping[str, Any], guarantee: str) -> str:
+def card(recipe: Mapping[str, Any], guarantee: str) -> tuple[str, str]:
+    """Its opening, and how to use the model."""
     (kind, code), settings = _loading(recipe), recipe["settings"]
     takes = (
         f"float32 images (N, {', '.join(map(str, recipe['shape']))}), where 0 is black and 1 is white"
@@ -176,16 +177,19 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> str:
     if recipe.get(SEVERAL):
         gives, predict = "a list of labels for each. Each logit is the log odds of its own label", _PREDICT_SEVERAL
     batching = "Poisson" if settings["batching"] == "poisson" else "shuffled"
-    return f"""\
+    opening = f"""\
 # A classifier for {len(recipe["classes"])} classes
 
 {kind}. It was made with privateset, by DP-SGD: {settings["epochs_run"]:,} epochs of {batching} batches, with the \
 `{settings["schedule"]}` schedule of noise.
 
-{warned(recipe.get("warnings", ()))}## The guarantee
+{notes(recipe)}## The guarantee
 
 {guarantee}
-
+"""
+    return (
+        opening,
+        f"""\
 ## Loading it
 
 `predict` takes {takes}, and gives {gives}.
@@ -197,8 +201,9 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> str:
 
 This card gives no accuracy, since a score on the holder's records would not be private. Measure it on your own data,
 as with `privateset evaluate`. Look at each class: noise and clipping cost rare ones the most. The logits are not
-calibrated probabilities.
+calibrated probabilities. It is not for diagnosis.
 
 `recipe.json` says how it was made. `privacy.json` holds the accounting and the files' hashes, which
 `privateset verify` checks.
-"""
+""",
+    )

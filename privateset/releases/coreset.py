@@ -1,5 +1,6 @@
 """A coreset with its privacy statement, and its form as a release folder."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from privateset.models.encoders.images import recorded_encoders
 from privateset.models.encoders.pooling import POOLINGS, pooling_of
 from privateset.privacy.statement import Statement
 from privateset.releases import release
-from privateset.releases.release import PREVIEW, README, SAMPLES, STATISTICS, TABLE
+from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE
 from privateset.releases.verification import checked
 from privateset.reports import readme
 from privateset.system.errors import InputError
@@ -66,16 +67,14 @@ class Coreset(release.Release, Dataset[tuple[Any, Any]]):
             samples["texts"] = self.texts
             write_table(self, folder / TABLE)
         else:
-            from privateset.reports.pictures import (
-                draw_preview,  # Slow to import, and loading a release does not need it.
-            )
-
-            title = "NOT PRIVATE (--eps inf)" if warning else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
-            draw_preview(self.x, as_marks(self.y, len(self.classes)), self.classes, title, folder / PREVIEW)
+            (folder / PREVIEW).write_bytes(self._repr_png_() or b"")
         np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
         if self._statistics:
             arrays: dict[str, Any] = {name: value.numpy() for name, value in self._statistics.items()}
             np.savez(folder / STATISTICS, **arrays, **warning)
+
+    def _readme(self) -> tuple[str, str]:
+        text = self.kind == TEXT
         settings, encoders = self.recipe.get("settings", {}), recorded_encoders(self.recipe)
         instructions = (
             readme.for_text(
@@ -87,7 +86,31 @@ class Coreset(release.Release, Dataset[tuple[Any, Any]]):
             if text
             else readme.for_images(encoders[0]["side"] if encoders else None, bool(self._statistics), self._several)
         )
-        (folder / README).write_text(f"{describe(self)}\n{instructions}", encoding="utf-8")
+        return describe(self), instructions
+
+    def _repr_png_(self) -> bytes | None:
+        """The preview, for a notebook."""
+        if self.kind == TEXT:
+            return None
+        from privateset.reports.pictures import draw_preview  # Slow to import, and loading a release does not need it.
+
+        title = f"ε = {self.epsilon:g}, δ = {self.delta:g}" if self._statement.private else "NOT PRIVATE (--eps inf)"
+        draw_preview(self.x, as_marks(self.y, len(self.classes)), self.classes, title, picture := io.BytesIO())
+        return picture.getvalue()
+
+    def _repr_html_(self) -> str | None:
+        """The first texts of each class, for a notebook."""
+        if self.texts is None:
+            return None
+        from privateset.reports.pages import render
+
+        return render("texts.html", title=repr(self), by_class=self._by_class(3))
+
+    def _by_class(self, most: int) -> dict[str, list[Any]]:
+        """Each class's first images or texts."""
+        samples, marks = self.x if self.texts is None else self.texts, as_marks(self.y, len(self.classes))
+        rows = (has.nonzero()[:most, 0].tolist() for has in marks.T)
+        return {name: [samples[row] for row in some] for name, some in zip(self.classes, rows, strict=True)}
 
 
 def describe(coreset: Coreset) -> str:
@@ -98,9 +121,7 @@ def describe(coreset: Coreset) -> str:
         if coreset.kind != TEXT
         else "texts" + f" with embeddings of {shape}" * bool(coreset.x.numel())
     )
-    return readme.opening(
-        f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee, coreset._warnings
-    )
+    return readme.opening(f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee, coreset.recipe)
 
 
 def labelling_of(released: release.Release) -> Labelling:
@@ -108,12 +129,15 @@ def labelling_of(released: release.Release) -> Labelling:
     return Labelling(released.recipe["labels"])
 
 
+def text_column_of(labelling: Labelling) -> str:
+    return "synthetic_text" if "text" in map(folded, labelling.columns) else "text"
+
+
 def write_table(coreset: Coreset, path: Path) -> None:
     """A release's texts with their label columns."""
     labelling, private = labelling_of(coreset), coreset._statement.private
-    first = "synthetic_text" if "text" in map(folded, labelling.columns) else "text"
     rows = [[text, *labelling.rows[label]] for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True)]
-    header = [first, *labelling.columns]
+    header = [text_column_of(labelling), *labelling.columns]
     if not private:
         header, rows = [*header, "warning"], [[*row, "NOT PRIVATE"] for row in rows]
     write_rows(path, (list(map(as_cell, row)) for row in (header, *rows)))

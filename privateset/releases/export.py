@@ -1,19 +1,23 @@
 """A release in other formats."""
 
+import io
+import json
 import logging
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from privateset.releases.coreset import Coreset, describe, write_table
+from privateset.releases.coreset import Coreset, describe, labelling_of, load, text_column_of, write_table
 from privateset.releases.release import README, check_outside_releases
+from privateset.reports.readme import dataset_card
 from privateset.system.errors import InputError, check_choice
 from privateset.system.files import StrPath, is_clutter, resolve, staged, to_json, writing
 from privateset.system.labelling import TEXT
@@ -25,6 +29,7 @@ _log = logging.getLogger("privateset")
 # What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
 _MOST_BYTES, _CLASSES = 255, "classes.json"
+_SHARD = "data/train-00000-of-00001.parquet"
 
 
 def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
@@ -32,6 +37,11 @@ def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
     if coreset.x.min() < 0 or coreset.x.max() > 1:
         _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
     return (coreset.x.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).numpy()
+
+
+def _png(pixels: NDArray[np.uint8]) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def _begin_folder(coreset: Coreset, out: Path) -> None:
@@ -95,14 +105,55 @@ def _pt(coreset: Coreset, out: Path) -> None:
         torch.save(content if coreset.texts is None else content | {"texts": coreset.texts}, file)
 
 
-_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {"images": _images, "csv": _csv, "idx": _idx, "pt": _pt}
+def _parquet(coreset: Coreset, out: Path) -> None:
+    """As a Hugging Face dataset: the class names are in the table's own notes, and the README is its card."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def named(values: Sequence[str]) -> dict[str, Any]:
+        return {"_type": "ClassLabel", "names": list(values)}
+
+    y, columns = coreset.y.tolist(), dict[str, tuple[Any, Any]]()
+    if coreset.kind == TEXT:
+        labelling = labelling_of(coreset)
+        columns[text_column_of(labelling)] = coreset.texts, {"_type": "Value", "dtype": "string"}
+        for name, values in labelling.columns.items():
+            columns[name] = np.array(labelling.codes(name))[y], named(values)
+    else:
+        files = [{"bytes": _png(pixels), "path": f"{index:05}.png"} for index, pixels in enumerate(_as_bytes(coreset))]
+        columns["image"], columns["label"] = (files, {"_type": "Image"}), (y, named(coreset.classes))
+        if coreset._several:
+            listed = [np.flatnonzero(marks).tolist() for marks in y]
+            columns["label"] = listed, {"_type": "Sequence", "feature": named(coreset.classes)}
+    about = json.dumps({"info": {"features": {name: feature for name, (_, feature) in columns.items()}}})
+    (out / _SHARD).parent.mkdir(parents=True)
+    table = pa.table({name: values for name, (values, _) in columns.items()}, metadata={"huggingface": about})
+    pq.write_table(table, out / _SHARD)
+    card = dataset_card(describe(coreset), _SHARD, coreset.kind == TEXT)
+    (out / README).write_text(card, encoding="utf-8")
 
 
-def export(coreset: Coreset, to: str, out: StrPath) -> None:
-    """Write `out`, a folder for `images` and `idx` and a file otherwise. It appears complete or not at all."""
+_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {
+    "images": _images,
+    "csv": _csv,
+    "idx": _idx,
+    "pt": _pt,
+    "parquet": _parquet,
+}
+
+
+def export(release: Coreset | StrPath, to: str, out: StrPath) -> None:
+    """Write `out`: a file for "csv" and "pt", and a folder for "images", "idx" and "parquet".
+
+    It appears complete or not at all.
+
+    Raises:
+        InputError: Bad input. Nothing was overwritten.
+    """
+    coreset = release if isinstance(release, Coreset) else load(release)
     check_choice("--to", to, EXPORTS)
-    if coreset.kind == TEXT and to not in ("csv", "pt"):
-        raise InputError(f"The release is text, and --to {to} is for images. Use --to csv or --to pt.")
+    if coreset.kind == TEXT and to not in ("csv", "pt", "parquet"):
+        raise InputError(f"The release is text, and --to {to} is for images. Use --to csv, pt or parquet.")
     path = resolve(out)
     if path.exists():
         raise InputError(f"{out} already exists. Remove it or choose another --out.")

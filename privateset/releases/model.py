@@ -17,7 +17,7 @@ from privateset.models.predictors import SCATTERING, EncoderHead, ImageHead, Net
 from privateset.privacy.statement import Statement
 from privateset.releases.card import card
 from privateset.releases.coreset import Coreset, load
-from privateset.releases.release import GET_ANOTHER, README, WEIGHTS, Manifest, Release
+from privateset.releases.release import GET_ANOTHER, WEIGHTS, Manifest, Release
 from privateset.releases.verification import checked
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
@@ -115,7 +115,9 @@ class Model(Release):
 
     def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
         (folder / WEIGHTS).write_bytes(save(self.weights, dict(warning) or None))
-        (folder / README).write_text(card(self.recipe, self.guarantee), encoding="utf-8")
+
+    def _readme(self) -> tuple[str, str]:
+        return card(self.recipe, self.guarantee)
 
 
 def load_model(

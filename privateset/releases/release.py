@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -40,6 +40,11 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def fingerprint_of(folder: Path) -> str:
+    """The manifest holds every other file's hash, so its own names the whole release."""
+    return _sha256(folder / MANIFEST)
+
+
 def is_release(folder: Path) -> bool:
     return all(os.path.isfile(folder / name) for name in (MANIFEST, RECIPE))  # noqa: PTH113 (never raises)
 
@@ -60,6 +65,8 @@ class Release(ABC):
 
     def __init__(self, statement: Statement, recipe: Mapping[str, Any]) -> None:
         self._statement, self.recipe, self.kind = statement, dict(recipe), kind_of(recipe)
+        # Told the fingerprint when the release is written, for the ledger that paid for it.
+        self._on_written: Callable[[str], None] | None = None
 
     @property
     def epsilon(self) -> float:
@@ -96,6 +103,10 @@ class Release(ABC):
     def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
         """Write the files of this kind of release. Each that can hold `warning` must."""
 
+    @abstractmethod
+    def _readme(self) -> tuple[str, str]:
+        """In Markdown: what it is with its guarantee, and how to use it."""
+
 
 def write_release(released: Release, out: Path, scratch: Path | None = None) -> None:
     """Write the folder, replacing whatever is at `out`."""
@@ -103,8 +114,11 @@ def write_release(released: Release, out: Path, scratch: Path | None = None) -> 
     with staged(out, scratch, last=MANIFEST) as folder:
         folder.mkdir()
         released._fill(folder, warning)
+        (folder / README).write_text("\n".join(released._readme()), encoding="utf-8")
         (folder / RECIPE).write_text(to_json(warning | released.recipe), encoding="utf-8")
         seal(folder, released._statement)
+    if released._on_written:
+        released._on_written(fingerprint_of(out))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Whether a release says no more than is true. `verify` reports it, and whatever reads a release asks first."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
+from privateset.privacy.ledger import epsilon_to_json, total
 from privateset.releases.release import (
     GET_ANOTHER,
     MANIFEST,
@@ -17,8 +19,10 @@ from privateset.releases.release import (
     SEVERAL,
     STATISTICS,
     TABLE,
+    UNFINISHED,
     WEIGHTS,
     Manifest,
+    fingerprint_of,
     kind_of,
 )
 from privateset.system.errors import InputError, is_out_of_memory, reason
@@ -133,3 +137,27 @@ def checked(path: StrPath) -> tuple[Manifest, dict[str, Any]]:
     if strangers := manifest.strangers():
         _log.warning(f"{path} also holds {', '.join(strangers)}, which its guarantee does not cover.")
     return manifest, read_json(manifest.folder / RECIPE)
+
+
+def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
+    """What `privateset verify --json` prints: recompute ε, and check the files and any `fingerprint` that is expected.
+
+    A failed check does not raise. `verified` is then false, and `faults` says why.
+
+    Raises:
+        InputError: The path is not a release, or `fingerprint` is not one.
+    """
+    expected = None if fingerprint is None else "".join(str(fingerprint).lower().split()).removeprefix("sha256:")
+    if expected is not None and not re.fullmatch("[0-9a-f]{64}", expected):
+        raise InputError(f"--fingerprint must be all 64 hexadecimal digits that verify prints, not {fingerprint!r}.")
+    manifest = Manifest.read(release)
+    statement, found, own = manifest.statement, faults(manifest), fingerprint_of(manifest.folder)
+    if expected not in (None, own):
+        found.append(f"Its fingerprint is {own}, and not {expected}: it is another release, or was changed.")
+    if (left := manifest.folder.with_name(manifest.folder.name + UNFINISHED)).exists():
+        _log.warning(
+            f"{left} is not part of the release. Its run is going, or was stopped: --resume finishes and clears it."
+        )
+    epsilon, delta = total(statement.stages) if statement.private else (math.inf, statement.delta)
+    claim = {"epsilon": epsilon_to_json(epsilon), "delta": delta, "unit": statement.unit}
+    return {"verified": not found, **claim, "fingerprint": own, "faults": found}

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -22,13 +22,13 @@ def _short(names: Sequence[str], most: int = 32) -> list[str]:
     return [line if len(line) <= most else f"{line[: most - 1]}…" for line in lines]
 
 
-def _save(figure: Figure, title: str, path: Path) -> None:
+def _save(figure: Figure, title: str, path: Path | IO[bytes]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None, "Title": title})
 
 
-def draw_preview(x: Tensor, marks: Tensor, classes: Sequence[str], title: str, path: Path) -> None:
+def draw_preview(x: Tensor, marks: Tensor, classes: Sequence[str], title: str, path: Path | IO[bytes]) -> None:
     """One labelled row a class, of its first samples. `marks` (N, classes) says which samples have which labels."""
     rows = [x[has][:_MOST_COLUMNS].clamp(0, 1) for has in marks.T]
     columns = max(map(len, rows))

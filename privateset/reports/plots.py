@@ -1,15 +1,16 @@
-"""Plots about the guarantee: ε against epochs, and membership inference. They need no torch."""
+"""Plots about the guarantee: ε against epochs, membership inference and distances. They need no torch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from privateset.system.files import staged, writing
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     with writing(path), staged(path) as draft:
         figure.savefig(draft, format="png", dpi=100, metadata={"Software": None})
 
@@ -24,15 +25,14 @@ def draw_costs(epochs: Sequence[float], lines: Mapping[str, Sequence[float]], ti
     axes.set_title(title, fontsize=10)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
-    _save(figure, path)
+    save(figure, path)
 
 
-def draw_roc(
+def roc_figure(
     curves: Mapping[str, tuple[ArrayLike, ArrayLike]],
     limits: Mapping[str, tuple[ArrayLike, ArrayLike]],
     least: float,
-    path: Path,
-) -> None:
+) -> Figure:
     """False and true positive rates from `least` up, on logarithmic axes, where a few confident hits show."""
     figure = Figure(figsize=(5.6, 5.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.05))
@@ -45,4 +45,30 @@ def draw_roc(
     axes.set_title("Membership inference. From real data: not private.", fontsize=10)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right", fontsize=9)
-    _save(figure, path)
+    return figure
+
+
+def limits_figure(rates: Sequence[float], limits: Mapping[str, Sequence[float]], marked: float) -> Figure:
+    """The most members that any test can find against its false alarms, in percent, with one rate `marked`."""
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlim=(rates[0], 100), ylim=(0, 102))
+    axes.set(xlabel="Outsiders wrongly flagged", ylabel="Members found, at most")
+    for name, found in limits.items():
+        axes.plot(rates, found, label=name)
+    axes.plot(rates, rates, ":", color="grey", label="Guessing")
+    axes.axvline(marked, color="black", linewidth=0.6)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}%")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="best", fontsize=9)
+    return figure
+
+
+def distances_figure(sets: Mapping[str, Sequence[float]]) -> Figure:
+    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="Distance to the nearest training record", ylabel="Share (%)")
+    edges = np.linspace(0, 1.02 * max(1e-6, *map(max, sets.values())), 41)
+    for name, values in sets.items():
+        axes.stairs(100 * np.histogram(values, edges)[0] / len(values), edges, fill=True, alpha=0.6, label=name)
+    axes.legend(fontsize=9)
+    return figure

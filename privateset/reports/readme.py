@@ -1,6 +1,8 @@
-"""The README that travels with a release. It holds no text of the user's."""
+"""The README that travels with a release. The user's text in it is escaped, and never goes into its code."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping
+from typing import Any
 
 _CHECKS = """\
 `recipe.json` says how it was made and how to train on it. `privacy.json` holds the accounting and the files' hashes,
@@ -24,14 +26,47 @@ _FROM_SCRATCH = """\
 
 The samples were made for small networks that train from scratch. They do not suit pretrained networks: a probe or
 fine-tuning may learn next to nothing from them. For those, ask the holder to use `--preset pretrained`.
+This trains a ConvNet like those that they were made for:
+
+```python
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+images, labels = torch.tensor(x), torch.tensor(y)
+std, mean = torch.std_mean(images, (0, 2, 3), keepdim=True)
+layers = []
+for channels in (images.shape[1], 32, 32):
+    layers += [nn.Conv2d(channels, 32, 3, padding=1), nn.GroupNorm(32, 32), nn.ReLU(), nn.AvgPool2d(2, ceil_mode=True)]
+features = nn.Sequential(*layers, nn.Flatten())
+network = nn.Sequential(features, nn.Linear(features(images[:1]).shape[1], int(y.max()) + 1))
+optimiser = torch.optim.SGD(network.parameters(), 0.01, momentum=0.9, weight_decay=5e-4)
+for step in range(300):
+    rows, shift = torch.randperm(len(images))[:256], torch.randint(-1, 2, (2,)).tolist()
+    optimiser.param_groups[0]["lr"] = 0.01 if step < 150 else 0.001
+    optimiser.zero_grad()
+    F.cross_entropy(network((images[rows].roll(shift, (2, 3)) - mean) / std), labels[rows]).backward()
+    optimiser.step()
+
+
+@torch.no_grad()
+def predict(real):  # Images given as x is.
+    return torch.cat([network((part - mean) / std) for part in torch.as_tensor(real).split(256)]).argmax(1)
+```
+"""
+
+_NOT_FOR_DIAGNOSIS = """\
+## What they are not
+
+The images are synthetic. One may look real, but what it seems to show is no evidence about anyone.
+Synthetic scans are not for diagnosis. Test any model that is trained on them on real data before you rely on it.
 """
 
 _PRETRAINED = """\
 ## Training on it
 
 The samples were made for pretrained networks that see them at SIDE pixels. Those that `recipe.json` names do best, and
-others, like the one below, get less. A sample may look real, but it is made from averages, and what it seems to show
-is no evidence about anyone.
+others, like the one below, get less. They do not suit networks that train from scratch, nor detection or segmentation.
 
 ```python
 import timm
@@ -208,13 +243,21 @@ def from_embeddings(texts):
 """
 
 
-def warned(warnings: Sequence[str]) -> str:
-    return "".join(f"**Warning.** {warning}\n\n" for warning in warnings)
+def _escaped(text: object) -> str:
+    """One line that Markdown shows as it is."""
+    return re.sub(r"[\\`*\[\]<>~|$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
 
 
-def opening(contents: str, classes: int, guarantee: str, warnings: Sequence[str]) -> str:
+def notes(recipe: Mapping[str, Any]) -> str:
+    """Who a release is from and for, and what its run warned of."""
+    trail = "".join(f"- {name.capitalize()}: {_escaped(text)}\n" for name, text in recipe.get("trail", {}).items())
+    warnings = "".join(f"**Warning.** {_escaped(warning)}\n\n" for warning in recipe.get("warnings", ()))
+    return f"{trail}\n" * bool(trail) + warnings
+
+
+def opening(contents: str, classes: int, guarantee: str, recipe: Mapping[str, Any]) -> str:
     summary = f"{contents}{f' in {classes} classes' * (classes > 1)}, made with privateset."
-    return f"# A synthetic training set\n\n{summary}\n\n{warned(warnings)}## The guarantee\n\n{guarantee}\n"
+    return f"# A synthetic training set\n\n{summary}\n\n{notes(recipe)}## The guarantee\n\n{guarantee}\n"
 
 
 def for_text(preset: str | None, pooled: str, statistics: bool, labelled: bool) -> str:
@@ -227,7 +270,33 @@ def for_text(preset: str | None, pooled: str, statistics: bool, labelled: bool) 
 def for_images(side: int | None, statistics: bool, several: bool) -> str:
     """`side` is that at which pretrained encoders saw the images, if any did."""
     suits = _FROM_SCRATCH if side is None else _PRETRAINED.replace("SIDE", str(int(side)))
-    text = "\n".join([_IMAGES, suits, *[_STATISTICS] * statistics, _CHECKS])
+    text = "\n".join([_IMAGES, suits, _NOT_FOR_DIAGNOSIS, *[_STATISTICS] * statistics, _CHECKS])
     for one, many in _WITH_SEVERAL_LABELS.items() if several else ():
         text = text.replace(one, many)
     return text
+
+
+def dataset_card(opening: str, table: str, text: bool) -> str:
+    """For Hugging Face, whose header says where the table is."""
+    return f"""\
+---
+task_categories: [{"text" if text else "image"}-classification]
+tags: [synthetic, differential-privacy]
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: {table}
+---
+
+{opening}
+## Loading it
+
+```python
+import datasets
+
+train = datasets.load_dataset("THIS_FOLDER", split="train")
+```
+
+This is an export. The release that it came from has the accounting, and says which models the samples suit.
+{"" if text else chr(10) + _NOT_FOR_DIAGNOSIS}"""

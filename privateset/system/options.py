@@ -12,7 +12,7 @@ STRATEGIES = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF re
 PROTOCOLS = ("quick", "paper", "dsa")
 TEXT_ARCHS = ("probe", "textcnn", "transformer")
 TFIDF = "tfidf"
-EXPORTS = ("images", "csv", "idx", "pt")
+EXPORTS = ("images", "csv", "idx", "pt", "parquet")
 SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
 AUDITED = ("distill", "publish", "finetune", "evolve", "keywords", "merf")
 MOST_EPOCHS = 1000
@@ -93,7 +93,8 @@ LAYOUT = (
 )
 READING = ("size", "channels", "range", "text_column", "label_column", *LAYOUT, "skip_bad")
 PEOPLE = ("unit", "unit_pattern")
-UNITS, LEDGER, MACHINE = (*PEOPLE, "classes"), ("ledger", "total_eps"), ("device", "seed")
+TRAIL = ("owner", "recipient", "purpose")
+UNITS, LEDGER, MACHINE = (*PEOPLE, "classes"), ("ledger", "total_eps", *TRAIL), ("device", "seed")
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,9 @@ class RunOptions(Options):
     resume: bool = switch("finish a run that was stopped")
     ledger: StrPath | None = option("add up the releases from one dataset in this file", metavar="FILE")
     total_eps: float | None = option("refuse a release that would take the ledger past this", type=float, metavar="E")
+    owner: str | None = text("who holds the data, for the release's README and the ledger")
+    recipient: str | None = text("who the release is for, likewise")
+    purpose: str | None = text("what it is for, likewise")
     device: Any = option("auto (a CUDA GPU if there is one), cpu, cuda or cuda:N", "auto")
     seed: int = whole("fixes public randomness only, never noise or sampling", 0, 0, 2**64)
     progress: bool = True

@@ -23,10 +23,10 @@ from privateset.system.options import KeywordOptions
 
 WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TERMS_A_DRAFT, SHOWN_EXAMPLES, MOST_ROUNDS = 5, 3, 4
-# The powers by which a term counts for being one class's own, and by which its share counts in choosing drafts.
-CONTRAST, EVENNESS = 0.3, 0.75
+# The power by which a term's share counts in choosing drafts.
+EVENNESS = 0.75
 # In choosing, the share of what the classes have in common that is taken off, and the cost of a draft's surprise.
-COMMON, FLUENCY = 0.5, 0.1
+COMMON, FLUENCY = 0.9, 0.1
 # They show the form, on subjects that are unlikely to be the records'.
 _EXAMPLES = (
     ("kettle, leaks, why, new", "Why does my new kettle leak so much?"),
@@ -155,7 +155,9 @@ class Drafter:
 
 
 def _contrasted(shares: Tensor) -> Tensor:
-    return F.normalize(shares * (shares / shares.sum(0).clamp(min=1e-12)) ** CONTRAST, p=1)
+    """How far each class uses a term more than the others do. What all of them say would teach a classifier nothing."""
+    others = (shares.sum(0) - shares) / max(1, len(shares) - 1)
+    return F.normalize((shares - others).relu() + 1e-4 * shares, p=1)
 
 
 def _plain(text: str) -> str:

@@ -1,0 +1,92 @@
+"""Each sample's nearest training record, beside those of held-out records. It is not private."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from privateset.methods.text.terms import words_of
+from privateset.models.classifiers import as_pixels
+from privateset.models.encoders.text import TextEncoder
+from privateset.privacy.records import Records
+from privateset.releases.coreset import Coreset
+from privateset.reports.plots import distances_figure
+from privateset.system.bar import bar
+
+# A copy is far nearer to its record than to that record's own neighbours (Carlini and others, 2023).
+RATIO, NEIGHBOURS, SAME = 0.4, 20, 2e-3
+MOST_SIDE, MOST_HELD_OUT, MOST_SHOWN, _AT_ONCE = 64, 1000, 200, 1024
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: Any
+    record: Any
+    distance: float
+    flagged: bool
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """`pairs` are the likeliest copies, and the other numbers are counts or distances."""
+
+    measure: str
+    pairs: list[Pair]
+    samples: int
+    flagged: int
+    median: float
+    held_out: int
+    held_out_flagged: int
+    held_out_median: float
+    figure: Figure
+    ratio: float = RATIO
+
+
+def _pixels(x: Tensor) -> Tensor:
+    """Scaled so that a distance is the root mean square difference."""
+    small = F.adaptive_avg_pool2d(as_pixels(x).clamp(0, 1), [min(side, MOST_SIDE) for side in x.shape[2:]]).flatten(1)  # type: ignore[arg-type]
+    return (small - 0.5) / small.shape[1] ** 0.5
+
+
+def _search(asked: Tensor, records: Any, embed: Callable[[Any], Tensor], shown: bool) -> tuple[Tensor, Tensor]:
+    """The distances and rows of the `NEIGHBOURS` nearest records, nearest first."""
+    distances, rows = torch.zeros(len(asked), 0), torch.zeros(len(asked), 0, dtype=torch.int64)
+    with bar("Finding the nearest records", len(records), shown) as progress:
+        for start in range(0, len(records), _AT_ONCE):
+            new = torch.cdist(asked, embed(records[start : start + _AT_ONCE]))
+            rows = torch.cat([rows, torch.arange(start, start + new.shape[1]).expand_as(new)], dim=1)
+            distances, best = torch.cat([distances, new], dim=1).topk(min(NEIGHBOURS, rows.shape[1]), largest=False)
+            rows = rows.gather(1, best)
+            progress.update(new.shape[1])
+    return distances, rows
+
+
+def nearest(coreset: Coreset, train: Records, test: Records, encoder: TextEncoder | None, shown: bool) -> Nearest:
+    """Texts are compared in the `encoder`."""
+    embed: Callable[[Any], Tensor] = encoder.features if encoder else _pixels
+    samples: Any = coreset.texts if encoder else coreset.x
+    others, count = test.raw[:: -(-len(test.y) // MOST_HELD_OUT)], len(coreset)
+    distances, rows = _search(torch.cat([embed(samples), embed(others)]), train.raw, embed, shown)
+    first, around = distances[:, 0], distances[:, distances.shape[1] // 2 :].mean(1)
+    ratios = (first / around.clamp(min=SAME)).where(first > SAME, 0)
+    if encoder:  # A long text is compared only by its start, so equal words are looked for too.
+        known = {tuple(words_of(text)): row for row, text in enumerate(train.texts)}
+        for index, text in enumerate([*samples, *others]):
+            if (row := known.get(tuple(words_of(text)))) is not None:
+                ratios[index], rows[index, 0], first[index] = 0, row, 0
+    flagged, order = ratios < RATIO, ratios[:count].argsort(stable=True)[:MOST_SHOWN].tolist()
+    return Nearest(
+        f"the features of {encoder.name}" if encoder else "the root mean square difference of their pixels",
+        [Pair(samples[i], train.raw[int(rows[i, 0])], float(first[i]), bool(flagged[i])) for i in order],
+        count,
+        int(flagged[:count].sum()),
+        float(first[:count].median()),
+        len(others),
+        int(flagged[count:].sum()),
+        float(first[count:].median()),
+        distances_figure({"Samples": first[:count].tolist(), "Held-out records": first[count:].tolist()}),
+    )
