@@ -52,7 +52,8 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
     flags = ["--unit", "customer", "--skip-bad"]
     assert cli(*command(methods[name], path, out, *flags)).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", path, *flags, "--json").json["digest"])
-    assert assert_covered(cli, out, source.draws, SUMS[name]) == 0
+    # The histogram of the fast preset has one sum, where its other queries have two.
+    assert assert_covered(cli, out, source.draws, SUMS[name]) == (0.5 if name == "fast" else 0)
 
 
 @pytest.mark.parametrize("name", SUMS)

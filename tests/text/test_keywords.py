@@ -188,7 +188,8 @@ def test_the_counts_and_the_features_equal_loops_over_the_records(owner, tile):
     texts = ["Top up, top UP!", "up we go", "nothing", "the top card"] * 3
     records = replace(random_records(12, owner), texts=texts)
     records, people = replace(records, x=records.x.flatten(1)), owners(records)
-    bags = torch.tensor([[0, 0, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0], [2**-0.5, 2**-0.5, 0, 0]] * 3)
+    # A phrase is not counted, and a word once a text.
+    bags = torch.tensor([[0, 2**-0.5, 0, 2**-0.5], [0, 0, 0, 1], [0, 0, 0, 0], [2**-0.5, 2**-0.5, 0, 0]] * 3)
     for query, rows in (
         (profiles.counts_query(["card", "top", "top up", "up"], 3), bags),
         (profiles.means_query(64, 3), records.x),

@@ -15,7 +15,7 @@ from torch import Tensor
 from privateset.methods.text.calling import SilentModelError, encoder_for, writer_for
 from privateset.methods.text.profiles import Profiles, bags
 from privateset.methods.text.screen import Screen
-from privateset.methods.text.terms import as_written, content_words, words_of
+from privateset.methods.text.terms import as_written, content_words, is_phrase, words_of
 from privateset.models.language import LanguageModel
 from privateset.models.writing import STOPS, Prompt, is_whole
 from privateset.system.devices import seeded
@@ -25,8 +25,13 @@ WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TERMS_A_DRAFT, SHOWN_EXAMPLES, MOST_ROUNDS = 5, 3, 4
 # The power by which a term's share counts in choosing drafts.
 EVENNESS = 0.75
-# In choosing, the share of what the classes have in common that is taken off, and the cost of a draft's surprise.
-COMMON, FLUENCY = 0.9, 0.1
+# In choosing, the cost of a draft's surprise, and the share of what the classes' features have in common that is taken
+# off where they differ much, and where they are alike.
+FLUENCY, COMMON = 0.1, (0.5, 0.9)
+# How far the classes' words overlap where they differ much, as subjects do, and where they are alike, as opinions are.
+OVERLAP = 0.25, 0.65
+# The power by which a word counts more for a class that has more of its uses.
+PURITY = 0.3
 # They show the form, on subjects that are unlikely to be the records'.
 _EXAMPLES = (
     ("kettle, leaks, why, new", "Why does my new kettle leak so much?"),
@@ -118,7 +123,10 @@ class Drafter:
         shares = _contrasted(profiles.shares())
         with seeded(self._device, self._seed, "terms", round_):
             picks = [(label, _spread(shares[label], count)) for label, count in enumerate(counts) if count]
-        return [(label, [profiles.terms[place] for place in row]) for label, rows in picks for row in rows]
+        phrases = list(filter(is_phrase, profiles.terms))
+        return [
+            (label, _joined([profiles.terms[place] for place in row], phrases)) for label, rows in picks for row in rows
+        ]
 
     def draft(self, profiles: Profiles, wanted: Sequence[int], drafts: list[Draft]) -> Iterator[int]:
         """Add to `drafts`, a batch at a time, going on after those that it has. A class that is short gets more."""
@@ -144,9 +152,10 @@ class Drafter:
         places, chosen = {term: place for place, term in enumerate(profiles.terms)}, list[Draft]()
         means, by_class = F.normalize(profiles.features), _distinct(drafts, len(wanted))
         features = self.encoder.features([draft.text for own in by_class for draft in own])
-        common = COMMON * (len(wanted) > 1)
+        shares = profiles.shares() if places else torch.zeros(len(wanted), 1)
+        common = (COMMON[0] + (COMMON[1] - COMMON[0]) * _alikeness(shares)) * (len(wanted) > 1)
         features, means = features - common * features.mean(0), means - common * means.mean(0)
-        shares = _contrasted(profiles.shares()) if places else torch.zeros(len(wanted), 1)
+        shares = _contrasted(shares)
         for label, (own, z) in enumerate(zip(by_class, features.split(list(map(len, by_class))), strict=True)):
             spaces = (z, means[label]), (bags([draft.text for draft in own], places), shares[label] ** EVENNESS)
             costs = FLUENCY * torch.tensor([draft.surprise for draft in own])
@@ -154,10 +163,31 @@ class Drafter:
         return chosen
 
 
+def _others(shares: Tensor) -> Tensor:
+    return (shares.sum(0) - shares) / max(1, len(shares) - 1)
+
+
+def _alikeness(shares: Tensor) -> float:
+    """From 0, where each class has words of its own, to 1, where all say much the same."""
+    overlap = torch.minimum(shares, _others(shares)).sum(1).mean()
+    return float(((overlap - OVERLAP[0]) / (OVERLAP[1] - OVERLAP[0])).clamp(0, 1))
+
+
 def _contrasted(shares: Tensor) -> Tensor:
-    """How far each class uses a term more than the others do. What all of them say would teach a classifier nothing."""
-    others = (shares.sum(0) - shares) / max(1, len(shares) - 1)
-    return F.normalize((shares - others).relu() + 1e-4 * shares, p=1)
+    """Where classes are alike, what all of them say would crowd out the few words that tell them apart."""
+    own = (shares - _alikeness(shares) * _others(shares)).relu() + 1e-4 * shares
+    return F.normalize(own * F.normalize(shares, p=1, dim=0) ** PURITY, p=1)
+
+
+def _joined(words: Sequence[str], phrases: Sequence[str]) -> list[str]:
+    """The words, with a phrase in place of any two that make one."""
+    terms = list(words)
+    for phrase in phrases:
+        first, second = phrase.split()
+        if first != second and first in terms and second in terms:
+            terms[terms.index(first)] = phrase
+            terms.remove(second)
+    return terms
 
 
 def _plain(text: str) -> str:

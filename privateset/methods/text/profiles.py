@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.text.terms import terms_in
+from privateset.methods.text.terms import is_phrase, terms_in
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
 # In deviations of the noise. A count under the first is taken as none. A class with none over the second has no word.
@@ -39,7 +39,10 @@ def means_query(width: int, classes: int) -> Query:
 
 @dataclass(frozen=True)
 class Profiles:
-    """Noised sums by class: `counts` of the `terms`, whose noise has the `deviation`, and `features`."""
+    """Noised sums by class: `counts` of the `terms`, whose noise has the `deviation`, and `features`.
+
+    A phrase only says which words belong together. Its counts are noise alone.
+    """
 
     terms: Sequence[str]
     counts: Tensor
@@ -61,17 +64,21 @@ class Profiles:
 
     @property
     def wordless(self) -> list[int]:
-        return (self.counts <= SURE * self.deviation).all(1).nonzero()[:, 0].tolist()
+        return (self.counts[:, self._are_words] <= SURE * self.deviation).all(1).nonzero()[:, 0].tolist()
+
+    @property
+    def _are_words(self) -> Tensor:
+        return torch.tensor([not is_phrase(term) for term in self.terms], dtype=torch.bool)
 
     def shares(self) -> Tensor:
-        """Each class's share of each term, once the noise is taken out.
+        """Each class's share of each word, once the noise is taken out.
 
         Noise passes a level more often among many classes, so that level is raised where most cells are empty.
         """
         if not self.terms:
             return self.counts
-        scores = self.counts / self.deviation.clamp(min=1e-6)
+        scores = self.counts * self._are_words / self.deviation.clamp(min=1e-6)
         below, above = (scores < -FAINT).sum(), (scores > FAINT).sum().clamp(min=1)
         level = FAINT + 2 * (below / above).clamp(max=0.75)
         kept = (scores > level) | ((scores == scores.amax(0)) & (scores > 1)) | (scores == scores.amax(1, keepdim=True))
-        return F.normalize(self.counts.clamp(min=1e-6) * kept, p=1)
+        return F.normalize(self.counts.clamp(min=1e-6) * kept * self._are_words, p=1)

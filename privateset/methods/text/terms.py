@@ -46,13 +46,12 @@ def content_words(text: str) -> list[str]:
 
 
 def terms_in(text: str, terms: Container[str]) -> list[str]:
-    """Each once. A phrase stands in place of its two words."""
-    words, found, index = _read(text), [], 0
-    while index < len(words):
-        term = phrase if (phrase := " ".join(words[index : index + 2])) in terms else words[index]
-        found += [term] * (term in terms)
-        index += 1 + term.count(" ")
-    return list(dict.fromkeys(found))
+    """Each once. Phrases are not counted: they would split their words' counts, and so hide them in the noise."""
+    return [word for word in dict.fromkeys(_read(text)) if word in terms]
+
+
+def is_phrase(term: str) -> bool:
+    return " " in term
 
 
 def as_written(term: str) -> str:
