@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import privateset
+from privateset.audit.canaries import invent_encoder
 from privateset.cli.main import main
 from privateset.datasets import decoding
 from privateset.privacy import door
@@ -101,6 +102,20 @@ def test_two_processes_release_what_one_would(scans, data, tmp_path, command, ki
     assert sorted(two[0]["opened"] + two[1]["opened"]) == sorted(one["opened"])
     ledgers = [json.loads((tmp_path / out / "privacy.json").read_text())["stages"] for out in ("one", "two")]
     assert ledgers[0] == ledgers[1]
+
+
+@pytest.mark.parametrize("preset", ["fast", "pretrained"])
+def test_two_processes_that_share_the_samples_make_those_of_one(data, tmp_path, preset):
+    flags = ["--eps", "inf", "--preset", preset, "--spc", 3, "--steps", 4, "--batch-size", 10**4]
+    if preset == "pretrained":
+        flags[-2:] = "--encoder", invent_encoder(tmp_path), "--encoder-size", 16
+    for out, given in (("one", [{}]), ("two", environments()), ("start", [{}])):
+        steps = ["--steps", 1] * (out == "start")
+        assert run(tmp_path, ["distill", data, *flags, *steps, "--out", tmp_path / out], given)[0]["status"] == 0
+    one, two, start = (privateset.load(tmp_path / out).x for out in ("one", "two", "start"))
+    # Each process draws its own crops, so the pretrained preset's samples move alike and not equally.
+    near = 0.02 if preset == "fast" else 0.7
+    assert ((two - one).flatten(1).norm(dim=1) < near * (one - start).flatten(1).norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("problem", ["files", "ledger"])

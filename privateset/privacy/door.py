@@ -65,6 +65,11 @@ class PrivateData:
         self._scope = ""
 
     @property
+    def team(self) -> Team:
+        """For sharing out public work."""
+        return self._team
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         """The layout of an image."""
         return self._records.shape

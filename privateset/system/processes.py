@@ -3,7 +3,7 @@
 import datetime
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -41,6 +41,14 @@ class Team:
     def share(self, public: Tensor) -> Tensor:
         """The leader's tensor."""
         return public
+
+    def own(self, count: int) -> slice:
+        """This process's part of so many pieces of public work."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def joined(self, own: Tensor, count: int) -> Tensor:
+        """Every process's `own` rows, in order. They are public."""
+        return own
 
 
 class _Linked(Team):
@@ -84,6 +92,33 @@ class _Linked(Team):
         with self._exchange():
             dist.broadcast(public, 0)
         return public
+
+    def joined(self, own: Tensor, count: int) -> Tensor:
+        whole = own.new_zeros(count, *own.shape[1:])
+        whole[self.own(count)] = own
+        with self._exchange():
+            dist.all_reduce(whole)
+        return whole
+
+
+class _Divided(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, function: Callable[[Tensor], Tensor], team: Team) -> Tensor:
+        with torch.enable_grad():
+            rows = x[team.own(len(x))].detach().requires_grad_()
+            found = function(rows)
+        context.kept = rows, found, team
+        return team.joined(found.detach(), len(x))
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        rows, found, team = context.kept
+        return team.joined(torch.autograd.grad(found, rows, slope[team.own(len(slope))])[0], len(slope)), None, None
+
+
+def divided(function: Callable[[Tensor], Tensor], x: Tensor, team: Team) -> Tensor:
+    """`function(x)` for public rows that it maps each on its own, with the work and its gradient's shared out."""
+    return _Divided.apply(x, function, team) if 1 < team.size <= len(x) else function(x)
 
 
 _current = Team()

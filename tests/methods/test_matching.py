@@ -8,7 +8,8 @@ import torch
 
 import privateset
 from privateset.methods.matching import fast, kmeans, last_layer, paper
-from privateset.methods.matching.loop import OBJECTIVES, Matching, for_images
+from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Pixels
 from privateset.methods.matching.recipes import STEPS, Recipe, cautions, choose_recipe
 from privateset.models.architecture import Architecture
@@ -90,7 +91,7 @@ def test_the_samples_side_never_mixes_devices(preset):
         MatchingOptions(preset, spc=2, shared_augment=preset == "paper"), Size(60_000), shape, 3, 1, 1e-5
     )
     archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
-    objective = OBJECTIVES[preset](recipe, archs, shape, 3, meta)
+    objective = {"fast": fast.LastLayerMatching, "paper": WholeGradientMatching}[preset](recipe, archs, shape, 3, meta)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fast.Normaliser, "of", lambda _: fast.Normaliser((0.5,), (0.2,)))
         query, loss = objective.pose(samples, 0)

@@ -19,6 +19,7 @@ from privateset.models.classifiers import Shape
 from privateset.models.training import Normaliser
 from privateset.privacy.query import Query
 from privateset.system.devices import constant, send
+from privateset.system.processes import Team, divided
 
 # The MLP is matched at every so many steps, on so many augmented copies of the samples, and replaced after its life.
 MLP_PACE, MLP_COPIES, MLP_LIFE = 2, 200, 300
@@ -34,12 +35,19 @@ def _spread(classes: int, spc: int, each: int) -> Tensor:
 
 class LastLayerMatching:
     def __init__(
-        self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
+        self,
+        recipe: Recipe,
+        archs: Sequence[Architecture],
+        shape: Shape,
+        classes: int,
+        device: torch.device,
+        team: Team | None = None,
     ) -> None:
         self._recipe, self._shape, self._classes, self._device = recipe, shape, classes, device
         self._bodies = Bodies(recipe, archs, shape, classes, device)
         self._with_mlp = recipe.mlp_weight > 0 and list(archs) == [CONVNET]
         self._mlp: MlpProxy | None = None
+        self._team = team or Team()
 
     def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
         recipe, clustered = self._recipe, centres is not None
@@ -65,8 +73,12 @@ class LastLayerMatching:
         if recipe.augmented:
             copies, labels = self._copies(x, y, recipe.augmented)
             x, y = torch.cat([x, copies]), torch.cat([y, labels])
-        parts = x.split(max(1, MOST_PIXELS // x[0, 0].numel())) if self._bodies.keep_activations else [x]
-        raw = body(x) if len(parts) == 1 else torch.cat([checkpoint(body, p, use_reentrant=False) for p in parts])
+
+        def features(x: Tensor) -> Tensor:
+            parts = x.split(max(1, MOST_PIXELS // x[0, 0].numel())) if self._bodies.keep_activations else [x]
+            return body(x) if len(parts) == 1 else torch.cat([checkpoint(body, p, use_reentrant=False) for p in parts])
+
+        raw = divided(features, x, self._team)
         return Readout.fitted(lambda records: body(normalise(records)), raw, y, self._classes, recipe.ridge)
 
     def _mlp_readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> Readout:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -27,11 +27,11 @@ from privateset.system.options import MatchingOptions
 # A query takes its records a tile at a time, so a rehearsal on more than this would need no more memory.
 MOST_RECORDS = 1024
 _Options = TypeVar("_Options", bound=MatchingOptions)
-OBJECTIVES: dict[str, Callable[..., Objective]] = {"fast": LastLayerMatching, "paper": WholeGradientMatching}
 
 
 def for_images(data: PrivateData, recipe: Recipe, archs: Sequence[Architecture]) -> Objective:
-    return OBJECTIVES[recipe.preset](recipe, archs, data.shape, len(data.classes), data.device)
+    given = recipe, archs, data.shape, len(data.classes), data.device
+    return LastLayerMatching(*given, data.team) if recipe.preset == "fast" else WholeGradientMatching(*given)
 
 
 class Matching:

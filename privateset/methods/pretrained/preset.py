@@ -86,7 +86,7 @@ class PretrainedMatching(Method[MatchingOptions]):
         self._statistics, steps = measurement.statistics(), self._order.steps
         self._synthesis = synthesis = Synthesis(self._statistics, self._encoders, self._order, under("made/", state))
         with bar("Synthesising", steps, self.setup.progress, synthesis.done) as progress:
-            for _ in synthesis.run():
+            for _ in synthesis.run(door.team):
                 progress.update()
                 if synthesis.done % math.ceil(steps / CHECKPOINTS) == 0 or synthesis.done == steps:
                     state.update(prefixed("made/", synthesis.state()))

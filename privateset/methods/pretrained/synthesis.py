@@ -21,6 +21,7 @@ from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder, tile_of
 from privateset.models.generator import most_weights
 from privateset.system.devices import quick_precision, seconds_of, seeded
+from privateset.system.processes import Team
 
 STEPS = 120
 LEARNING_RATES = {"pixels": 0.01, "generator": 0.003}
@@ -117,14 +118,16 @@ class Synthesis:
             total = total + F.normalize(gradient.flatten(1)).view(x.shape).nan_to_num(0, 0, 0)
         return total
 
-    def run(self) -> Iterator[None]:
-        """Yields after each step."""
-        order, tile = self._order, tile_of(self._encoders[0].side, self._device)
+    def run(self, team: Team | None = None) -> Iterator[None]:
+        """Yields after each step. The processes of a `team` each take some of the samples."""
+        order, tile, team = self._order, tile_of(self._encoders[0].side, self._device), team or Team()
+        own = team.own(len(self.labels))
+        tiles = [slice(start, min(start + tile, own.stop)) for start in range(own.start, own.stop, tile)]
         while self.done < order.steps:
             with seeded(self._device, order.seed, "synthesis", self.done), torch.enable_grad():
                 x = self._prior()
-                tiles = (slice(start, start + tile) for start in range(0, len(x), tile))
-                x.backward(torch.cat([self._gradient(x[rows].detach(), rows, self.done) for rows in tiles]))
+                gradients = [self._gradient(x[rows].detach(), rows, self.done) for rows in tiles]
+                x.backward(team.joined(torch.cat([x[:0].detach(), *gradients]), len(x)))
             cooled = (1 + math.cos(math.pi * self.done / order.steps)) / 2
             self._optimiser.param_groups[0]["lr"] = LEARNING_RATES[order.prior] * cooled
             self._optimiser.step()

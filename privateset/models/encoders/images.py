@@ -16,6 +16,7 @@ from torch import Tensor
 
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import backbones
+from privateset.models.linear import quicken
 from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
@@ -62,6 +63,7 @@ class ImageEncoder:
                 self.name, (self.network, self.revision) = name, backbones.from_hub(name, revision or None)
             self._mean, self._std = (torch.tensor(v).view(-1, 1, 1) for v in (self.network.mean, self.network.std))
             self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+            quicken(self.network)
         # Of the weights alone, so that it outlives a library's renaming them. A pooler may be untrained.
         weights = (weight for key, weight in self.network.named_parameters() if "pooler" not in key)
         hashes = sorted(hashlib.sha256(weight.numpy().tobytes()).digest() for weight in weights)
@@ -75,7 +77,7 @@ class ImageEncoder:
         fix = f"Give the side that it was made for with --encoder-size, or use another, such as {IMAGE_ENCODERS[0]}."
         with _blamed(f"--encoder {self.name} fails on images of {self.side} pixels", fix), seeded(_CPU, "check"):
             x = torch.rand(2, 3, 8, 8) * torch.tensor([1, 0.2]).view(2, 1, 1, 1)
-            with full_precision(_CPU):
+            with full_precision(_CPU), torch.no_grad():
                 together, alone = self(x)[:1], self(x[:1])
         if not (together - alone).norm() <= 1e-4:
             raise InputError(
