@@ -53,7 +53,7 @@ def for_text() -> Table:
             "A set to train on, with our encoder",
             *(figure(s, "embeddings accuracy") for s in sets),
         ],
-        ["`distill`, keywords", "A set of plain strings to train on", *(figure(s, "accuracy") for s in sets)],
+        ["`distill`, words", "Strings to train on, with our encoder", *(figure(s, "accuracy") for s in sets)],
         ["`generate --method finetune`", "Sentences, from a model that you can train", *written("finetune")],
         ["`generate --method evolve`", "Sentences, from a model that you can only call", *written("evolve")],
     ]

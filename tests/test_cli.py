@@ -160,12 +160,16 @@ def test_the_public_names():
         "count",
         "distill",
         "evaluate",
+        "export",
         "generate",
         "histogram",
+        "inspect",
         "load",
         "load_model",
         "publish",
+        "report",
         "synthesise",
+        "verify",
     ]
     assert all(getattr(privateset, name) for name in privateset.__all__)
 

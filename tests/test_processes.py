@@ -113,8 +113,8 @@ def test_two_processes_that_share_the_samples_make_those_of_one(data, tmp_path, 
         steps = ["--steps", 1] * (out == "start")
         assert run(tmp_path, ["distill", data, *flags, *steps, "--out", tmp_path / out], given)[0]["status"] == 0
     one, two, start = (privateset.load(tmp_path / out).x for out in ("one", "two", "start"))
-    # Each process draws its own crops, so the pretrained preset's samples move alike and not equally.
-    near = 0.02 if preset == "fast" else 0.7
+    # The pretrained preset rounds to bytes, and may synthesise in bfloat16.
+    near = 0.02 if preset == "fast" else 0.2
     assert ((two - one).flatten(1).norm(dim=1) < near * (one - start).flatten(1).norm(dim=1)).all()
 
 

@@ -99,10 +99,13 @@ def parse_operations(names: str | Sequence[str]) -> tuple[str, ...]:
     return found
 
 
-def random_crops(x: Tensor, least: float = 0.8) -> Tensor:
-    """A random part of each image, at least this share of its sides, enlarged. Never mirrored: left may be a class."""
-    count, (height, width) = len(x), x.shape[2:]
-    share, centre = _between(count, least, 1)[:, None], torch.tensor([width - 1, height - 1]) / 2
-    middle = centre * (1 + (2 * torch.rand(count, 2) - 1) * (1.04 - share))
+def random_crops(x: Tensor, least: float = 0.8, draws: Tensor | None = None) -> Tensor:
+    """A random part of each image, at least this share of its sides, enlarged. Never mirrored: left may be a class.
+
+    `draws` (N, 3) are uniform on 0..1.
+    """
+    draws, (height, width) = torch.rand(len(x), 3) if draws is None else draws, x.shape[2:]
+    share, centre = least + (1 - least) * draws[:, :1], torch.tensor([width - 1, height - 1]) / 2
+    middle = centre * (1 + (2 * draws[:, 1:] - 1) * (1.04 - share))
     maps = torch.cat([torch.eye(2) / share[..., None], (centre - middle / share)[..., None]], dim=2)
     return crop_by_transform_mat(x, send(maps, x.device), (height, width), padding_mode="reflection")

@@ -73,7 +73,8 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
     for run in "ab":
         assert cli(*command(methods[name], desk, tmp_path / run, "--records", 600)).status == 130
     for first, second in zip(*answers, strict=True):
-        assert (first != second).float().mean() > 0.8
+        shared = min(first.shape[1], second.shape[1])  # Two runs may find different numbers of words.
+        assert (first[:, :shared] != second[:, :shared]).float().mean() > 0.8
         assert first.square().mean().sqrt() == pytest.approx(1, abs=4 / first.numel() ** 0.5)
 
 

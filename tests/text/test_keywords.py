@@ -164,7 +164,16 @@ def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, s
     assert source.draws == []
     assert cli(*command, "--encoder", shallow).status == 0
     first, second, third = privateset.load(tmp_path / "r").texts
-    assert ("我的" in first, "भुगतान नहीं" in second, "посылка опоздала" in third) == (True, True, True)
+    # Which five of the seven characters a draft gets is chance. None may come alone, or out of order.
+    runs = first.removeprefix("It is about ").removesuffix(".").split(", ")
+    assert all(len(run) > 1 and run in rows[0][0] for run in runs)
+    assert ("भुगतान नहीं हुआ" in second, "посылка опоздала" in third) == (True, True)
+
+
+def test_words_that_make_phrases_are_joined_and_a_character_gets_its_classes_neighbour():
+    phrases = ["card card", "top up", "up limit", "信 用", "用 户"]
+    assert terms.joined(["limit", "card", "up", "top", "up"], phrases) == ["card", "top up limit"]
+    assert terms.partners(phrases, {"top": 0.5, "用": 0.3, "信": 0.2, "户": 0}) == {"用": "信", "信": "用", "户": "用"}
 
 
 @slow

@@ -85,6 +85,7 @@ class Synthesis:
             start = F.interpolate(thumbnails.view(-1, *order.thumbnail), (height, width), mode="bicubic")
             start = start.clamp(0.02, 0.98).to(self._device)
             self._prior: Prior = Pyramid(start)
+            self._draws = torch.rand(len(encoders), len(start), 3)
             if order.prior == "generator":
                 generated = Generated((channels, height, width), len(statistics.sizes), order.spc)
                 self._prior = generated.to(self._device).fit(start, whole=not state)
@@ -96,7 +97,7 @@ class Synthesis:
         return F.interpolate(x.clamp(0, 1), self._order.shape[1:], mode="bilinear")
 
     def _mismatch(self, index: int, x: Tensor, rows: slice) -> Tensor:
-        crops = random_crops(self._whole(x), LEAST_CROP)
+        crops = random_crops(self._whole(x), LEAST_CROP, self._draws[index, rows])
         with quick_precision(self._device):
             features, stages = self._encoders[index].with_stages(crops)
         loss = (features - F.normalize(self._targets[index][rows])).square().sum() / self._radii[index] ** 2
@@ -125,7 +126,8 @@ class Synthesis:
         tiles = [slice(start, min(start + tile, own.stop)) for start in range(own.start, own.stop, tile)]
         while self.done < order.steps:
             with seeded(self._device, order.seed, "synthesis", self.done), torch.enable_grad():
-                x = self._prior()
+                # For all the samples, so that a crop does not depend on how they are shared out.
+                x, self._draws = self._prior(), torch.rand_like(self._draws)
                 gradients = [self._gradient(x[rows].detach(), rows, self.done) for rows in tiles]
                 x.backward(team.joined(torch.cat([x[:0].detach(), *gradients]), len(x)))
             cooled = (1 + math.cos(math.pi * self.done / order.steps)) / 2

@@ -15,7 +15,7 @@ from torch import Tensor
 from privateset.methods.text.calling import SilentModelError, encoder_for, writer_for
 from privateset.methods.text.profiles import Profiles, bags
 from privateset.methods.text.screen import Screen
-from privateset.methods.text.terms import as_written, content_words, is_phrase, words_of
+from privateset.methods.text.terms import as_written, content_words, is_phrase, joined, partners, words_of
 from privateset.models.language import LanguageModel
 from privateset.models.writing import STOPS, Prompt, is_whole
 from privateset.system.devices import seeded
@@ -123,10 +123,12 @@ class Drafter:
         shares = _contrasted(profiles.shares())
         with seeded(self._device, self._seed, "terms", round_):
             picks = [(label, _spread(shares[label], count)) for label, count in enumerate(counts) if count]
-        phrases = list(filter(is_phrase, profiles.terms))
-        return [
-            (label, _joined([profiles.terms[place] for place in row], phrases)) for label, rows in picks for row in rows
-        ]
+        phrases, asks = list(filter(is_phrase, profiles.terms)), []
+        for label, rows in picks:
+            beside = partners(phrases, dict(zip(profiles.terms, shares[label].tolist(), strict=True)))
+            for words in ([profiles.terms[place] for place in row] for row in rows):
+                asks.append((label, joined([*words, *filter(None, map(beside.get, words))], phrases)))
+        return asks
 
     def draft(self, profiles: Profiles, wanted: Sequence[int], drafts: list[Draft]) -> Iterator[int]:
         """Add to `drafts`, a batch at a time, going on after those that it has. A class that is short gets more."""
@@ -177,17 +179,6 @@ def _contrasted(shares: Tensor) -> Tensor:
     """Where classes are alike, what all of them say would crowd out the few words that tell them apart."""
     own = (shares - _alikeness(shares) * _others(shares)).relu() + 1e-4 * shares
     return F.normalize(own * F.normalize(shares, p=1, dim=0) ** PURITY, p=1)
-
-
-def _joined(words: Sequence[str], phrases: Sequence[str]) -> list[str]:
-    """The words, with a phrase in place of any two that make one."""
-    terms = list(words)
-    for phrase in phrases:
-        first, second = phrase.split()
-        if first != second and first in terms and second in terms:
-            terms[terms.index(first)] = phrase
-            terms.remove(second)
-    return terms
 
 
 def _plain(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import regex
@@ -56,6 +56,24 @@ def is_phrase(term: str) -> bool:
 
 def as_written(term: str) -> str:
     return regex.sub(rf"(?<=[{_UNSPACED}]\p{{M}}*) (?=[{_UNSPACED}])", "", term)
+
+
+def joined(words: Sequence[str], phrases: Sequence[str]) -> list[str]:
+    """The words, each once, with those that make phrases put together."""
+    runs = [[word] for word in dict.fromkeys(words)]
+    for first, second in map(str.split, phrases):
+        left = next((run for run in runs if run[-1] == first), None)
+        if left and (right := next((run for run in runs if run[0] == second and run is not left), None)):
+            runs.remove(right)
+            left += right
+    return list(map(" ".join, runs))
+
+
+def partners(phrases: Sequence[str], shares: Mapping[str, float]) -> dict[str, str]:
+    """In scripts that have no spaces, each character's neighbour with the largest share. One alone is seldom a word."""
+    pairs = [phrase.split() for phrase in phrases if " " not in as_written(phrase)]
+    ranked = sorted((shares.get(other, 0), one, other) for pair in pairs for one, other in (pair, pair[::-1]))
+    return {one: other for share, one, other in ranked if share}
 
 
 def histograms(shares: Mapping[str, float], signal: float, delta: float) -> dict[str, Event]:
