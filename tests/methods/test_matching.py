@@ -186,6 +186,22 @@ def test_defaults_are_usable_for_any_public_values(eps, units, classes):
     assert sum(recipe.class_shares) == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("shape", "spc"), [((1, 28, 28), 10), ((1, 64, 64), 10), ((3, 32, 32), 10), ((3, 32, 32), 1)])
+def test_a_hundredth_more_units_never_changes_a_setting_by_much(shape, spc):
+    sizes = 2000 * 1.01 ** np.arange(600)
+    recipes = [choose_recipe(MatchingOptions(spc=spc), Size(units), shape, 10, 1, 1e-5) for units in sizes]
+    for name in ("steps", "expected_batch_size", "start_share", "augmented", "blur", "mlp_weight", "ridge", "colour"):
+        values = np.array([getattr(recipe, name) for recipe in recipes])
+        assert np.abs(np.diff(values)).max() <= 0.05 * values.max(), name
+
+
+def test_only_a_cpu_cuts_the_steps_for_large_images():
+    given = MatchingOptions(), Size(60_000), (3, 224, 224), 10, 10, 1e-5
+    on_cpu, on_gpu = choose_recipe(*given), choose_recipe(*given, on_cpu=False)
+    assert (on_cpu.steps, on_gpu.steps) == (200, 1300)
+    assert on_gpu.steps * on_gpu.learning_rate == pytest.approx(18)
+
+
 def test_the_epsilon_that_a_warning_suggests_ends_it():
     [warning] = cautions(Size(2000), 10, 0.5, 1e-5)
     assert "such as 2." in warning

@@ -41,7 +41,7 @@ class ImageMatching(Distillation[MatchingOptions]):
     def recipe_for(self, size: Size, eps: float) -> Recipe:
         setup, schema = self.setup, self.setup.schema
         given = size, schema.shape, len(schema.classes), eps, setup.budget.delta
-        return choose_recipe(self.options, *given, one_task=self._one_task, people=setup.people)
+        return choose_recipe(self.options, *given, self._one_task, setup.people, on_cpu=setup.device.type == "cpu")
 
     def objective(self, door: PrivateData, recipe: Recipe) -> Objective:
         return for_images(door, recipe, self._archs)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from privateset.methods.matching.defaults import GENERATOR_STEPS, on_curve, recipe_name, settings_at
 from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
@@ -14,11 +15,12 @@ from privateset.privacy.size import Size
 from privateset.system.options import MatchingOptions
 
 TEXT_STEPS = 80
-# Up to this many samples, a step can afford to train its network on them.
-FEW_SAMPLES = 50
+PEOPLE_A_BATCH, MOST_COPIES, LIFE = 256, 50, 150
+# A CPU's steps are cut, down to the fewest, so that a run passes about so many pixels through its networks.
+CPU_PIXELS, FEWEST_STEPS = 1.5e6 * 28 * 28, 200
 # Under this `signal`, accuracy falls steeply.
 WEAK_SIGNAL, WEAK_PRETRAINED_SIGNAL, WEAK_TEXT_SIGNAL = 100, 70, 25
-FAIR_SIGNAL, STRONG_SIGNAL = 1100, 3000
+STRONG_SIGNAL = 3000
 
 START, STEPS = "start", "steps"
 
@@ -152,68 +154,30 @@ def signal(size: Size, eps: float, delta: float, classes: int) -> float:
     return gaussian_signal(eps, delta) * _typical_class(size, classes)
 
 
-def _between(strength: float, weak: float, strong: float) -> float:
-    """`weak` at a signal of 100 and `strong` at 10,000, on a logarithmic scale."""
-    return weak * (strong / weak) ** _clamp(math.log10(strength / 100) / 2, 0, 1)
-
-
-def _first_draft(
-    options: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool, people: bool
-) -> Recipe:
-    """All but the number of steps and their learning rate."""
-    grey, few = shape[0] == 1, classes * options.spc <= FEW_SAMPLES and not one_task
-    weights, weighted = _balance(size, classes, firmly=few)
-    # Augmented copies pay for few samples or a weak signal. Otherwise their time is better spent on a larger batch,
-    # which needs less noise a record, or with a strong signal on the MLP.
-    copies = grey and not one_task and (few or strength <= FAIR_SIGNAL)
-    larger = FAIR_SIGNAL < strength <= STRONG_SIGNAL and not few
-    small = max(shape[1:]) <= 32 and classes <= 20
-    rich = grey and small and strength > STRONG_SIGNAL and not (few or one_task)
-    usual = 256 if people or one_task else (704 if grey else 1024) if larger else 512
-    batch = min(options.batch_size or max(usual, 4 * classes), size.units)
+def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strength: float, people: bool) -> Recipe:
+    """From a named recipe. Its `learning_rate` is still for all the steps together."""
+    given, (weights, weighted) = settings_at(name, strength), _balance(size, classes, firmly=name.startswith("few"))
+    usual, steps = round(given.pop("batch")), round(given.pop("steps"))
+    batch = min(options.batch_size or max(PEOPLE_A_BATCH if people else usual, 4 * classes), size.units)
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
+    given["augmented"] *= min(2 * options.spc, MOST_COPIES // classes)
+    counts: dict[str, Any] = {key: round(given[key]) for key in ("start_rounds", "augmented")}
+    counts["life"] = LIFE * round(given["life"])
     return Recipe(
         "fast",
         options.spc,
-        steps=0,
-        sample_rate=batch / size.units,
-        expected_batch_size=batch,
-        learning_rate=0.0,
+        steps,
+        batch / size.units,
+        batch,
+        learning_rate=given.pop("travel"),
         bound=0.5,
         prior=options.prior,
-        start_rounds=6 if strength < 300 else 10,
-        start_share=_between(strength, 0.25, 0.1),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
-        augmented=min(2 * options.spc, 50 // classes) if copies else 0,
-        # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
-        life=150 if few and grey and strength > 1000 else 0,
-        colour=1.0 if grey else _between(strength, 0.3, 1),
-        # A network that is trained with augmentation cares less about where a feature is than a random one.
-        blur=2.0 if rich else 0.0,
-        ridge=0.3 if few else 0.2 if rich else 0.1,
-        temperature=9.0 if rich else 8.0,
-        mean_weight=70.0 if rich else 40.0,
-        # A head would learn only what tells this task's classes apart.
-        head_weight=0.0 if one_task else 9.0 if rich else 8.0,
-        mlp_weight=2.8 if rich else 0.0,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],
+        **given | counts,
     )
-
-
-def _fast(
-    options: MatchingOptions, size: Size, shape: Shape, classes: int, strength: float, one_task: bool, people: bool
-) -> Recipe:
-    recipe = _first_draft(options, size, shape, classes, strength, one_task, people)
-    few, generator = classes * options.spc <= FEW_SAMPLES, options.prior == "generator"
-    # In forward passes over 28 × 28 pixels. How many records a person has is private, so it is guessed.
-    work = recipe.images_a_step(classes, 4 if people else 1) * shape[1] * shape[2] / 784
-    most = 300 if one_task else 500 if generator else 800 if few else 1200 if recipe.mlp_weight else 1300
-    steps = options.steps or round(_clamp(_between(strength, 300, most), 200, max(200, 1.5e6 / work)))
-    # The samples travel about as far as the signal can guide them, in however many steps.
-    travel = _between(strength, 2 if shape[0] == 1 else 1.2, 4 if one_task else 6 if few else 18)
-    return replace(recipe, steps=steps, learning_rate=min(0.03, travel / steps) / (15 if generator else 1))
 
 
 def choose_recipe(
@@ -225,6 +189,7 @@ def choose_recipe(
     delta: float,
     one_task: bool = False,
     people: bool = False,
+    on_cpu: bool = True,
 ) -> Recipe:
     """`size` is noised or declared, and (eps, delta) is what is left for the plan.
 
@@ -232,7 +197,16 @@ def choose_recipe(
     """
     if options.preset == "paper":
         return _paper(options, size)
-    return _fast(options, size, shape, classes, signal(size, eps, delta, classes), one_task, people)
+    name, strength = recipe_name(shape, classes, options.spc, one_task), signal(size, eps, delta, classes)
+    recipe = _fast(options, size, classes, name, strength, people)
+    steps, slower = recipe.steps, 1
+    if options.prior == "generator":
+        steps, slower = min(steps, round(on_curve(GENERATOR_STEPS, strength))), 15
+    if on_cpu:  # How many records a person has is private, so it is guessed.
+        pixels = recipe.images_a_step(classes, 4 if people else 1) * shape[1] * shape[2]
+        steps = min(steps, max(FEWEST_STEPS, round(CPU_PIXELS / pixels)))
+    steps = options.steps or steps
+    return replace(recipe, steps=steps, learning_rate=min(0.03, recipe.learning_rate / steps) / slower)
 
 
 def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
