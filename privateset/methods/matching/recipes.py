@@ -156,14 +156,14 @@ def signal(size: Size, eps: float, delta: float, classes: int) -> float:
 
 def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strength: float, people: bool) -> Recipe:
     """From a named recipe. Its `learning_rate` is still for all the steps together."""
-    given, (weights, weighted) = settings_at(name, strength), _balance(size, classes, firmly=name.startswith("few"))
+    given: dict[str, Any] = settings_at(name, strength)
+    weights, weighted = _balance(size, classes, firmly=name.startswith("few"))
     usual, steps = round(given.pop("batch")), round(given.pop("steps"))
     batch = min(options.batch_size or max(PEOPLE_A_BATCH if people else usual, 4 * classes), size.units)
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
-    given["augmented"] *= min(2 * options.spc, MOST_COPIES // classes)
-    counts: dict[str, Any] = {key: round(given[key]) for key in ("start_rounds", "augmented")}
-    counts["life"] = LIFE * round(given["life"])
+    given["augmented"] = round(given["augmented"] * min(2 * options.spc, MOST_COPIES // classes))
+    given["start_rounds"], given["life"] = round(given["start_rounds"]), LIFE * round(given["life"])
     return Recipe(
         "fast",
         options.spc,
@@ -176,7 +176,7 @@ def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strengt
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],
-        **given | counts,
+        **given,
     )
 
 
