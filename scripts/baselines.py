@@ -134,6 +134,30 @@ class PaperStep:
         self._optimiser.step()
 
 
+class PretrainedStep:
+    """A step of synthesis through stock ResNet-18 and DINOv2-small, on all the images at once and in float32."""
+
+    ENCODERS = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
+
+    def __init__(self, count: int, side: int) -> None:
+        import timm
+        import transformers
+
+        self._resnet = timm.create_model(f"hf-hub:{self.ENCODERS[0]}", pretrained=True, num_classes=0)
+        self._dino = transformers.AutoModel.from_pretrained(self.ENCODERS[1])
+        for network in (self._resnet, self._dino):
+            network.eval().requires_grad_(False)
+        self._images = torch.rand(count, 1, side, side, requires_grad=True)
+        self._optimiser = torch.optim.Adam([self._images], 0.01)
+
+    def __call__(self) -> None:
+        self._optimiser.zero_grad()
+        for encode in (self._resnet, lambda x: self._dino(x).pooler_output):
+            features = F.normalize(encode(self._images.expand(-1, 3, -1, -1)))
+            F.mse_loss(features, features.detach().roll(1, 0)).backward()
+        self._optimiser.step()
+
+
 def train_and_test(
     network: nn.Module, x: Tensor, test: Tensor, epochs: int, augment: Callable[[Tensor], Tensor]
 ) -> Tensor:

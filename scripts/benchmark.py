@@ -21,6 +21,7 @@ import baselines
 import numpy as np
 import torch
 from baselines import Step
+from torch.utils.flop_counter import FlopCounterMode
 
 import privateset
 from privateset.datasets.options import ReadOptions
@@ -30,7 +31,10 @@ from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
 from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.recipes import STEPS, Recipe, choose_recipe
+from privateset.methods.pretrained.statistics import Statistics
+from privateset.methods.pretrained.synthesis import Order, Synthesis
 from privateset.models.architecture import CONVNET, Architecture
+from privateset.models.encoders.images import load_encoders
 from privateset.models.predictors import Network
 from privateset.models.training import FIXED, Normaliser, protocol_for
 from privateset.privacy.door import PrivateData
@@ -40,7 +44,7 @@ from privateset.privacy.records import Records
 from privateset.privacy.size import Size
 from privateset.system.devices import choose_device
 from privateset.system.memory import keep_freed_memory
-from privateset.system.options import MatchingOptions
+from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MatchingOptions
 
 Results = Iterator[dict[str, Any]]
 SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
@@ -116,6 +120,35 @@ def paper_step(device: torch.device) -> Results:
     found = seconds({"baseline": partial(plain, x, y, 0.6), "ours": _matching(recipe, device)}, rounds=7)
     difference = float(f"{(ours[0] - theirs).norm() / theirs.norm():.2g}")
     yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "difference": difference}
+
+
+def _few_digits(folder: str) -> Path:
+    """The first 800 training images of four digits, in a file."""
+    records, path = read("mnist", ReadOptions()), Path(folder) / "digits.npz"
+    rows = (records.y < 4).nonzero()[:800, 0]
+    np.savez(path, x=records.x[rows, 0].numpy(), y=records.y[rows].numpy())
+    return path
+
+
+def pretrained_step(device: torch.device) -> Results:
+    """Synthesis of 40 images. `same` has the baseline's encoders, and `default` ours. The baseline is on the CPU."""
+    plain, square = baselines.PretrainedStep(40, ENCODER_SIZE), torch.randn(1536, 1536, device=device)
+    work: dict[str, Step] = {"baseline": plain, "product": lambda: square @ square}
+    for name, sources in (("same", plain.ENCODERS), ("default", IMAGE_ENCODERS)):
+        with tempfile.TemporaryDirectory() as folder:
+            given: dict[str, Any] = {"preset": "pretrained", "encoder": sources, "device": device, "progress": False}
+            made = privateset.distill(_few_digits(folder), 10, spc=1, steps=1, **given)
+        settings = made.recipe["settings"]
+        order = Order((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
+        measured, encoders = Statistics.of(made._statistics, settings, 4), load_encoders(sources, None, device)
+        work[name] = partial(next, Synthesis(measured, encoders, order, {}).run())
+    with FlopCounterMode(display=False) as counter:
+        plain()
+    found = seconds(work, rounds=3, length=2)
+    rate = 2 * len(square) ** 3 / found.pop("product")
+    faster = {name: round(found["baseline"] / found[name], 2) for name in ("same", "default")}
+    share = round(counter.get_total_flops() / found["same"] / rate, 2)
+    yield {"seconds": found, "faster": faster, "gflops": round(rate / 1e9), "share_of_rate": share}
 
 
 def evaluation(device: torch.device) -> Results:
@@ -210,15 +243,17 @@ sys.exit(status)
 
 def processes(device: torch.device) -> Results:
     """Under torchrun, with one thread each."""
-    for command in ("distill mnist --eps 10 --steps 300", "publish mnist --eps 3 --epochs 10"):
+    for command in (
+        "distill mnist --eps 10",
+        "distill digits.npz --preset pretrained --size 112 --eps 10 --spc 5 --steps 60",
+        "publish mnist --eps 3 --epochs 10",
+    ):
         for count in (1, 2):
             with tempfile.TemporaryDirectory() as folder:
+                _few_digits(folder)
                 launch = ("-m", "torch.distributed.run", "--nproc-per-node", count, "--no-python", sys.executable)
-                flags, began = (
-                    (*command.split(), "--out", f"{folder}/out", "--device", device.type),
-                    time.perf_counter(),
-                )
-                log = _python(*launch, "-c", _MEASURED, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"})
+                flags, began = (*command.split(), "--out", "out", "--device", device.type), time.perf_counter()
+                log = _python(*launch, "-c", _MEASURED, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}, cwd=folder)
                 taken = round(time.perf_counter() - began)
             each = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
             yield {"command": command, "seconds": taken, "processes": each, "threads": 1}
@@ -226,7 +261,7 @@ def processes(device: torch.device) -> Results:
 
 BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
     run.__name__.replace("_", "-"): run
-    for run in (fast_step, paper_step, evaluation, epoch, whole_run, start_up, processes)
+    for run in (fast_step, paper_step, pretrained_step, evaluation, epoch, whole_run, start_up, processes)
 }
 
 
