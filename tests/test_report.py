@@ -91,6 +91,17 @@ def test_a_planted_record_is_flagged(data, tmp_path, brief, eps, blur):
     assert ("NOT PRIVATE" in words(tmp_path / "b.html")) == math.isinf(eps)
 
 
+@pytest.mark.parametrize("retouched", [0, 12])
+def test_held_out_images_that_were_saved_again_from_training_ones_are_in_the_verdict(
+    release, tmp_path, brief, retouched
+):
+    x, y = stripes(120)
+    held_out, labels = np.r_[x[:retouched] ^ 1, x[90 + retouched :]], np.r_[y[:retouched], y[90 + retouched :]]
+    found = privateset.report(release, tmp_path / "a.html", arch="mlp", train=(x[:90], y[:90]), test=(held_out, labels))
+    said = re.findall(r"(\d+) of 30 held-out images are nearly the same", " ".join(found["findings"]))
+    assert said == ["12"] * bool(retouched)
+
+
 def test_copies_overlap_a_stray_file_and_an_unlisted_release_are_in_the_verdict(release, tmp_path, brief):
     (x, y), out = stripes(60), shutil.copytree(release, tmp_path / "release")
     (out / "notes.txt").write_text("A patient's name")

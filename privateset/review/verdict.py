@@ -9,6 +9,8 @@ from privateset.review.results import title_of
 
 FINE, LOOK, STOP = LEVELS = "fine", "look", "stop"
 WEAK_EPSILON = 10
+# The share of held-out images that may look like copies of training ones before the verdict says so.
+NEAR_COPIES = 0.05
 _HEADLINES = {
     FINE: "These checks found nothing against sending this release.",
     LOOK: "The guarantee checks out, but some points need a look before this release is sent.",
@@ -80,6 +82,12 @@ def _of_data(release: Described, holder: Holder) -> Iterator[_Finding]:
         yield LOOK, f"{count:,} training records are copies in another unit, and so are protected less than ε says."
     if holder.overlap["overlap"] or holder.overlap.get("unit_overlap"):
         yield LOOK, "The held-out set overlaps the training set, so the scores flatter and the attack is weakened."
+    elif (near := holder.nearest) and not release.text and near.held_out_flagged > NEAR_COPIES * near.held_out:
+        yield (
+            LOOK,
+            f"{near.held_out_flagged:,} of {near.held_out:,} held-out images are nearly the same as a training image. "
+            "Some people may be in several units, and so be protected less than ε says, and the scores may flatter.",
+        )
     if release.limits and release.delta * (units := holder.units or holder.records) >= 1:
         yield LOOK, f"δ = {release.delta:g} is not under 1 / {units:,}, and so would allow some to be exposed outright."
     if account := holder.account:
