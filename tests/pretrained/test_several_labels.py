@@ -97,6 +97,16 @@ def test_a_release_trains_a_probe_for_each_label(cli, several, findings, tiny):
     assert torch.equal(more.x, release.x)
 
 
+def test_a_label_that_is_never_the_rarest_does_not_get_noise_for_a_mean(tiny):
+    x, marks = shapes(900)
+    marks[:, 0] = marks[:, 1:].any(1)
+    made = privateset.distill((x, marks), 4, preset="pretrained", labels=NAMES, spc=1, steps=1, **tiny)
+    found = made._statistics
+    means = (F.normalize(found["sizes"], p=1)[..., None] * found["clusters"]).sum(1)
+    # In radii, and a radius is how far a typical record lies from the centre.
+    assert means[made.classes.index("across"), : int(found["widths"][0])].norm() < 0.5
+
+
 def test_exports_keep_the_labels_and_verify_checks_them(cli, several, tmp_path):
     release = privateset.load(several)
     for to in ("images", "csv", "idx", "pt"):

@@ -26,6 +26,9 @@ DISTANCES = 0.3
 SHARPNESS, SHARPNESS_OF_SEVERAL, MOMENTUM = 20.0, 10.0, 0.8
 # A record with more labels than this counts for less in how often labels go together.
 MOST_LABELS = 3
+# A common label may be no record's rarest, and its mean is then all noise. So with several labels, a mean is taken to
+# lie about this many radii from the centre until the answers say otherwise.
+LABEL_REACH = 0.5
 _NO_NOISE = 1e-6
 
 
@@ -42,6 +45,8 @@ class Measurement:
         self._features, stages = sum(self._widths[:count]), len(self._widths) - count - 1
         parts = [SHARES[0] / count] * count + [SHARES[1] / max(1, stages)] * stages + [SHARES[2]]
         self._weights = self._spread(constant(tuple((part / sum(parts)) ** 0.5 for part in parts), device))
+        prior = tuple(bool(plan.labels_share) * width / LABEL_REACH**2 for width in self._widths)
+        self._prior_precision = self._spread(constant(prior, device))
         self._shares = constant(tuple(plan.class_shares), device)
         self._seed, guides = seed, describer.centre.new_zeros(classes, plan.clusters, self._features)
         rows, heads = (classes, sum(self._widths)), (classes, self._features + count)
@@ -141,7 +146,8 @@ class Measurement:
                 state["guides"] = _evened(smooth, answer[:, -1].view(classes, -1), means)
         gained = (sizes * weights / deviation).square() / clusters
         rest = (0, len(self._weights) - columns)
-        state["means"] = state["means"] + F.pad(shift * gained / (precision + gained), rest)
+        known = self._prior_precision[:columns] + precision
+        state["means"] = state["means"] + F.pad(shift * gained / (known + gained), rest)
         state["precision"] = state["precision"] + F.pad(gained, rest)
         state["weights"] = self._nearest_mean()
         if phase == MEANS:
