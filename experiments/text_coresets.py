@@ -24,7 +24,7 @@ TABLES = [
     Table(
         "text_coresets: fast",
         ["", "Embeddings", "Decoded text", "Class names", "As many real records", "`publish`", "All real data"],
-        [row("sst2", 8, 10, 3), row("sst2", 1, 10, 3), row("banking77", 8, 1, 2), row("banking77", 8, 5, 1)],
+        [row("sst2", 8, 10, 2), row("sst2", 1, 10, 2), row("banking77", 8, 1, 1)],
     ),
     Table(
         "text_coresets: paper",
