@@ -192,7 +192,8 @@ def test_a_hundredth_more_units_never_changes_a_setting_by_much(shape, spc):
     recipes = [choose_recipe(MatchingOptions(spc=spc), Size(units), shape, 10, 1, 1e-5) for units in sizes]
     for name in ("steps", "expected_batch_size", "start_share", "augmented", "blur", "mlp_weight", "ridge", "colour"):
         values = np.array([getattr(recipe, name) for recipe in recipes])
-        assert np.abs(np.diff(values)).max() <= 0.05 * values.max(), name
+        least = values.dtype.kind == "i"  # A whole number cannot change by less than 1.
+        assert np.abs(np.diff(values)).max() <= max(least, 0.05 * values.max()), name
 
 
 def test_only_a_cpu_cuts_the_steps_for_large_images():
