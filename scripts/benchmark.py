@@ -242,12 +242,16 @@ sys.exit(status)
 
 
 def processes(device: torch.device) -> Results:
-    """Under torchrun, with one thread each."""
-    for command in (
-        "distill mnist --eps 10",
-        "distill digits.npz --preset pretrained --size 112 --eps 10 --spc 5 --steps 60",
-        "publish mnist --eps 3 --epochs 10",
+    """Under torchrun, with one thread each. A short run goes first, so that no time includes compiling or downloads."""
+    for start, length, short in (
+        ("distill mnist --eps 10", "", "--steps 2"),
+        ("distill digits.npz --preset pretrained --size 112 --eps 10 --spc 5", "--steps 60", "--steps 1"),
+        ("publish mnist --eps 3", "--epochs 10", "--epochs 1"),
     ):
+        command = f"{start} {length}".strip()
+        with tempfile.TemporaryDirectory() as folder:
+            _few_digits(folder)
+            _python("-m", "privateset", *f"{start} {short} --out out --device {device.type}".split(), cwd=folder)
         for count in (1, 2):
             with tempfile.TemporaryDirectory() as folder:
                 _few_digits(folder)
