@@ -243,24 +243,22 @@ sys.exit(status)
 
 def processes(device: torch.device) -> Results:
     """Under torchrun, with one thread each. A short run goes first, so that no time includes compiling or downloads."""
-    for start, length, short in (
-        ("distill mnist --eps 10", "", "--steps 2"),
-        ("distill digits.npz --preset pretrained --size 112 --eps 10 --spc 5", "--steps 60", "--steps 1"),
-        ("publish mnist --eps 3", "--epochs 10", "--epochs 1"),
+    for command, shorter in (
+        ("distill mnist --eps 10", "--steps=2"),
+        ("distill digits.npz --preset pretrained --size 112 --eps 10 --spc 5 --steps 60", "--steps=1"),
+        ("publish mnist --eps 3 --epochs 10", "--epochs=1"),
     ):
-        command = f"{start} {length}".strip()
+        flags, alone = (*command.split(), "--device", device.type), os.environ | {"OMP_NUM_THREADS": "1"}
         with tempfile.TemporaryDirectory() as folder:
             _few_digits(folder)
-            _python("-m", "privateset", *f"{start} {short} --out out --device {device.type}".split(), cwd=folder)
-        for count in (1, 2):
-            with tempfile.TemporaryDirectory() as folder:
-                _few_digits(folder)
+            _python("-m", "privateset", *flags, shorter, "--out", "short", cwd=folder)
+            for count in (1, 2):
                 launch = ("-m", "torch.distributed.run", "--nproc-per-node", count, "--no-python", sys.executable)
-                flags, began = (*command.split(), "--out", "out", "--device", device.type), time.perf_counter()
-                log = _python(*launch, "-c", _MEASURED, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}, cwd=folder)
+                began = time.perf_counter()
+                log = _python(*launch, "-c", _MEASURED, *flags, "--out", f"out{count}", env=alone, cwd=folder)
                 taken = round(time.perf_counter() - began)
-            each = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
-            yield {"command": command, "seconds": taken, "processes": each, "threads": 1}
+                each = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
+                yield {"command": command, "seconds": taken, "processes": each, "threads": 1}
 
 
 BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
