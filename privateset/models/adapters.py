@@ -3,7 +3,9 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,6 +51,30 @@ def add_lora(model: Pretrained, suggestion: str = LANGUAGE_MODEL) -> nn.Paramete
     return nn.ParameterList(weight.requires_grad_() for name, weight in named if "lora_B" in name)
 
 
+@dataclass(frozen=True)
+class LoraCall:
+    """One use of the layer of LoRA's weight number `index`."""
+
+    index: int
+    given: Tensor
+    output: Tensor
+
+
+@contextmanager
+def watching_lora(model: Pretrained, weights: nn.ParameterList) -> Iterator[list[LoraCall]]:
+    """The list gains each call that is made in the block."""
+    layers = {id(layer.weight): layer for layer in model.network.modules() if isinstance(layer, nn.Linear)}
+    calls: list[LoraCall] = []
+
+    def note(index: int, _: nn.Module, given: tuple[Tensor], output: Tensor) -> None:
+        calls.append(LoraCall(index, given[0].detach(), output))
+
+    with ExitStack() as hooks:
+        for index, weight in enumerate(weights):
+            hooks.enter_context(layers[id(weight)].register_forward_hook(partial(note, index)))
+        yield calls
+
+
 class LabelVectors(nn.Module):
     """A vector for each value of each label column, added to every token half way up the model.
 
@@ -73,6 +99,10 @@ class LabelVectors(nn.Module):
 
     def of(self, classes: list[int] | slice) -> Tensor:
         return self._scale * self._values[classes] @ self.vectors
+
+    def gradients(self, classes: list[int], slopes: Tensor) -> Tensor:
+        """Each row's gradient for `vectors`, from its gradient at `of(classes)`."""
+        return self._scale * self._values[classes][:, :, None] * slopes[:, None]
 
     def by_class(self, guidance: float = 1.0) -> Tensor:
         """(classes, width), with the differences between classes multiplied by `guidance`."""

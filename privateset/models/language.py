@@ -26,6 +26,8 @@ LATE_SHARE, HURRY = 0.65, 4.0
 # Added to the logit of a word that is asked for and not yet written.
 NUDGE = 1.0
 _WORTH_SHARING = 8
+# Plain transformers, in which no row of a batch meets another. A mixture of experts, for one, may route them together.
+_PLAIN = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 
 class LanguageModel(Pretrained):
@@ -37,6 +39,8 @@ class LanguageModel(Pretrained):
         if config.is_encoder_decoder or any("MaskedLM" in name for name in config.architectures or ()):
             raise InputError(f"--model {self.name} does not continue text. Use one that does, as {LANGUAGE_MODEL}.")
         self._chat = chat and bool(self.tokenizer.chat_template)
+        # Whether several records may share a pass. bfloat16's round-off is too large for that.
+        self.keeps_rows_apart = config.model_type in _PLAIN and self.network.dtype == torch.float32
         self.batch = 128 if device.type == "cpu" else 256
         declared = self.network.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
@@ -72,6 +76,14 @@ class LanguageModel(Pretrained):
         """(prompts, tokens, vocabulary): the model's guess at each token of one `text`, after each prompt."""
         ids, mask = self._aligned([[*prompt, *text[:-1].tolist()] for prompt in prompts])
         return self._forward(ids, mask, use_cache=False, logits_to_keep=len(text)).logits.float()
+
+    def losses(self, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+        """For each prompt and text, the text's negative log-likelihood in nats a token."""
+        ids, mask = self._aligned([[*prompt, *text[:-1]] for prompt, text in rows])
+        targets, scored = self._aligned([text for _, text in rows])
+        logits = self._forward(ids, mask, use_cache=False, logits_to_keep=targets.shape[1]).logits.float()
+        each = F.cross_entropy(logits.flatten(0, 1), targets.where(scored > 0, -100).flatten(), reduction="none")
+        return each.view_as(targets).sum(1) / scored.sum(1)
 
     def _aligned(self, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Ids that end together, and the mask of those that are not padding."""

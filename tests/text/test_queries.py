@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from privateset.methods.matching.recipes import Recipe
-from privateset.methods.text import finetune
+from privateset.methods.text import finetune, tuning
 from privateset.methods.text.evolution import vote_query
 from privateset.methods.text.objectives import cnn_query, probe_query
 from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD
 from privateset.models.probe import BIAS, Probe
 from privateset.models.textcnn import Standardised, TextCnn
+from privateset.privacy.query import Batch
 from privateset.privacy.records import Records
 from privateset.system.labelling import Labelling
 from tests.privacy.test_queries import PEOPLE, assert_close, by_record_and_person, owners, slow_sum
@@ -51,7 +52,7 @@ def table():
 
 
 def student_of(terse):
-    tuned = finetune.TunedModel(
+    tuned = tuning.TunedModel(
         LanguageModel(terse, CPU), Labelling({"label": "abc"}), PROMPTS, finetune.FinetuneOptions()
     )
     for weight in tuned.weights.parameters():
@@ -153,7 +154,7 @@ def test_the_prompt_variance_loss_equals_the_librarys_loss_on_one_document_at_a_
     """With a margin of -99, the wrong prompt is always too far behind to count."""
     tuned, held, gradients = exact_student, records(tokens(6), owner), []
     monkeypatch.setattr(tuned, "options", finetune.FinetuneOptions(prompt_variance=weight))
-    monkeypatch.setattr(finetune, "MARGIN", margin)
+    monkeypatch.setattr(tuning, "MARGIN", margin)
     model, weights = tuned.model, list(tuned.weights.parameters())
 
     def nll(ids, label):
@@ -170,3 +171,29 @@ def test_the_prompt_variance_loss_equals_the_librarys_loss_on_one_document_at_a_
         assert_close(found, slow_sum(slow, owners(held), 1.0))
     assert torch.equal(state, torch.get_rng_state())
     assert all(weight.grad is None for weight in model.network.parameters())
+
+
+def passes_of(tuned, monkeypatch):
+    """Gains each pass's number of rows."""
+    rows, losses = [], tuned.model.losses
+    monkeypatch.setattr(tuned.model, "losses", lambda given: (rows.append(len(given)), losses(given))[1])
+    return rows
+
+
+@pytest.mark.parametrize(("apart", "tie", "passes"), [(True, 0, [12]), (False, 0, [2] * 6), (True, 99, [12] + [2] * 6)])
+def test_documents_share_a_pass_only_in_a_plain_model_and_away_from_the_margin(
+    exact_student, monkeypatch, apart, tie, passes
+):
+    batch = Batch(torch.randint(BROKEN, (6, 5)), torch.ones(6).long(), torch.ones(6))
+    alone = [exact_student.query(2).vectors(Batch(x[None], batch.y[:1], batch.unit_size[:1])) for x in batch.x]
+    monkeypatch.setattr(exact_student.model, "keeps_rows_apart", apart)
+    monkeypatch.setattr(tuning, "NEAR_TIE", tie)
+    found = passes_of(exact_student, monkeypatch)
+    for part, together in enumerate(exact_student.query(2).vectors(batch)):
+        assert (together.right - torch.cat([own[part].right for own in alone])).norm(dim=1).max() < 1e-4
+    assert found == passes
+
+
+def test_documents_never_share_a_pass_in_bfloat16(terse, exact_student, monkeypatch):
+    monkeypatch.setattr("privateset.models.language.quick_type", lambda _: torch.bfloat16)
+    assert (exact_student.model.keeps_rows_apart, LanguageModel(terse, CPU).keeps_rows_apart) == (True, False)
