@@ -23,6 +23,16 @@ def headline() -> Table:
     return Table("utility: headline", ["", *map(NAMES.__getitem__, IMAGES)], rows)
 
 
+def many_samples() -> Table:
+    rows: list[list[Entry]] = [
+        ["Ours, ε = 10", Cell(distilled("fashion-mnist", spc=50), "paper"), None],
+        ["Ours, ε = 1", *(Cell(distilled(data, 1, spc=50), "dsa") for data in IMAGES[1:])],
+        ["NDPDC, ε = 1", 78.8, 42.3],
+        ["Dosser, ε = 1, with auxiliary images", 81.8, 49.1],
+    ]
+    return Table("utility: 50 a class", ["50 a class", *map(NAMES.__getitem__, IMAGES[1:])], rows)
+
+
 def by_epsilon() -> Table:
     rows: list[list[Entry]] = []
     lines: dict[str, Lines] = {}
@@ -36,7 +46,7 @@ def by_epsilon() -> Table:
     return Table("utility: by ε", ["ε", *map(str, EPSILONS)], rows, prefer_full=False, plot=plot)
 
 
-TABLES = [headline(), by_epsilon()]
+TABLES = [headline(), many_samples(), by_epsilon()]
 
 if __name__ == "__main__":
     main(TABLES)

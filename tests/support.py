@@ -34,6 +34,17 @@ def stripes(count, seed=0, shape=(16, 16), classes=3):
     return (160 * band + random.integers(0, 90, (count, *shape))).astype(np.uint8), y
 
 
+def grains(count, seed=0, shape=(16, 16), classes=3):
+    """Bytes (N, H, W[, C]) with no layout: noise whose grain and brightness are the class."""
+    random, y = np.random.default_rng(seed), np.arange(count) % classes
+    noise = random.normal(size=(count, *shape))
+    for label in range(1, classes):
+        noise[y >= label] = (noise + np.roll(noise, 1, 1) + np.roll(noise, 1, 2))[y >= label] / 2
+    each = (count,) + (1,) * len(shape)
+    level, contrast = 90 + 30 * y + random.normal(0, 8, count), random.uniform(8, 20, count)
+    return (level.reshape(each) + contrast.reshape(each) * noise).clip(0, 255).astype(np.uint8), y
+
+
 class SeededSource(Source):
     """The real samplers over repeatable bytes, counting the noise that they draw."""
 

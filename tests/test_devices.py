@@ -27,6 +27,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 MATCHING = {
     "fast": (FAST, "convnet"),
     "fast, pupils": (replace(FAST, life=5, mlp_weight=1, blur=2), "convnet"),
+    "fast, many": (replace(FAST, trained=1, whitening=170, pooled=1, jitter=2, smoothing=0.1), "convnet"),
     "paper": (replace(PAPER, outer=2, batches=2, inner=1, shared_augment=True), "convnet-8"),
     "paper, generator": (replace(PAPER, prior="generator"), "lenet"),
 }

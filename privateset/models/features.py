@@ -35,7 +35,10 @@ def convnet_cells(kernels: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     return fused.body_of(kernels, [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS])
 
 
-def blurred(cells: Tensor, weight: float) -> Tensor:
-    """Add to each cell `weight` times the mean of the 3 × 3 around it."""
+def blurred(cells: Tensor, near: float, pooled: float = 0) -> Tensor:
+    """Add to each cell `near` times the mean of the 3 × 3 around it, and `pooled` times the mean of all."""
+    found = cells.add(cells.mean((1, 2), keepdim=True), alpha=pooled) if pooled else cells
+    if not near:
+        return found
     around = F.avg_pool2d(cells.permute(0, 3, 1, 2), 3, 1, 1, count_include_pad=False)
-    return cells.add(around.permute(0, 2, 3, 1), alpha=weight)
+    return found.add(around.permute(0, 2, 3, 1), alpha=near)

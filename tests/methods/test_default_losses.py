@@ -64,8 +64,14 @@ def misfit(ours, labels, theirs, y):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"head_weight": 0}, {"mean_weight": 0, "augmented": 2}, {"mean_weight": 5, "mlp_weight": 3, "blur": 2}],
-    ids=["both terms", "the means", "the head, with copies", "with the MLP"],
+    [
+        {},
+        {"head_weight": 0},
+        {"mean_weight": 0, "augmented": 2},
+        {"mean_weight": 5, "mlp_weight": 3, "blur": 2},
+        {"mean_weight": 0, "whitening": 170, "blur": 2, "pooled": 1},
+    ],
+    ids=["both terms", "the means", "the head, with copies", "with the MLP", "whitened"],
 )
 def test_images_descend_the_records_loss_at_the_samples_head_and_the_gap_between_class_means(monkeypatch, changes):
     recipe, records = replace(RECIPE, **changes), random_records(12, shape=SHAPE)
@@ -80,7 +86,7 @@ def test_images_descend_the_records_loss_at_the_samples_head_and_the_gap_between
     deviation, mean = torch.std_mean(samples.detach(), (0, 2, 3), correction=0, keepdim=True)
     x, real, y = (samples - mean) / deviation, (records.x - mean) / deviation, records.y
     seen, labels = (torch.cat([x, x.flip(3)]), LABELS.repeat(2)) if recipe.augmented else (x, LABELS)
-    ours, theirs = scaled(convnet(seen, kernels, recipe.blur), convnet(real, kernels, recipe.blur))
+    ours, theirs = scaled(*(convnet(images, kernels, recipe.blur + recipe.pooled) for images in (seen, real)))
     means = torch.stack([ours[:6][label == LABELS].mean(0) for label in range(3)])
     losses = recipe.mean_weight * (theirs - means[y]).square().sum(1) / 2 / (3 * SHARES[y])
     losses = losses + recipe.head_weight * misfit(ours, labels, theirs, y)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import privateset
-from privateset.methods.matching import fast, kmeans, last_layer, paper
+from privateset.methods.matching import fast, kmeans, last_layer, paper, proxies
 from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Pixels
@@ -106,6 +106,23 @@ def test_the_ridge_head_is_least_squares(rows):
     np.testing.assert_allclose(last_layer.ridge_head(z, targets, 0.25), expected, atol=1e-6)
 
 
+def test_whitening_shrinks_each_direction_as_the_formula_says_and_is_undone():
+    z = torch.randn(200, 12) * torch.logspace(0, -2, 12) @ torch.linalg.qr(torch.randn(12, 12)).Q
+    whitening, variances = last_layer.Whitening.of(z, 170), torch.linalg.eigvalsh(z.T @ z / 200)
+    expected, whitened = variances / (1 + 170 * variances), whitening(z)
+    np.testing.assert_allclose(torch.linalg.eigvalsh(whitened.T @ whitened / 200), expected / expected.sum(), 1e-2)
+    torch.testing.assert_close(whitening.undo(whitened), z, atol=1e-4, rtol=0)
+
+
+def test_a_pools_networks_take_turns_learn_and_are_replaced_one_by_one(monkeypatch):
+    monkeypatch.setattr(proxies, "POOL_LIFE", 6)
+    pool, x, y = proxies.ConvNetPool(2), torch.randn(4, 1, 8, 8), torch.tensor([0, 0, 1, 1])
+    turns = torch.stack([pool.kernels(x, y)[0].flatten().clone() for _ in range(3 * 8)]).view(8, 3, -1)
+    moves = turns.diff(dim=0).abs().amax(2)
+    assert moves.min() > 0
+    assert [(own > 0.1).nonzero().item() + 1 for own in moves.T] == [6, 4, 2]
+
+
 def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
     recipe, samples = choose_recipe(MatchingOptions(spc=2), Size(12), (1, 8, 8), 3, 1, 1e-5), torch.rand(6, 1, 8, 8)
 
@@ -196,6 +213,17 @@ def test_a_hundredth_more_units_never_changes_a_setting_by_much(shape, spc):
         assert np.abs(np.diff(values)).max() <= max(least, 0.05 * values.max()), name
 
 
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
+def test_settings_change_smoothly_with_the_samples_and_work_grows_no_faster_than_they_do(shape):
+    recipes = {spc: choose_recipe(MatchingOptions(spc=spc), Size(60_000), shape, 10, 4, 1e-5) for spc in range(10, 200)}
+    for name in ("steps", "ridge", "temperature", "bound", "whitening", "head_weight", "learning_rate"):
+        values = np.array([getattr(recipe, name) for recipe in recipes.values()])
+        assert np.abs(np.diff(values)).max() <= 0.07 * values.max(), name
+    work = np.array([recipe.steps * recipe.images_a_step(10) / spc for spc, recipe in recipes.items()])
+    assert work.max() == work[0]
+    assert (recipes[10].whitening, recipes[50].whitening) == (0, 170)
+
+
 def test_only_a_cpu_cuts_the_steps_for_large_images():
     given = MatchingOptions(), Size(60_000), (3, 224, 224), 10, 10, 1e-5
     on_cpu, on_gpu = choose_recipe(*given), choose_recipe(*given, on_cpu=False)
@@ -213,6 +241,12 @@ def test_the_prior_damps_only_the_colour_of_a_gradient():
     prior = Pixels(torch.zeros(1, 3, 1, 1), colour=0.25)
     [gradient] = torch.autograd.grad(prior(), prior.values, torch.tensor([6.0, 0, 0]).view(1, 3, 1, 1))
     assert gradient.flatten().tolist() == [3, 1.5, 1.5]
+
+
+def test_the_prior_halves_a_gradients_wave_at_the_smoothings_frequency():
+    prior, wave = Pixels(torch.zeros(1, 1, 8, 8), smoothing=0.25), torch.cos(math.pi * 4 * (torch.arange(8) + 0.5) / 8)
+    [gradient] = torch.autograd.grad(prior(), prior.values, (1 + wave).expand(1, 1, 8, 8))
+    torch.testing.assert_close(gradient, (1 + wave / 2).expand(1, 1, 8, 8))
 
 
 def test_the_start_trusts_brightness_more_than_colour():

@@ -1,6 +1,7 @@
 """Tests 1 and 5 of docs/privacy.md: nothing goes round the door."""
 
 import io
+import json
 import re
 import shutil
 import zipfile
@@ -11,7 +12,7 @@ import pytest
 from privateset.jobs.checkpoint import RunFolder
 from privateset.methods.matching import kmeans
 from privateset.privacy.door import PrivateData
-from tests.support import ROOT, contents, picture, stripes, write_files
+from tests.support import ROOT, contents, grains, picture, stripes, write_files
 
 EXAMPLE = ROOT / "models" / "small_cnn.py"
 DISTILL = "distill --spc 2 --steps 5"
@@ -23,6 +24,7 @@ METHODS = {
     "fast, declared": f"{DISTILL} --records 200 --classes 0,1,2,3",
     "fast, user's network": f"{DISTILL} --arch {EXAMPLE},mlp",
     "fast, with the MLP": f"{DISTILL} --spc 13 --records 100000",
+    "fast, many": f"{DISTILL} --spc 125 --records 100000",
     "fast, generator": f"{DISTILL} --prior generator",
     "paper": f"{DISTILL} --preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
     "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
@@ -97,6 +99,19 @@ def replayed(cli, tmp_path, monkeypatch, prepare):
         outputs.append((contents(out), saved, run.out, without_timings(run.err)))
         shutil.rmtree(out)
     return outputs
+
+
+def test_a_start_from_textures_replays(cli, tmp_path, monkeypatch):
+    """The second dataset has a layout, so its own answers would have led to k-means."""
+
+    def prepare(seed, count, out):
+        x, y = (stripes if seed else grains)(8 * count, seed, (8, 8), 4)
+        np.savez(tmp_path / "data.npz", x=x, y=y)
+        return command(DISTILL, tmp_path / "data.npz", out, None)
+
+    first, second = replayed(cli, tmp_path, monkeypatch, prepare)
+    assert first == second
+    assert json.loads(first[0]["recipe.json"])["settings"]["textures"]
 
 
 def check_replay(cli, tmp_path, monkeypatch, method):

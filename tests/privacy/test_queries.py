@@ -16,6 +16,7 @@ from privateset.methods.matching.fast import LastLayerMatching
 from privateset.methods.matching.last_layer import BIAS, Readout, last_layer_query
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.recipes import Recipe
+from privateset.methods.matching.textures import Textures
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import CLASSIFIERS
 from privateset.models.fused.classifier import FusedConvNet
@@ -85,8 +86,10 @@ QUERIES = {
     "count": lambda: histogram_query(1, 64),
     "histogram": lambda: histogram_query(3, 64),
     "k-means": lambda: kmeans.cluster_query(torch.rand(3, 2, *SHAPE), SHAPE, first=False),
+    "textures": lambda: Textures.guessed(torch.rand(3, *SHAPE), torch.ones(3)).query(SHAPE),
     "fast": lambda: fast_query(Architecture("convnet")),
     "fast, pupils": lambda: fast_query(Architecture("convnet"), life=5, mlp_weight=1, blur=2),
+    "fast, many": lambda: fast_query(Architecture("convnet"), trained=1, whitening=170, pooled=1, jitter=2),
     "fast, one task": lambda: fast_query(Architecture("convnet"), head_weight=0),
     "fast, lenet": lambda: fast_query(Architecture("lenet")),
     "fast, user's": lambda: fast_query(Architecture("tied", Tied)),

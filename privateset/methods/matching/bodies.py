@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from privateset.methods.matching.proxies import ConvNetProxy
+from privateset.methods.matching.proxies import ConvNetPool, ConvNetProxy
 from privateset.methods.matching.recipes import Recipe
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
@@ -40,14 +40,15 @@ def penultimate(network: nn.Module, x: Tensor, name: str) -> Tensor:
 class Bodies:
     """Draws a fresh narrow network for each step, taking the architectures in turn.
 
-    If the recipe has a `life`, a ConvNet serves that many steps and is trained on the samples meanwhile.
+    If the recipe has a `life`, a ConvNet serves that many steps and is trained on the samples meanwhile. Its `trained`
+    is the share of the steps that take their ConvNet from a pool of such networks.
     """
 
     def __init__(
         self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
     ) -> None:
         self._archs, self._shape, self._classes, self._device = archs, shape, classes, device
-        self._life, self._blur = recipe.life, recipe.blur
+        self._life, self._recipe, self._pool = recipe.life, recipe, ConvNetPool(classes)
         self._proxy: ConvNetProxy | None = None
         self._generation = -1
         self.keep_activations = device.type != "cpu" or list(archs) != [CONVNET]
@@ -56,6 +57,8 @@ class Bodies:
         self.tile = max(4, pixels // (shape[1] * shape[2]))
 
     def _kernels(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
+        if int((step + 1) * self._recipe.trained) > int(step * self._recipe.trained):
+            return self._pool.kernels(x, y)
         if not self._life:
             return random_kernels(self._shape[0], self._device)
         if self._proxy is None or step // self._life != self._generation:
@@ -68,7 +71,7 @@ class Bodies:
         arch = self._archs[step % len(self._archs)]
         if arch == CONVNET:
             cells = convnet_cells(self._kernels(step, x, y))
-            return lambda images: (blurred(cells(images), self._blur) if self._blur else cells(images)).flatten(1)
+            return lambda images: blurred(cells(images), self._recipe.blur, self._recipe.pooled).flatten(1)
         network = arch.build(self._shape, self._classes, narrow=True).eval().requires_grad_(False)
         network.to(self._device, non_blocking=True)
         if arch.factory is None:

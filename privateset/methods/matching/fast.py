@@ -14,7 +14,7 @@ from privateset.methods.matching.priors import Generated, Pixels, Prior
 from privateset.methods.matching.proxies import MlpProxy
 from privateset.methods.matching.recipes import Recipe
 from privateset.models.architecture import CONVNET, Architecture
-from privateset.models.augment import paper_augmentation
+from privateset.models.augment import Augmentation, paper_augmentation
 from privateset.models.classifiers import Shape
 from privateset.models.training import Normaliser
 from privateset.privacy.query import Query
@@ -57,7 +57,7 @@ class LastLayerMatching:
         if recipe.prior == "generator":
             prior: Prior = Generated(self._shape, self._classes, recipe.spc).to(self._device).fit(start, clustered)
         else:
-            prior = Pixels(start, colour=recipe.colour)
+            prior = Pixels(start, colour=recipe.colour, smoothing=recipe.smoothing)
         return prior, torch.optim.Adam(prior.parameters())
 
     def learning_rate(self, step: int) -> float:
@@ -70,6 +70,8 @@ class LastLayerMatching:
 
     def _readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> Readout:
         recipe, body = self._recipe, self._bodies(step, x.detach(), y)
+        if round(recipe.jitter):
+            x = Augmentation(("shift",), True, round(recipe.jitter), (1, 1), 0)(x)
         if recipe.augmented:
             copies, labels = self._copies(x, y, recipe.augmented)
             x, y = torch.cat([x, copies]), torch.cat([y, labels])
@@ -91,7 +93,7 @@ class LastLayerMatching:
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         recipe, classes, normalise = self._recipe, self._classes, Normaliser.of(samples)
         x, y = normalise(samples), torch.arange(classes, device=samples.device).repeat_interleave(recipe.spc)
-        readouts = [self._readout(x, y, normalise, step)]
+        readouts = [self._readout(x, y, normalise, step).whitened(recipe.whitening)]
         if self._with_mlp and step % MLP_PACE == 0:
             readouts.append(self._mlp_readout(x, y, normalise, step))
         means = readouts[0].samples[: len(x)].view(classes, recipe.spc, -1).mean(1)
@@ -102,7 +104,7 @@ class LastLayerMatching:
             gap, *gradients = (value.float() / recipe.expected_batch_size for value in sums)
             gap = gap / (classes * constant(tuple(recipe.class_shares), gap.device))[:, None]
             heads = zip(gradients, readouts, (recipe.head_weight, recipe.mlp_weight), strict=False)
-            mismatch = sum(weight * (gradient.T * readout.head).sum() for gradient, readout, weight in heads)
+            mismatch = sum(weight * (readout.gradient(part).T * readout.head).sum() for part, readout, weight in heads)
             return mismatch - recipe.mean_weight * (gap * means).sum()
 
         return last_layer_query(readouts, means, recipe, self._bodies.tile), loss

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -66,4 +67,5 @@ class ImageMatching(Distillation[MatchingOptions]):
 
     def finish(self, state: State, size: Size) -> Result:
         names = [arch.name for arch in self._archs]
-        return Result(self.recipe.in_use(names) | {"arch": names}, self.matching.samples().cpu(), self.labels)
+        settings = replace(self.recipe, textures=self.matching.textures is not None).in_use(names)
+        return Result(settings | {"arch": names}, self.matching.samples().cpu(), self.labels)

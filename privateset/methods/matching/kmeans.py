@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.models.classifiers import Shape
+from privateset.models.spectra import frequencies, image_of, spectrum_of
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import constant
 
 # Larger images are clustered at this size: their fine detail would be lost in the noise.
 MOST_SIDE = 32
@@ -54,26 +56,14 @@ def cluster_query(centres: Tensor, shape: Shape, first: bool) -> Query:
     return Query((sums, Part((classes * clusters, 1), 1.0, 1 - SUM_SHARE)), vectors, tile=2**20 // math.prod(shape))
 
 
-def _cosines(side: int, device: torch.device) -> Tensor:
-    """The orthonormal basis of the discrete cosine transform, a frequency a row."""
-    index = torch.arange(side, device=device)
-    return F.normalize(torch.cos(math.pi * index[:, None] * (index + 0.5) / side), dim=1)
-
-
 def _denoise(update: Tensor, noise_variance: Tensor, signal_variance: float) -> Tensor:
     """A Wiener filter. Images have most of their power at low frequencies, and the noise is white."""
-    height, width = update.shape[-2:]
-    rows, columns = _cosines(height, update.device), _cosines(width, update.device)
-    down, across = (torch.arange(side, device=update.device) ** 2 for side in (height, width))
-    power = (1 + (down[:, None] + across) / 9) ** -1.5
-    power = signal_variance * power / power.mean()
-    spectrum = rows @ update @ columns.T
+    channels, height, width = update.shape[-3:]
+    power = (1 + frequencies(height, width, update.device).square() / 9) ** -1.5
     # Colour channels mostly move together, so what they share has nearly all the power.
-    channels = update.shape[-3]
-    grey, grey_power = spectrum.mean(-3, keepdim=True), power * (channels - COLOUR_POWER * (channels - 1))
-    colour, colour_power = spectrum - grey, power * COLOUR_POWER
-    kept = grey * grey_power / (grey_power + noise_variance) + colour * colour_power / (colour_power + noise_variance)
-    return rows.T @ kept @ columns
+    tones = constant((channels - COLOUR_POWER * (channels - 1), *[COLOUR_POWER] * (channels - 1)), update.device)
+    power = signal_variance * power / power.mean() * tones[:, None, None]
+    return image_of(spectrum_of(update) * power / (power + noise_variance))
 
 
 def move(centres: Tensor, sums: Tensor, counts: Tensor, deviation: float, first: bool) -> Tensor:

@@ -15,6 +15,7 @@ from privateset.methods.matching.objective import Objective
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Prior
 from privateset.methods.matching.recipes import START, STEPS, Recipe
+from privateset.methods.matching.textures import Textures, lack_layout
 from privateset.methods.method import Method, Setup, sample_labels
 from privateset.methods.state import State, restore, snapshot, stepping
 from privateset.models.architecture import Architecture
@@ -26,6 +27,8 @@ from privateset.system.options import MatchingOptions
 
 # A query takes its records a tile at a time, so a rehearsal on more than this would need no more memory.
 MOST_RECORDS = 1024
+# Textures are measured far better than the steps' noisy sums can correct them, so these move them more slowly.
+TEXTURE_PACE = 0.2
 _Options = TypeVar("_Options", bound=MatchingOptions)
 
 
@@ -46,6 +49,7 @@ class Matching:
     ) -> None:
         self._data, self._recipe, self._seed = data, recipe, seed
         self._state = {name: value.to(data.device) for name, value in (state or {}).items()}
+        self.textures = Textures.saved_in(self._state)
         self._prior: Prior | None = None
         self.objective = objective
 
@@ -53,10 +57,14 @@ class Matching:
         data = self._data
         while data.planned(START) and data.remaining(START):
             with seeded(data.device, self._seed, START, data.used(START)):
-                self._cluster()
+                if self.textures is None:
+                    self._cluster()
+                else:
+                    self._measure(self.textures)
             yield START
         with seeded(data.device, self._seed, "prior"):
-            self._prior, self._optimiser = self.objective.begin(self._state.get("centres"))
+            start = self.textures.samples(self._recipe.spc, data.shape) if self.textures else None
+            self._prior, self._optimiser = self.objective.begin(self._state.get("centres", start))
         restore("prior", self._prior, self._optimiser, self._state)
         while data.remaining(STEPS):
             with seeded(data.device, self._seed, STEPS, data.used(STEPS)), torch.enable_grad():
@@ -70,6 +78,12 @@ class Matching:
         query = kmeans.cluster_query(centres, data.shape, first)
         sums, counts = data.release(query, START)
         deviation = data.event(START).noise_multiplier * query.parts[0].bound / math.sqrt(kmeans.SUM_SHARE)
+        if first and self._recipe.textures and data.remaining(START):
+            sizes = counts.to(centres).clamp(min=1).flatten()
+            means = (centres.flatten(1) + sums.to(centres) / sizes[:, None]).view_as(centres[:, 0])
+            if lack_layout(means, deviation / sizes):
+                self.textures = Textures.guessed(means, sizes)
+                return
         centres = kmeans.move(centres, sums, counts, deviation, first)
         # Every other round splits, or every round if that would leave no time to settle.
         splits_left = math.ceil(math.log2(spc / centres.shape[1]))
@@ -78,19 +92,25 @@ class Matching:
         data.agree([centres])
         self._state["centres"] = centres
 
+    def _measure(self, textures: Textures) -> None:
+        self.textures = textures.moved(*self._data.release(textures.query(self._data.shape), START))
+        self._data.agree(self.textures.state().values())
+
     def _step(self, prior: Prior, step: int) -> None:
         query, loss = self.objective.pose(prior(), step)
         sums = self._data.release(query, STEPS)
         parameters = list(prior.parameters())
         for parameter, gradient in zip(parameters, torch.autograd.grad(loss(sums), parameters), strict=True):
             parameter.grad = gradient.nan_to_num(0, 0, 0)  # One diverged network must not ruin what was paid for.
-        self._optimiser.param_groups[0]["lr"] = self.objective.learning_rate(step)
+        pace = TEXTURE_PACE if self.textures else 1
+        self._optimiser.param_groups[0]["lr"] = pace * self.objective.learning_rate(step)
         self._optimiser.step()
         prior.project()
         self._data.agree(parameters)
 
     def state(self) -> State:
-        return dict(self._state) if self._prior is None else snapshot("prior", self._prior, self._optimiser)
+        state = self._state if self._prior is None else snapshot("prior", self._prior, self._optimiser)
+        return state | (self.textures.state() if self.textures else {})
 
     def samples(self) -> Tensor:
         """Class by class, on the run's device."""

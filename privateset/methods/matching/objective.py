@@ -19,7 +19,7 @@ def cosine_decay(rate: float, step: int, steps: int) -> float:
 
 class Objective(Protocol):
     def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
-        """The prior at its start, and its optimiser. `centres` are those of k-means, if it has just been run."""
+        """The prior at its start, and its optimiser. `centres` are what the start gave, if it has just been run."""
 
     def learning_rate(self, step: int) -> float: ...
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from privateset.models.classifiers import Shape
 from privateset.models.generator import CODE, Generator
+from privateset.models.spectra import frequencies, image_of, spectrum_of
 
 FITTING_UPDATES = 200
 
@@ -23,15 +24,25 @@ class Pixels(Prior):
     """The samples themselves, as `offset + scale × parameter`. `bounded` keeps them on 0..1.
 
     `colour` scales the part of the gradient that differs between channels, which under a weak signal is mostly noise.
+    `smoothing` damps its fine detail, by half at 1 / `smoothing` half waves across the image.
     """
 
     def __init__(
-        self, start: Tensor, offset: float = 0.0, scale: float = 1.0, bounded: bool = True, colour: float = 1.0
+        self,
+        start: Tensor,
+        offset: float = 0.0,
+        scale: float = 1.0,
+        bounded: bool = True,
+        colour: float = 1.0,
+        smoothing: float = 0.0,
     ) -> None:
         super().__init__()
         self.values = nn.Parameter((start - offset) / scale)
         if colour != 1:
             self.values.register_hook(lambda gradient: gradient.mean(1, keepdim=True).lerp(gradient, colour))
+        if smoothing:
+            kept = 1 / (1 + (smoothing * frequencies(start.shape[2], start.shape[3], start.device)).square())
+            self.values.register_hook(lambda gradient: image_of(kept * spectrum_of(gradient)))
         self._offset, self._scale, self._bounded = offset, scale, bounded
 
     def forward(self) -> Tensor:

@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from privateset.models.augment import paper_augmentation
 from privateset.models.classifiers import Shape, mlp
 from privateset.models.features import convnet_cells, random_kernels
+from privateset.system.devices import send
 
 FIRST_UPDATES = 30
 MOMENTUM = 0.9
 CONVNET_RATE, MLP_RATE = 0.02, 0.05
+# A pool has so many networks. Each is replaced after its life, in updates by Adam on so many samples.
+POOL, POOL_LIFE, POOL_RATE, POOL_BATCH = 3, 130, 0.002, 100
 
 
 def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -> None:
@@ -19,23 +22,50 @@ def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -
     optimiser.step()
 
 
+def _learner(x: Tensor, classes: int) -> tuple[list[Tensor], nn.Module]:
+    """A random narrow ConvNet for images like `x`: its kernels and its last layer."""
+    kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
+    return kernels, nn.Linear(convnet_cells(kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
+
+
+def _augmented_features(kernels: list[Tensor], x: Tensor) -> Tensor:
+    return convnet_cells(kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
+
+
 class ConvNetProxy:
     """A random narrow ConvNet, first trained a little on the normalised samples `x`."""
 
     def __init__(self, x: Tensor, y: Tensor, classes: int) -> None:
-        self._kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
-        self._head = nn.Linear(convnet_cells(self._kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
+        self._kernels, self._head = _learner(x, classes)
         self._optimiser = torch.optim.SGD([*self._kernels, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
         for _ in range(FIRST_UPDATES):
             self.learn(x, y)
 
     def learn(self, x: Tensor, y: Tensor) -> None:
-        features = convnet_cells(self._kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
-        _descend(self._optimiser, self._head(features), y)
+        _descend(self._optimiser, self._head(_augmented_features(self._kernels, x)), y)
 
     @property
     def kernels(self) -> list[Tensor]:
         return [kernel.detach() for kernel in self._kernels]
+
+
+class ConvNetPool:
+    """Narrow ConvNets that take turns. One alone would be fitted too closely (Zhou, Nezhadarya and Ba, 2022)."""
+
+    def __init__(self, classes: int) -> None:
+        self._classes, self._turns = classes, 0
+        self._members: dict[int, tuple[list[Tensor], nn.Module, torch.optim.Optimizer]] = {}
+
+    def kernels(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """Of the next one, after one more update on the normalised samples `x`. Their lives are staggered."""
+        age, place = divmod(self._turns, POOL)
+        self._turns += 1
+        if age == 0 or (age + place * POOL_LIFE // POOL) % POOL_LIFE == 0:
+            kernels, head = _learner(x, self._classes)
+            self._members[place] = kernels, head, torch.optim.Adam([*kernels, *head.parameters()], POOL_RATE)
+        (kernels, head, optimiser), rows = self._members[place], send(torch.randperm(len(x))[:POOL_BATCH], x.device)
+        _descend(optimiser, head(_augmented_features(kernels, x[rows])), y[rows])
+        return [kernel.detach() for kernel in kernels]
 
 
 class MlpProxy:

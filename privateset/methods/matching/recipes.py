@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from privateset.methods.matching.defaults import GENERATOR_STEPS, on_curve, recipe_name, settings_at
+from privateset.methods.matching.defaults import GENERATOR_STEPS, on_curve, plenty, recipe_name, settings_at
 from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
@@ -17,6 +17,7 @@ from privateset.system.options import MatchingOptions
 TEXT_STEPS = 80
 PEOPLE_A_BATCH, MOST_COPIES, LIFE = 256, 50, 150
 # A CPU's steps are cut, down to the fewest, so that a run passes about so many pixels through its networks.
+# With many samples it may pass twice as many.
 CPU_PIXELS, FEWEST_STEPS = 1.5e6 * 28 * 28, 200
 # Under this `signal`, accuracy falls steeply.
 WEAK_SIGNAL, WEAK_PRETRAINED_SIGNAL, WEAK_TEXT_SIGNAL = 100, 70, 25
@@ -27,7 +28,8 @@ START, STEPS = "start", "steps"
 
 _IMAGES_ONLY = (
     *("start_rounds", "start_share", "start_sample_rate", "augmented", "life", "blur", "colour", "ridge"),
-    *("head_weight", "mlp_weight", "class_weights", "shared_augment"),
+    *("head_weight", "mlp_weight", "class_weights", "shared_augment", "textures"),
+    *("trained", "pooled", "whitening", "smoothing", "jitter"),
 )
 
 
@@ -53,9 +55,16 @@ class Recipe:
     start_rounds: int = _only("fast", 0)
     start_share: float = _only("fast", 0.0)
     start_sample_rate: float = _only("fast", 1.0)
+    # Whether the start may turn to textures. A release records whether it did.
+    textures: bool = _only("fast", False)
     augmented: int = _only("fast", 0)
     life: int = _only("fast", 0)
+    trained: float = _only("fast", 0.0)
+    jitter: float = _only("fast", 0.0)
     blur: float = _only("fast", 0.0)
+    pooled: float = _only("fast", 0.0)
+    whitening: float = _only("fast", 0.0)
+    smoothing: float = _only("fast", 0.0)
     colour: float = _only("fast", 1.0)
     ridge: float = _only("fast", 0.1)
     temperature: float = _only("fast", 8.0)
@@ -83,8 +92,9 @@ class Recipe:
         """The settings that this preset reads, with this prior and these architectures."""
         used = [f.name for f in fields(self) if f.metadata.get("preset") in (None, self.preset)]
         unread = [*_IMAGES_ONLY] if self.tokens else ["tokens"]
-        unread += ["life", "blur"] * ("convnet" not in archs) + ["mlp_weight"] * (list(archs) != ["convnet"])
-        unread += ["colour"] * (self.prior == "generator")
+        unread += ["life", "trained", "blur", "pooled"] * ("convnet" not in archs)
+        unread += ["mlp_weight"] * (list(archs) != ["convnet"])
+        unread += ["colour", "smoothing"] * (self.prior == "generator")
         return {name: getattr(self, name) for name in used if name not in unread}
 
     def images_a_step(self, classes: int, records_a_unit: float = 1) -> float:
@@ -156,7 +166,7 @@ def signal(size: Size, eps: float, delta: float, classes: int) -> float:
 
 def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strength: float, people: bool) -> Recipe:
     """From a named recipe. Its `learning_rate` is still for all the steps together."""
-    given: dict[str, Any] = settings_at(name, strength)
+    given: dict[str, Any] = settings_at(name, strength, 0 if name.startswith("task") else plenty(classes, options.spc))
     weights, weighted = _balance(size, classes, firmly=name.startswith("few"))
     usual, steps = round(given.pop("batch")), round(given.pop("steps"))
     batch = min(options.batch_size or max(PEOPLE_A_BATCH if people else usual, 4 * classes), size.units)
@@ -171,8 +181,8 @@ def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strengt
         batch / size.units,
         batch,
         learning_rate=given.pop("travel"),
-        bound=0.5,
         prior=options.prior,
+        textures=options.prior == "pixels" and not name.startswith("task"),
         start_sample_rate=start_rate if start_rate < 0.5 else 1.0,
         class_weights=weights,
         class_shares=[count / sum(weighted) for count in weighted],
@@ -204,7 +214,7 @@ def choose_recipe(
         steps, slower = min(steps, round(on_curve(GENERATOR_STEPS, strength))), 15
     if on_cpu:  # How many records a person has is private, so it is guessed.
         pixels = recipe.images_a_step(classes, 4 if people else 1) * shape[1] * shape[2]
-        steps = min(steps, max(FEWEST_STEPS, round(CPU_PIXELS / pixels)))
+        steps = min(steps, max(FEWEST_STEPS, round(CPU_PIXELS * (1 + plenty(classes, options.spc)) / pixels)))
     steps = options.steps or steps
     return replace(recipe, steps=steps, learning_rate=min(0.03, recipe.learning_rate / steps) / slower)
 
