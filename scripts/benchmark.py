@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -33,9 +34,12 @@ from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.recipes import STEPS, Recipe, choose_recipe
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.synthesis import Order, Synthesis
+from privateset.methods.text.tuning import TunedModel
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.encoders.images import load_encoders
+from privateset.models.language import LanguageModel
 from privateset.models.predictors import Network
+from privateset.models.pretrained import PAD
 from privateset.models.training import FIXED, Normaliser, protocol_for
 from privateset.privacy.door import PrivateData
 from privateset.privacy.gradients import gradient_query
@@ -43,8 +47,9 @@ from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size
 from privateset.system.devices import choose_device
+from privateset.system.labelling import Labelling
 from privateset.system.memory import keep_freed_memory
-from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MatchingOptions
+from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, FinetuneOptions, MatchingOptions
 
 Results = Iterator[dict[str, Any]]
 SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
@@ -82,7 +87,7 @@ def _matching(recipe: Recipe, device: torch.device) -> Step:
 
 
 def fast_step(device: torch.device) -> Results:
-    """`same` does the baseline's work. `default` adds the MLP and the blurred features. The baseline is on the CPU."""
+    """`same` does the baseline's work. `default` adds the MLP, trained networks and blur. The baseline is on a CPU."""
     recipe = choose_recipe(MatchingOptions(batch_size=512), SIZE, SHAPE, 10, 10, 1e-5)
     samples, square = torch.randn(100, *SHAPE, requires_grad=True), torch.randn(1536, 1536, device=device)
     found = seconds(
@@ -90,7 +95,7 @@ def fast_step(device: torch.device) -> Results:
             "baseline": partial(
                 baselines.fast_step, samples, *baselines.digits(), 512, 0.6, torch.optim.Adam([samples])
             ),
-            "same": _matching(replace(recipe, mlp_weight=0, blur=0), device),
+            "same": _matching(replace(recipe, mlp_weight=0, blur=0, trained=0), device),
             "default": _matching(recipe, device),
             "product": lambda: square @ square,
         },
@@ -213,6 +218,42 @@ def whole_run(device: torch.device) -> Results:
     yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "accuracy": accuracy}
 
 
+def short_run(device: torch.device) -> Results:
+    """What a run at ε = 10 spends besides its steps, and the `quick` protocol's score after a few of them."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("--eps", 10, "--out", Path(folder) / "release", "--overwrite", "--device", device)
+        command = ("-m", "privateset", "distill", "mnist", *flags, "--steps")
+        lines = _python("-X", "importtime", *command, 1).splitlines()
+        imports = sum(int(own[1]) for line in lines if (own := re.match(r"import time: +(\d+)", line))) / 1e6
+        cold = partial(_python, *command, 1, env=os.environ | {"NUMBA_CACHE_DIR": folder})
+        found = seconds({"compiling": cold, "compiled": partial(_python, *command, 1)}, rounds=1, warm=False)
+        yield {"steps": 1, "seconds": found | {"imports": round(imports, 1)}}
+        for steps in (15, 30, 60, 120):
+            found = seconds({"compiled": partial(_python, *command, steps)}, rounds=1, warm=False)
+            [score] = privateset.evaluate(flags[3], "mnist", device=device, progress=False)
+            yield {"steps": steps, "seconds": found, "accuracy": score.accuracy}
+
+
+def finetune_step(device: torch.device) -> Results:
+    """A step's 250 documents of 5 to 20 tokens, on one thread. The baseline takes them one at a time."""
+    prompts = [f"Write a {label} movie review:" for label in ("positive", "negative")]
+    tuned = TunedModel(LanguageModel(None, device), Labelling({"label": ["a", "b"]}), prompts, FinetuneOptions())
+    tokens = torch.randint(100, 10_000, (250, 48)).where(torch.arange(48) < torch.randint(5, 21, (250, 1)), PAD)
+    data = _door(Records(tokens, torch.arange(250) % 2, ("a", "b")), device, {STEPS: Event("gaussian", 0.0, 1.0, 2)})
+    sums, threads = [], torch.get_num_threads()
+
+    def step(together: bool) -> None:
+        tuned.model.keeps_rows_apart = together
+        sums.append(torch.cat(data.release(tuned.query(1), STEPS), dim=1))
+
+    torch.set_num_threads(1)
+    work: dict[str, Step] = {"baseline": partial(step, False), "ours": partial(step, tuned.model.keeps_rows_apart)}
+    found = seconds(work, rounds=1, warm=False)
+    torch.set_num_threads(threads)
+    faster, difference = found["baseline"] / found["ours"], (sums[0] - sums[1]).norm() / sums[0].norm()
+    yield {"threads": 1, "seconds": found, "faster": round(faster, 2), "difference": float(f"{difference:.2g}")}
+
+
 def start_up(device: torch.device) -> Results:
     for arguments in ("--help", "budget --sigma 1 --sample-rate 0.01 --steps 1000"):
         command = ("-m", "privateset", *arguments.split())
@@ -263,7 +304,10 @@ def processes(device: torch.device) -> Results:
 
 BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
     run.__name__.replace("_", "-"): run
-    for run in (fast_step, paper_step, pretrained_step, evaluation, epoch, whole_run, start_up, processes)
+    for run in (
+        *(fast_step, paper_step, pretrained_step, finetune_step, evaluation, epoch),
+        *(whole_run, short_run, start_up, processes),
+    )
 }
 
 
