@@ -219,7 +219,7 @@ def whole_run(device: torch.device) -> Results:
 
 
 def short_run(device: torch.device) -> Results:
-    """What a run at ε = 10 spends besides its steps, and the `quick` protocol's score after a few of them."""
+    """What a run at ε = 10 spends besides its steps, then ever longer runs until one scores the published 94.9."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--eps", 10, "--out", Path(folder) / "release", "--overwrite", "--device", device)
         command = ("-m", "privateset", "distill", "mnist", *flags, "--steps")
@@ -228,10 +228,12 @@ def short_run(device: torch.device) -> Results:
         cold = partial(_python, *command, 1, env=os.environ | {"NUMBA_CACHE_DIR": folder})
         found = seconds({"compiling": cold, "compiled": partial(_python, *command, 1)}, rounds=1, warm=False)
         yield {"steps": 1, "seconds": found | {"imports": round(imports, 1)}}
-        for steps in (15, 30, 60, 120):
+        for steps in (50, 100, 200, 400):
             found = seconds({"compiled": partial(_python, *command, steps)}, rounds=1, warm=False)
             [score] = privateset.evaluate(flags[3], "mnist", device=device, progress=False)
             yield {"steps": steps, "seconds": found, "accuracy": score.accuracy}
+            if score.accuracy >= 94.9:
+                break
 
 
 def finetune_step(device: torch.device) -> Results:
