@@ -110,8 +110,7 @@ class NextWord:
         self._test = model.encoded(test[:: math.ceil(len(test) / WORD_TEXTS)], WORD_TOKENS)
 
     def _logits(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        text = torch.tensor(ids, device=self._model.device)
-        return self._model.logits([[self._model.end]], text)[0], text
+        return self._model.logits([([self._model.end], ids)])[0], torch.tensor(ids, device=self._model.device)
 
     def accuracy(self, texts: Sequence[str], on_update: OnUpdate) -> float:
         """After training on `texts`, the percentage of words whose every token is the model's first guess."""

@@ -72,16 +72,18 @@ class LanguageModel(Pretrained):
             return self.tokenizer(f'{self._turn(prompt.text)}"{prompt.opening}', add_special_tokens=False)["input_ids"]
         return self.tokenizer(f"{prompt.text}\n{prompt.opening}")["input_ids"]
 
-    def logits(self, prompts: Sequence[Sequence[int]], text: Tensor) -> Tensor:
-        """(prompts, tokens, vocabulary): the model's guess at each token of one `text`, after each prompt."""
-        ids, mask = self._aligned([[*prompt, *text[:-1].tolist()] for prompt in prompts])
-        return self._forward(ids, mask, use_cache=False, logits_to_keep=len(text)).logits.float()
+    def logits(self, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+        """(rows, tokens, vocabulary): for each prompt and text, the guess at each of the text's tokens.
+
+        The texts end together, so a shorter one's guesses begin later.
+        """
+        ids, mask = self._aligned([[*prompt, *text[:-1]] for prompt, text in rows])
+        longest = max(len(text) for _, text in rows)
+        return self._forward(ids, mask, use_cache=False, logits_to_keep=longest).logits.float()
 
     def losses(self, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
         """For each prompt and text, the text's negative log-likelihood in nats a token."""
-        ids, mask = self._aligned([[*prompt, *text[:-1]] for prompt, text in rows])
-        targets, scored = self._aligned([text for _, text in rows])
-        logits = self._forward(ids, mask, use_cache=False, logits_to_keep=targets.shape[1]).logits.float()
+        logits, (targets, scored) = self.logits(rows), self._aligned([text for _, text in rows])
         each = F.cross_entropy(logits.flatten(0, 1), targets.where(scored > 0, -100).flatten(), reduction="none")
         return each.view_as(targets).sum(1) / scored.sum(1)
 

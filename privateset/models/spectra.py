@@ -1,5 +1,6 @@
 """Images as sums of cosines: the orthonormal discrete cosine transform, over channels, rows and columns."""
 
+import functools
 import math
 
 import torch
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+@functools.lru_cache(maxsize=16)
 def _cosines(side: int, device: torch.device) -> Tensor:
-    """The basis, a frequency a row."""
+    """The basis, a frequency a row. It must not be changed."""
     index = torch.arange(side, device=device)
     return F.normalize(torch.cos(math.pi * index[:, None] * (index + 0.5) / side), dim=1)
 

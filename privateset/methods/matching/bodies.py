@@ -48,7 +48,7 @@ class Bodies:
         self, recipe: Recipe, archs: Sequence[Architecture], shape: Shape, classes: int, device: torch.device
     ) -> None:
         self._archs, self._shape, self._classes, self._device = archs, shape, classes, device
-        self._life, self._recipe, self._pool = recipe.life, recipe, ConvNetPool(classes)
+        self._recipe, self._pool = recipe, ConvNetPool(classes)
         self._proxy: ConvNetProxy | None = None
         self._generation = -1
         self.keep_activations = device.type != "cpu" or list(archs) != [CONVNET]
@@ -59,12 +59,11 @@ class Bodies:
     def _kernels(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
         if int((step + 1) * self._recipe.trained) > int(step * self._recipe.trained):
             return self._pool.kernels(x, y)
-        if not self._life:
+        if not (life := self._recipe.life):
             return random_kernels(self._shape[0], self._device)
-        if self._proxy is None or step // self._life != self._generation:
-            self._proxy, self._generation = ConvNetProxy(x, y, self._classes), step // self._life
-        self._proxy.learn(x, y)
-        return self._proxy.kernels
+        if self._proxy is None or step // life != self._generation:
+            self._proxy, self._generation = ConvNetProxy.trained(x, y, self._classes), step // life
+        return self._proxy.learn(x, y)
 
     def __call__(self, step: int, x: Tensor, y: Tensor) -> Features:
         """This step's network. `x` and `y` are the normalised samples and their labels."""

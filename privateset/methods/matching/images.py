@@ -67,5 +67,5 @@ class ImageMatching(Distillation[MatchingOptions]):
 
     def finish(self, state: State, size: Size) -> Result:
         names = [arch.name for arch in self._archs]
-        settings = replace(self.recipe, textures=self.matching.textures is not None).in_use(names)
+        settings = replace(self.recipe, textures=self.matching.start.textures is not None).in_use(names)
         return Result(settings | {"arch": names}, self.matching.samples().cpu(), self.labels)

@@ -66,11 +66,16 @@ def _denoise(update: Tensor, noise_variance: Tensor, signal_variance: float) -> 
     return image_of(spectrum_of(update) * power / (power + noise_variance))
 
 
+def shifts(centres: Tensor, sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """From the answer to `cluster_query`: the way from each centre to its cluster's noised mean, and that one's size."""
+    sizes = counts.to(centres).clamp(min=1).view(*centres.shape[:2], 1, 1, 1)
+    return sums.to(centres).view_as(centres) / sizes, sizes
+
+
 def move(centres: Tensor, sums: Tensor, counts: Tensor, deviation: float, first: bool) -> Tensor:
     """One Lloyd update from noised sums, whose noise has the given deviation."""
-    counts = counts.to(centres).clamp(min=1).view(*centres.shape[:2], 1, 1, 1)
-    update = sums.to(centres).view_as(centres) / counts
-    return (centres + _denoise(update, (deviation / counts) ** 2, 0.05 if first else 0.005)).clamp(0, 1)
+    update, sizes = shifts(centres, sums, counts)
+    return (centres + _denoise(update, (deviation / sizes) ** 2, 0.05 if first else 0.005)).clamp(0, 1)
 
 
 def split(centres: Tensor, counts: Tensor, most: int) -> Tensor:

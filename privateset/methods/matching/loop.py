@@ -1,6 +1,5 @@
 """The matching loop, which serves every preset and prior."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -9,13 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from privateset.methods.matching import kmeans
 from privateset.methods.matching.fast import LastLayerMatching
 from privateset.methods.matching.objective import Objective
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Prior
 from privateset.methods.matching.recipes import START, STEPS, Recipe
-from privateset.methods.matching.textures import Textures, lack_layout
+from privateset.methods.matching.start import Start
 from privateset.methods.method import Method, Setup, sample_labels
 from privateset.methods.state import State, restore, snapshot, stepping
 from privateset.models.architecture import Architecture
@@ -49,7 +47,7 @@ class Matching:
     ) -> None:
         self._data, self._recipe, self._seed = data, recipe, seed
         self._state = {name: value.to(data.device) for name, value in (state or {}).items()}
-        self.textures = Textures.saved_in(self._state)
+        self.start = Start(data, recipe, self._state)
         self._prior: Prior | None = None
         self.objective = objective
 
@@ -57,44 +55,15 @@ class Matching:
         data = self._data
         while data.planned(START) and data.remaining(START):
             with seeded(data.device, self._seed, START, data.used(START)):
-                if self.textures is None:
-                    self._cluster()
-                else:
-                    self._measure(self.textures)
+                self.start.take_round()
             yield START
         with seeded(data.device, self._seed, "prior"):
-            start = self.textures.samples(self._recipe.spc, data.shape) if self.textures else None
-            self._prior, self._optimiser = self.objective.begin(self._state.get("centres", start))
+            self._prior, self._optimiser = self.objective.begin(self.start.samples())
         restore("prior", self._prior, self._optimiser, self._state)
         while data.remaining(STEPS):
             with seeded(data.device, self._seed, STEPS, data.used(STEPS)), torch.enable_grad():
                 self._step(self._prior, data.used(STEPS))
             yield STEPS
-
-    def _cluster(self) -> None:
-        data, spc = self._data, self._recipe.spc
-        centres = self._state.get("centres", kmeans.first_centres(len(data.classes), data.shape, data.device))
-        first, splitting = "centres" not in self._state, data.used(START) % 2 == 0
-        query = kmeans.cluster_query(centres, data.shape, first)
-        sums, counts = data.release(query, START)
-        deviation = data.event(START).noise_multiplier * query.parts[0].bound / math.sqrt(kmeans.SUM_SHARE)
-        if first and self._recipe.textures and data.remaining(START):
-            sizes = counts.to(centres).clamp(min=1).flatten()
-            means = (centres.flatten(1) + sums.to(centres) / sizes[:, None]).view_as(centres[:, 0])
-            if lack_layout(means, deviation / sizes):
-                self.textures = Textures.guessed(means, sizes)
-                return
-        centres = kmeans.move(centres, sums, counts, deviation, first)
-        # Every other round splits, or every round if that would leave no time to settle.
-        splits_left = math.ceil(math.log2(spc / centres.shape[1]))
-        if splits_left and (splitting or splits_left >= data.remaining(START) - 1):
-            centres = kmeans.split(centres, counts, spc)
-        data.agree([centres])
-        self._state["centres"] = centres
-
-    def _measure(self, textures: Textures) -> None:
-        self.textures = textures.moved(*self._data.release(textures.query(self._data.shape), START))
-        self._data.agree(self.textures.state().values())
 
     def _step(self, prior: Prior, step: int) -> None:
         query, loss = self.objective.pose(prior(), step)
@@ -102,15 +71,16 @@ class Matching:
         parameters = list(prior.parameters())
         for parameter, gradient in zip(parameters, torch.autograd.grad(loss(sums), parameters), strict=True):
             parameter.grad = gradient.nan_to_num(0, 0, 0)  # One diverged network must not ruin what was paid for.
-        pace = TEXTURE_PACE if self.textures else 1
+        pace = TEXTURE_PACE if self.start.textures else 1
         self._optimiser.param_groups[0]["lr"] = pace * self.objective.learning_rate(step)
         self._optimiser.step()
         prior.project()
         self._data.agree(parameters)
 
     def state(self) -> State:
-        state = self._state if self._prior is None else snapshot("prior", self._prior, self._optimiser)
-        return state | (self.textures.state() if self.textures else {})
+        if self._prior is None:
+            return self._state | self.start.state()
+        return snapshot("prior", self._prior, self._optimiser) | (self.start.state() if self.start.textures else {})
 
     def samples(self) -> Tensor:
         """Class by class, on the run's device."""

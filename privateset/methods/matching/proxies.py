@@ -1,5 +1,8 @@
 """Networks that learn the samples as those change, as a user's network will. They are not checkpointed."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,30 +25,26 @@ def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -
     optimiser.step()
 
 
-def _learner(x: Tensor, classes: int) -> tuple[list[Tensor], nn.Module]:
-    """A random narrow ConvNet for images like `x`: its kernels and its last layer."""
-    kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
-    return kernels, nn.Linear(convnet_cells(kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
-
-
-def _augmented_features(kernels: list[Tensor], x: Tensor) -> Tensor:
-    return convnet_cells(kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
-
-
 class ConvNetProxy:
-    """A random narrow ConvNet, first trained a little on the normalised samples `x`."""
+    """A random narrow ConvNet for images like `x`, which learns from augmented samples."""
 
-    def __init__(self, x: Tensor, y: Tensor, classes: int) -> None:
-        self._kernels, self._head = _learner(x, classes)
-        self._optimiser = torch.optim.SGD([*self._kernels, *self._head.parameters()], CONVNET_RATE, MOMENTUM)
+    def __init__(self, x: Tensor, classes: int, optimiser: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+        self._kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
+        self._head = nn.Linear(convnet_cells(self._kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
+        self._optimiser = optimiser([*self._kernels, *self._head.parameters()])
+
+    @classmethod
+    def trained(cls, x: Tensor, y: Tensor, classes: int) -> "ConvNetProxy":
+        """One that has learnt a little from the normalised samples `x`."""
+        proxy = cls(x, classes, partial(torch.optim.SGD, lr=CONVNET_RATE, momentum=MOMENTUM))
         for _ in range(FIRST_UPDATES):
-            self.learn(x, y)
+            proxy.learn(x, y)
+        return proxy
 
-    def learn(self, x: Tensor, y: Tensor) -> None:
-        _descend(self._optimiser, self._head(_augmented_features(self._kernels, x)), y)
-
-    @property
-    def kernels(self) -> list[Tensor]:
+    def learn(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """Its kernels after one more update."""
+        features = convnet_cells(self._kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
+        _descend(self._optimiser, self._head(features), y)
         return [kernel.detach() for kernel in self._kernels]
 
 
@@ -54,18 +53,16 @@ class ConvNetPool:
 
     def __init__(self, classes: int) -> None:
         self._classes, self._turns = classes, 0
-        self._members: dict[int, tuple[list[Tensor], nn.Module, torch.optim.Optimizer]] = {}
+        self._members: dict[int, ConvNetProxy] = {}
 
     def kernels(self, x: Tensor, y: Tensor) -> list[Tensor]:
         """Of the next one, after one more update on the normalised samples `x`. Their lives are staggered."""
         age, place = divmod(self._turns, POOL)
         self._turns += 1
         if age == 0 or (age + place * POOL_LIFE // POOL) % POOL_LIFE == 0:
-            kernels, head = _learner(x, self._classes)
-            self._members[place] = kernels, head, torch.optim.Adam([*kernels, *head.parameters()], POOL_RATE)
-        (kernels, head, optimiser), rows = self._members[place], send(torch.randperm(len(x))[:POOL_BATCH], x.device)
-        _descend(optimiser, head(_augmented_features(kernels, x[rows])), y[rows])
-        return [kernel.detach() for kernel in kernels]
+            self._members[place] = ConvNetProxy(x, self._classes, partial(torch.optim.Adam, lr=POOL_RATE))
+        rows = send(torch.randperm(len(x))[:POOL_BATCH], x.device)
+        return self._members[place].learn(x[rows], y[rows])
 
 
 class MlpProxy:

@@ -164,9 +164,11 @@ def signal(size: Size, eps: float, delta: float, classes: int) -> float:
     return gaussian_signal(eps, delta) * _typical_class(size, classes)
 
 
-def _fast(options: MatchingOptions, size: Size, classes: int, name: str, strength: float, people: bool) -> Recipe:
+def _fast(
+    options: MatchingOptions, size: Size, classes: int, name: str, strength: float, many: float, people: bool
+) -> Recipe:
     """From a named recipe. Its `learning_rate` is still for all the steps together."""
-    given: dict[str, Any] = settings_at(name, strength, 0 if name.startswith("task") else plenty(classes, options.spc))
+    given: dict[str, Any] = settings_at(name, strength, many)
     weights, weighted = _balance(size, classes, firmly=name.startswith("few"))
     usual, steps = round(given.pop("batch")), round(given.pop("steps"))
     batch = min(options.batch_size or max(PEOPLE_A_BATCH if people else usual, 4 * classes), size.units)
@@ -208,13 +210,14 @@ def choose_recipe(
     if options.preset == "paper":
         return _paper(options, size)
     name, strength = recipe_name(shape, classes, options.spc, one_task), signal(size, eps, delta, classes)
-    recipe = _fast(options, size, classes, name, strength, people)
+    many = 0 if one_task else plenty(classes, options.spc)
+    recipe = _fast(options, size, classes, name, strength, many, people)
     steps, slower = recipe.steps, 1
     if options.prior == "generator":
         steps, slower = min(steps, round(on_curve(GENERATOR_STEPS, strength))), 15
     if on_cpu:  # How many records a person has is private, so it is guessed.
         pixels = recipe.images_a_step(classes, 4 if people else 1) * shape[1] * shape[2]
-        steps = min(steps, max(FEWEST_STEPS, round(CPU_PIXELS * (1 + plenty(classes, options.spc)) / pixels)))
+        steps = min(steps, max(FEWEST_STEPS, round(CPU_PIXELS * (1 + many) / pixels)))
     steps = options.steps or steps
     return replace(recipe, steps=steps, learning_rate=min(0.03, recipe.learning_rate / steps) / slower)
 

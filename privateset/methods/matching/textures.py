@@ -4,6 +4,7 @@ Their class means are flat, so k-means centres would hold little but noise, whic
 record is described by its mean colour and its contrast at each scale, and each class by a Gaussian of those.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -57,6 +58,14 @@ def _bands(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.stack([octave, *colours]), waves
 
 
+@functools.lru_cache(maxsize=4)
+def _band_means(shape: Shape, device: torch.device) -> Tensor:
+    """(coefficients, bands): from the coefficients' powers to each band's mean of power × frequency²."""
+    bands, waves = _bands(shape, device)
+    members = F.one_hot(bands, OCTAVES + COLOUR_BANDS * (shape[0] - 1)) * (waves > 0)[..., None]
+    return (members * waves[..., None].square()).flatten(0, 2) / members.sum((0, 1, 2)).clamp(min=1)
+
+
 def _tones(spectrum: Tensor) -> Tensor:
     return spectrum[..., 0, 0] / math.sqrt(spectrum.shape[-2] * spectrum.shape[-1])
 
@@ -65,9 +74,7 @@ def describe(x: Tensor) -> Tensor:
     """For each image alone: its mean in each tone, then the logarithm of amplitude × frequency in each band."""
     top, left = (max(0, side - MOST_SIDE) // 2 for side in x.shape[2:])
     spectrum = spectrum_of(x[..., top : top + MOST_SIDE, left : left + MOST_SIDE])
-    bands, waves = _bands((x.shape[1], *spectrum.shape[-2:]), x.device)  # type: ignore[arg-type]
-    members = F.one_hot(bands, OCTAVES + COLOUR_BANDS * (x.shape[1] - 1)) * (waves > 0)[..., None]
-    power = (spectrum * waves).square().flatten(1) @ F.normalize(members.flatten(0, 2).to(x.dtype), p=1, dim=0)
+    power = spectrum.square().flatten(1) @ _band_means(spectrum.shape[1:], x.device).to(x.dtype)
     return torch.cat([_tones(spectrum), (power + LEAST_CONTRAST**2).log() / 2], dim=1)
 
 
