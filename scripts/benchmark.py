@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -205,35 +205,50 @@ def _python(*arguments: object, **options: Any) -> str:
     ).stderr
 
 
+def _distil_mnist(folder: str, device: torch.device) -> tuple[object, ...]:
+    return "-m", "privateset", "distill", "mnist", "--eps", 10, "--device", device, "--overwrite", "--out", folder
+
+
+def _timed_run(folder: str, device: torch.device, *flags: object) -> dict[str, Any]:
+    """A whole process at ε = 10, and its release's score under the `quick` protocol."""
+    taken = seconds({"ours": partial(_python, *_distil_mnist(folder, device), *flags)}, rounds=1, warm=False)["ours"]
+    return {
+        "seconds": taken,
+        "accuracy": privateset.evaluate(folder, "mnist", device=device, progress=False)[0].accuracy,
+    }
+
+
+def _until(accuracy: float, folder: str, device: torch.device) -> Results:
+    """Ever longer runs, until one scores so much."""
+    for steps in (25, 50, 100, 200, 400):
+        yield (found := {"steps": steps} | _timed_run(folder, device, "--steps", steps))
+        if found["accuracy"] >= accuracy:
+            break
+
+
 def whole_run(device: torch.device) -> Results:
-    """Whole processes at ε = 10, each scored with the `quick` protocol. Run `fast-step` first, which compiles."""
+    """The baseline, our default run, and ours until it is as accurate. Run `fast-step` first, which compiles."""
     with tempfile.TemporaryDirectory() as folder:
-        out, plain = Path(folder) / "release", Path(folder) / "plain.npz"
-        ours = partial(_python, "-m", "privateset", "distill", "mnist", "--eps", 10, "--out", out, "--device", device)
-        found = seconds({"baseline": partial(_python, baselines.__file__, plain), "ours": ours}, rounds=1, warm=False)
-        coreset, accuracy = privateset.load(out), {}
-        for name, x in (("ours", coreset.x), ("baseline", torch.from_numpy(np.load(plain)["x"]))):
-            coreset.x = x
-            accuracy[name] = privateset.evaluate(coreset, "mnist", device=device, progress=False)[0].accuracy
-    yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "accuracy": accuracy}
+        out, plain = f"{folder}/release", Path(folder) / "plain.npz"
+        [taken] = seconds({"baseline": partial(_python, baselines.__file__, plain)}, rounds=1, warm=False).values()
+        default, coreset = _timed_run(out, device), privateset.load(out)
+        coreset.x = torch.from_numpy(np.load(plain)["x"])
+        [score] = privateset.evaluate(coreset, "mnist", device=device, progress=False)
+        yield {"run": "baseline", "seconds": taken, "accuracy": score.accuracy}
+        for found in chain([{"steps": "default"} | default], _until(score.accuracy, out, device)):
+            yield {"run": "ours"} | found | {"faster": round(taken / found["seconds"], 2)}
 
 
 def short_run(device: torch.device) -> Results:
-    """What a run at ε = 10 spends besides its steps, then ever longer runs until one scores the published 94.9."""
+    """What a run at ε = 10 spends besides its steps, then the first that scores the published 94.9."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ("--eps", 10, "--out", Path(folder) / "release", "--overwrite", "--device", device)
-        command = ("-m", "privateset", "distill", "mnist", *flags, "--steps")
-        lines = _python("-X", "importtime", *command, 1).splitlines()
+        command = (*_distil_mnist(f"{folder}/release", device), "--steps", 1)
+        lines = _python("-X", "importtime", *command).splitlines()
         imports = sum(int(own[1]) for line in lines if (own := re.match(r"import time: +(\d+)", line))) / 1e6
-        cold = partial(_python, *command, 1, env=os.environ | {"NUMBA_CACHE_DIR": folder})
-        found = seconds({"compiling": cold, "compiled": partial(_python, *command, 1)}, rounds=1, warm=False)
+        cold = partial(_python, *command, env=os.environ | {"NUMBA_CACHE_DIR": folder})
+        found = seconds({"compiling": cold, "compiled": partial(_python, *command)}, rounds=1, warm=False)
         yield {"steps": 1, "seconds": found | {"imports": round(imports, 1)}}
-        for steps in (50, 100, 200, 400):
-            found = seconds({"compiled": partial(_python, *command, steps)}, rounds=1, warm=False)
-            [score] = privateset.evaluate(flags[3], "mnist", device=device, progress=False)
-            yield {"steps": steps, "seconds": found, "accuracy": score.accuracy}
-            if score.accuracy >= 94.9:
-                break
+        yield from _until(94.9, f"{folder}/release", device)
 
 
 def finetune_step(device: torch.device) -> Results:

@@ -1,6 +1,7 @@
 """The start for images with no common layout, against scipy's transform and data whose statistics are known."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -19,8 +20,9 @@ from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.records import Records
 from privateset.privacy.size import Size
 from privateset.system.options import MatchingOptions
+from privateset.system.processes import Team
 from tests.privacy.test_queries import assert_close, by_record_and_person, owners, slow_sum
-from tests.support import CPU, SeededSource, grains, noiseless, random_records, stripes
+from tests.support import CPU, FIXTURES, SeededSource, grains, noiseless, random_records, stripes
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +106,23 @@ def test_a_checkpoint_in_the_start_goes_on_as_the_whole_run_would():
     list(rest.run())
     torch.testing.assert_close(Textures.saved_in(rest.state()).means, Textures.saved_in(whole.state()).means)
     torch.testing.assert_close(rest.samples(), whole.samples(), atol=0.02, rtol=0)
+
+
+def test_a_checkpoint_of_format_1_with_textures_resumes_from_them(tmp_path):
+    folder = shutil.copytree(FIXTURES / "textures-1.unfinished", tmp_path / "out.unfinished")
+    saved = np.load(folder / "checkpoint.npz")["textures/means"]
+    given = {"spc": 2, "steps": 1, "progress": False, "out": tmp_path / "out", "resume": True}
+    coreset = privateset.distill(grains(900, shape=(8, 8)), 10, **given)
+    assert coreset.recipe["settings"]["textures"] is True
+    np.testing.assert_allclose(coreset.x.view(3, -1).mean(1), saved[:, 0], atol=0.02)
+
+
+@pytest.mark.parametrize(("make", "leaders"), [(grains, False), (stripes, True)])
+def test_a_process_takes_the_leaders_start_and_not_its_own(monkeypatch, make, leaders):
+    monkeypatch.setattr(Team, "gather", lambda _, own: [leaders, own])
+    matching, _ = started(*make(900))
+    next(matching.run())
+    assert (Textures.saved_in(matching.state()) is not None) is leaders
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (70, 20, 3)])

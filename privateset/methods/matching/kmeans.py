@@ -67,7 +67,7 @@ def _denoise(update: Tensor, noise_variance: Tensor, signal_variance: float) -> 
 
 
 def shifts(centres: Tensor, sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """From the answer to `cluster_query`: the way from each centre to its cluster's noised mean, and that one's size."""
+    """From the answer to `cluster_query`: the way from each centre to its cluster's noised mean, and its size."""
     sizes = counts.to(centres).clamp(min=1).view(*centres.shape[:2], 1, 1, 1)
     return sums.to(centres).view_as(centres) / sizes, sizes
 

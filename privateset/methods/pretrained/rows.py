@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,26 @@ MOST_CHANNELS = 256
 THUMBNAIL_SIDES = {1: 14, 3: 5}
 
 
+class _Moments(torch.autograd.Function):
+    """The mean and variance of maps (N, channels, places). `torch.var` is four times slower with channels last."""
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
+        mean = maps.mean(2)
+        context.save_for_backward(centred := maps.mT - mean[:, None])
+        return mean, centred.square().mean(1)
+
+    @staticmethod
+    def backward(context: Any, of_mean: Tensor, of_variance: Tensor) -> Tensor:
+        [centred] = context.saved_tensors
+        places = centred.shape[1]
+        return torch.addcmul(of_mean[:, None] / places, centred, of_variance[:, None], value=2 / places).mT
+
+
 def texture(stages: Sequence[Tensor]) -> list[Tensor]:
     """Each channel's mean and deviation, for the narrow stages before the last size. A plain transformer has none."""
     early = [maps.float() for maps in stages if maps.shape[1] <= MOST_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
-    return [torch.cat([maps.mean(2), (maps.var(2, correction=0) + 1e-6).sqrt()], dim=1) for maps in early]
+    return [torch.cat([mean, (variance + 1e-6).sqrt()], dim=1) for mean, variance in map(_Moments.apply, early)]
 
 
 def _clouds(shape: Shape, count: int = 8) -> Tensor:

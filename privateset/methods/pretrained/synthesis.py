@@ -18,7 +18,7 @@ from privateset.methods.pretrained.targets import targets_of
 from privateset.methods.state import State, restore, snapshot
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
-from privateset.models.encoders.images import ImageEncoder, tile_of
+from privateset.models.encoders.images import ImageEncoder, resized, tile_of
 from privateset.models.generator import most_weights
 from privateset.system.devices import quick_precision, seconds_of, seeded
 from privateset.system.processes import Team
@@ -30,6 +30,8 @@ TEXTURE, ROUGHNESS, OUTSIDE = 3.5, 0.15, 3.0
 # The share of colour in the finest level. It doubles with each coarser one, as real images have little fine colour.
 COLOUR = 0.1
 LEAST_CROP = 0.85
+# Winograd's kernels are large, so a CPU takes so many tiles for each reading of them.
+CPU_TILES = 2
 
 
 class Pyramid(Prior):
@@ -75,7 +77,9 @@ class Synthesis:
     """
 
     def __init__(self, statistics: Statistics, encoders: Sequence[ImageEncoder], order: Order, state: State) -> None:
-        self._encoders, self._order, self._device = encoders, order, encoders[0].device
+        self._encoders = [encoder.for_samples for encoder in encoders]
+        self._order, self._device = order, encoders[0].device
+        self._tile = tile_of(encoders[0].side, self._device) * (CPU_TILES if self._device.type == "cpu" else 1)
         self._radii, (channels, *sides) = statistics.radii.tolist(), order.shape
         # The encoders cannot see finer detail than this.
         height, width = (min(side, encoders[0].side) for side in sides)
@@ -94,7 +98,7 @@ class Synthesis:
         self.done = int(state["done"]) if state else 0
 
     def _whole(self, x: Tensor) -> Tensor:
-        return F.interpolate(x.clamp(0, 1), self._order.shape[1:], mode="bilinear")
+        return resized(x.clamp(0, 1), self._order.shape[1:])
 
     def _mismatch(self, index: int, x: Tensor, rows: slice) -> Tensor:
         crops = random_crops(self._whole(x), LEAST_CROP, self._draws[index, rows])
@@ -121,7 +125,7 @@ class Synthesis:
 
     def run(self, team: Team | None = None) -> Iterator[None]:
         """Yields after each step. The processes of a `team` each take some of the samples."""
-        order, tile, team = self._order, tile_of(self._encoders[0].side, self._device), team or Team()
+        order, tile, team = self._order, self._tile, team or Team()
         own = team.own(len(self.labels))
         tiles = [slice(start, min(start + tile, own.stop)) for start in range(own.start, own.stop, tile)]
         while self.done < order.steps:
@@ -139,7 +143,7 @@ class Synthesis:
 
     def seconds_a_step(self) -> float:
         """From a turn of each encoder on one tile, with all the samples in memory."""
-        turns, tile = max(1, len(self._encoders) - 1), slice(tile_of(self._encoders[0].side, self._device))
+        turns, tile = max(1, len(self._encoders) - 1), slice(self._tile)
         with seeded(self._device, "rehearsal"), torch.enable_grad():
             x = self._prior()
             x.sum().backward()

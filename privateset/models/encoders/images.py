@@ -1,5 +1,6 @@
 """Frozen public image encoders, from images of any size to features of length 1."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import backbones
+from privateset.models.encoders.streamlining import streamlined
 from privateset.models.linear import quicken
 from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
@@ -41,6 +43,12 @@ def _blamed(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"{what}: {reason(error)}. {fix}") from None
     finally:
         hub.setLevel(level)
+
+
+def resized(x: Tensor, sides: Sequence[int]) -> Tensor:
+    if x.shape[2:] == tuple(sides):
+        return x
+    return F.interpolate(x, tuple(sides), mode="bilinear", antialias=max(x.shape[2:]) > max(sides))
 
 
 class ImageEncoder:
@@ -99,11 +107,22 @@ class ImageEncoder:
     def is_like(self, recorded: Mapping[str, Any]) -> bool:
         return self.fingerprint == recorded["fingerprint"] or self.label == f"{recorded['name']}@{recorded['revision']}"
 
+    @cached_property
+    def for_samples(self) -> "ImageEncoder":
+        """The same encoder, streamlined for the gradients of public images."""
+        found = copy.copy(self)
+        if self.device.type == "cpu":
+            with seeded(_CPU, "check"), full_precision(_CPU):
+                found.network = streamlined(self.network, self._prepared(torch.rand(2, 3, 16, 16)))
+        return found
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        x = (resized(x, (self.side, self.side)).expand(-1, 3, -1, -1) - self._mean) / self._std
+        return x.contiguous(memory_format=torch.channels_last)
+
     def with_stages(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """For images on 0..1: the features, and each stage's maps."""
-        x = F.interpolate(x, self.side, mode="bilinear", antialias=max(x.shape[2:]) > self.side)
-        x = (x.expand(-1, 3, -1, -1) - self._mean) / self._std
-        features, stages = self.network(x.contiguous(memory_format=torch.channels_last))
+        features, stages = self.network(self._prepared(x))
         return F.normalize(features.float()), stages
 
     def __call__(self, x: Tensor) -> Tensor:
