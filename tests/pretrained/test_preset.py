@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 import privateset
 from privateset.evaluation import transfer
-from privateset.methods.pretrained.statistics import denoised
+from privateset.methods.pretrained.statistics import Statistics, denoised
+from privateset.methods.pretrained.synthesis import Order, Synthesis
 from privateset.models.encoders.images import ImageEncoder, load_encoders
 from privateset.releases.release import seal
 from tests.pretrained.conftest import RESNET, tiny_vit
@@ -89,6 +90,17 @@ def test_synthesise_repeats_a_run_and_makes_more_under_the_same_statement(cli, m
     assert contents(out)["statistics.npz"] == contents(made)["statistics.npz"]
     assert privateset.evaluate(out, data, encoder=tiny["encoder"])[0].accuracy > 80
     cli(*command).refused("already exists")
+
+
+@pytest.mark.parametrize(("steps", "rate"), [(480, 0.01), (120, 0.01), (60, 0.01 * math.sqrt(2)), (1, 0.02)])
+def test_a_shorter_run_takes_larger_steps_up_to_twice_as_large(made, folders, steps, rate):
+    """Adam's first step moves each value by its learning rate."""
+    coreset = privateset.load(made)
+    settings = coreset.recipe["settings"]
+    order = Order((1, 16, 16), tuple(settings["thumbnail"]), 1, steps, "pixels", 0)
+    synthesis = Synthesis(Statistics.of(coreset._statistics, settings, 3), load_encoders(folders, 16, CPU), order, {})
+    next(synthesis.run())
+    assert synthesis._prior.levels[0].abs().median().item() == pytest.approx(rate, rel=1e-3)
 
 
 def test_synthesise_refuses_what_it_cannot_use(cli, made, release, folders, tiny, tmp_path):

@@ -25,6 +25,8 @@ from privateset.system.processes import Team
 
 STEPS = 120
 LEARNING_RATES = {"pixels": 0.01, "generator": 0.003}
+# A run of fewer steps takes larger ones, by the square root of the ratio and up to so many times.
+MOST_HASTE = 2
 # Beside the first encoder's features, and beside an encoder's gradient, whose length is made 1.
 TEXTURE, ROUGHNESS, OUTSIDE = 3.5, 0.15, 3.0
 # The share of colour in the finest level. It doubles with each coarser one, as real images have little fine colour.
@@ -65,6 +67,10 @@ class Order:
     def values(self, classes: int) -> int:
         """At most how many numbers are learnt."""
         return self.spc * classes * math.prod(self.shape) * 4 // 3 + most_weights(classes) * (self.prior == "generator")
+
+    def learning_rate(self) -> float:
+        haste = min(max(1, math.sqrt(STEPS / self.steps)), MOST_HASTE) if self.prior == "pixels" else 1
+        return haste * LEARNING_RATES[self.prior]
 
     def settings(self) -> dict[str, Any]:
         return {"spc": self.spc, "steps": self.steps, "prior": self.prior, "thumbnail": list(self.thumbnail)}
@@ -135,7 +141,7 @@ class Synthesis:
                 gradients = [self._gradient(x[rows].detach(), rows, self.done) for rows in tiles]
                 x.backward(team.joined(torch.cat([x[:0].detach(), *gradients]), len(x)))
             cooled = (1 + math.cos(math.pi * self.done / order.steps)) / 2
-            self._optimiser.param_groups[0]["lr"] = LEARNING_RATES[order.prior] * cooled
+            self._optimiser.param_groups[0]["lr"] = order.learning_rate() * cooled
             self._optimiser.step()
             self._optimiser.zero_grad()
             self.done += 1
