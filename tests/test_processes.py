@@ -6,6 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +19,8 @@ from privateset.audit.canaries import invent_encoder
 from privateset.cli.main import main
 from privateset.datasets import decoding
 from privateset.privacy import door
+from privateset.system.errors import InputError
+from privateset.system.processes import joined
 from tests.crash import FORKS, started
 from tests.support import ROOT, SeededSource, picture, stripes, write_files
 from tests.test_resume import assert_covered
@@ -171,6 +176,34 @@ def test_torchrun_starts_a_run(data, tmp_path):
     done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=200)
     assert (done.returncode, json.loads(done.stdout)["epsilon"]) == (0, 8), done.stderr
     assert privateset.evaluate(tmp_path / "out", data)[0].accuracy > 95
+
+
+def count_threads_that_end(environment, refuses, report):
+    os.environ.update(environment)
+    with suppress(InputError, SystemExit), joined("cpu") as team:
+        kept = torch.distributed.group.WORLD  # As importing torch.distributed.nn does.
+        team.gather(kept.rank())
+        threads = list(Path("/proc/self/task").iterdir())
+        if refuses:
+            raise InputError("Refused.")
+    time.sleep(0.2)  # The system lists a thread for a moment after it is joined.
+    report.write_text(str(sum(not thread.exists() for thread in threads)))
+    os._exit(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The threads are read from /proc.")
+@pytest.mark.parametrize("refuses", [False, True])
+def test_the_links_threads_end_with_the_run(tmp_path, refuses):
+    """If they are left, one now and then aborts the process as Python exits."""
+    reports = [tmp_path / f"{rank}.txt" for rank in range(2)]
+    given = zip(environments(), (refuses, False), reports, strict=True)
+    processes = [FORKS.Process(target=count_threads_that_end, args=arguments) for arguments in given]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(100)
+        process.kill()
+    assert min(int(report.read_text()) for report in reports) >= 2  # Gloo gives a group two workers.
 
 
 def test_a_records_process_follows_from_the_record_and_not_from_the_order(tmp_path):

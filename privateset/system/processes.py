@@ -55,6 +55,17 @@ class _Linked(Team):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.spending = self.refused = False
+        # The default group may never end: some of torch's modules keep it in their default arguments, once imported.
+        self._group: Any = dist.new_group(timeout=_PATIENCE)
+
+    def end(self) -> None:
+        """End the threads that carried our tensors. One that lets go of a tensor as Python exits aborts the process."""
+        with suppress(RuntimeError):
+            # It holds the last call's tensors until we return. Torch 2.6 deadlocks if a thread frees them meanwhile.
+            barrier: Any = dist.barrier(self._group, async_op=True)
+            barrier.wait()
+        dist.destroy_process_group()
+        del self._group
 
     def stop(self, cause: str) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's, which would cut the message short.
@@ -76,7 +87,7 @@ class _Linked(Team):
         """A process that refuses sends its refusal in place of its next value, and all of them raise it."""
         values: list[Any] = [None] * self.size
         with self._exchange():
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self._group)
         if refusals := [found for found in values if isinstance(found, InputError)]:
             self.refused = True
             raise refusals[0]
@@ -85,19 +96,19 @@ class _Linked(Team):
     def add(self, exact: Tensor) -> Tensor:
         self.spending = True
         with self._exchange():
-            dist.reduce(exact, 0)
+            dist.reduce(exact, 0, group=self._group)
         return exact
 
     def share(self, public: Tensor) -> Tensor:
         with self._exchange():
-            dist.broadcast(public, 0)
+            dist.broadcast(public, 0, group=self._group)
         return public
 
     def joined(self, own: Tensor, count: int) -> Tensor:
         whole = own.new_zeros(count, *own.shape[1:])
         whole[self.own(count)] = own
         with self._exchange():
-            dist.all_reduce(whole)
+            dist.all_reduce(whole, group=self._group)
         return whole
 
 
@@ -140,23 +151,24 @@ def joined(device: str) -> Iterator[Team]:
     try:
         # NCCL refuses two processes on one GPU.
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus and apart else "gloo", timeout=_PATIENCE)
+        team = _Linked()
     except (RuntimeError, ValueError) as error:
         raise InputError(f"Cannot reach the other processes: {reason(error)}. Start them all with torchrun.") from None
-    _current = team = _Linked()
+    _current = team
     signal.signal(signal.SIGTERM, lambda *_: team.stop("it was told to, as torchrun does when another one dies"))
     try:
         yield team
         team.gather(None)  # None reports success before the leader has written the release.
-        with suppress(RuntimeError):
-            dist.barrier()  # Torch 2.6 deadlocks if a thread still holds that call's tensors as the group ends.
-        dist.destroy_process_group()
+        team.end()
     except InputError as error:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not (team.refused or team.spending):
             with suppress(InputError, StoppedError):
                 team.gather(error)
-        if team.refused and not team.leads:
-            raise SystemExit(2) from None  # The leader gives the message.
+        if team.refused:
+            team.end()
+            if not team.leads:
+                raise SystemExit(2) from None  # The leader gives the message.
         raise
     finally:
         _current = Team()
