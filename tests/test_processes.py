@@ -64,15 +64,19 @@ def watched(environment, report, arguments):
     os._exit(0)
 
 
-def run(folder, arguments, given):
-    """`{rank}` in an argument stands for each process's own."""
-    reports = [folder / f"report{len(given)}-{rank}.pt" for rank in range(len(given))]
-    processes = [FORKS.Process(target=watched, args=(*pair, arguments)) for pair in zip(given, reports, strict=True)]
+def run_together(target, calls):
+    processes = [FORKS.Process(target=target, args=arguments) for arguments in calls]
     for process in processes:
         process.start()
     for process in processes:
         process.join(100)
         process.kill()
+
+
+def run(folder, arguments, given):
+    """`{rank}` in an argument stands for each process's own."""
+    reports = [folder / f"report{len(given)}-{rank}.pt" for rank in range(len(given))]
+    run_together(watched, [(*pair, arguments) for pair in zip(given, reports, strict=True)])
     return [torch.load(path) | {k: path.with_suffix(f".{k}").read_text() for k in ("log", "out")} for path in reports]
 
 
@@ -196,13 +200,7 @@ def count_threads_that_end(environment, refuses, report):
 def test_the_links_threads_end_with_the_run(tmp_path, refuses):
     """If they are left, one now and then aborts the process as Python exits."""
     reports = [tmp_path / f"{rank}.txt" for rank in range(2)]
-    given = zip(environments(), (refuses, False), reports, strict=True)
-    processes = [FORKS.Process(target=count_threads_that_end, args=arguments) for arguments in given]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(100)
-        process.kill()
+    run_together(count_threads_that_end, zip(environments(), (refuses, False), reports, strict=True))
     assert min(int(report.read_text()) for report in reports) >= 2  # Gloo gives a group two workers.
 
 
