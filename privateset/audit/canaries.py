@@ -51,7 +51,7 @@ def invent_models(folder: Path) -> tuple[Path, Path]:
 
 def invent_encoder(folder: Path) -> Path:
     """A small image encoder with random weights. Like the default's first, it has stages whose texture is measured."""
-    transformers = library("transformers", "pretrained")
+    transformers = library("transformers")
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, _WIDTH], depths=[1, 1], layer_type="basic")
     with quietly(transformers, loading=True):
         transformers.ResNetModel(config).save_pretrained(folder / "encoder")

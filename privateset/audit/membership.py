@@ -13,6 +13,7 @@ from torch import Tensor
 from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
+from privateset.datasets.result import ReadRecords
 from privateset.evaluation.text import TextTrial, scored_columns
 from privateset.models.architecture import Arch
 from privateset.models.encoders.text import TextEncoder
@@ -111,7 +112,7 @@ def _unexpected(score: Tensor, usual: Tensor, y: Tensor) -> Tensor:
     return left / left.std().clamp(min=1e-9)
 
 
-def read_for(released: Coreset | Model, data: Data, options: ReadOptions, flag: str) -> Records:
+def read_for(released: Coreset | Model, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
     """Real records with the release's own shape and classes. `options` are from `options_for`."""
     if released.kind != TEXT:
         return read_like(_shape(released), data, options, flag)
@@ -121,6 +122,15 @@ def read_for(released: Coreset | Model, data: Data, options: ReadOptions, flag: 
     if columns != list(labelling_of(released).columns):
         raise InputError("This needs every label column of the release, in order. Leave out --label-column.")
     return read_text(data, options)
+
+
+def _independent_rows(records: Records) -> Tensor:
+    """Rows in a random order. A unit's records stand or fall together, so the intervals need one of each unit."""
+    rows = torch.randperm(len(records.y))
+    if records.owner is None:
+        return rows
+    one_of_each = dict(zip(records.owner[rows].tolist(), rows.tolist(), strict=True))
+    return torch.tensor(list(one_of_each.values()))
 
 
 class Membership:
@@ -142,10 +152,10 @@ class Membership:
             read_for(released, side, replace(options, test=test), flag)
             for side, test, flag in zip(sides, (False, True), ("--members", "--non-members"), strict=True)
         )
-        if min(len(members.y), len(others.y)) < LEAST:
-            raise InputError(f"--members and --non-members need at least {LEAST} records each. Give more.")
+        if min(members.units, others.units) < LEAST:
+            raise InputError(f"--members and --non-members need at least {LEAST} records or people each. Give more.")
         warn_of_overlap(members, others, "--members", "--non-members")
-        rows = [torch.randperm(len(side.y))[:MOST] for side in (members, others)]
+        rows = [_independent_rows(side)[:MOST] for side in (members, others)]
         self._inside, self._y = len(rows[0]), torch.cat([members.y[rows[0]], others.y[rows[1]]])
         self._embed: Callable[..., Tensor]
         self._records: Tensor | list[str]

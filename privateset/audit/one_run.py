@@ -15,11 +15,11 @@ from torch import Tensor
 from privateset.audit import canaries
 from privateset.audit.attacker import Attacker
 from privateset.audit.bounds import lower_bound
-from privateset.datasets.options import MAX_CLASSES
 from privateset.jobs.distill import distill_in
 from privateset.jobs.generate import generate_in
 from privateset.jobs.publish import publish_in
 from privateset.jobs.run import Run, log
+from privateset.methods.method import Method
 from privateset.models.classifiers import as_pixels
 from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
@@ -28,7 +28,7 @@ from privateset.privacy.query import KeyQuery, Query
 from privateset.privacy.records import Records
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
-from privateset.system.options import AUDITED, PRESETS, DistillOptions, PublishOptions, RunOptions
+from privateset.system.options import AUDITED, MAX_CLASSES, PRESETS, DistillOptions, PublishOptions, RunOptions
 
 CANARIES = 1000
 # The attack does not weaken with fewer steps, as the same ε is spread over them. Every canary is in every batch,
@@ -76,6 +76,9 @@ class _PlantedRun(Run):
 
     def _rehearse(self, values: int, rehearsal: Callable[[], tuple[float, str]]) -> None:
         """Nothing real is at stake, and a model with random weights cannot write a sentence."""
+
+    def check_size(self, method: Method[Any]) -> None:
+        """Each canary is alone in its class on purpose."""
 
     def _open_door(self, held: Records, journal: Journal | None) -> PrivateData:
         if held.x.ndim == 4:

@@ -9,7 +9,6 @@ from privateset.audit import membership, one_run
 from privateset.cli.console import Report, paragraphs, table
 from privateset.evaluation.evaluate import options_for
 from privateset.privacy.ledger import epsilon_to_json
-from privateset.privacy.statement import RECORD
 from privateset.releases.model import Model, open_release
 from privateset.releases.release import free_picture, new_picture
 from privateset.reports.plots import save
@@ -17,6 +16,7 @@ from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import resolve
 from privateset.system.options import PEOPLE, READING
+from privateset.system.people import RECORD
 
 _OF_METHOD = ("method", "eps", "delta", "preset", "canaries")
 _OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", "encoder", *READING, *PEOPLE)

@@ -11,6 +11,7 @@ from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
 from privateset.privacy.ledger import epsilon_to_json
+from privateset.releases.history import ADVICE
 from privateset.releases.release import Manifest, free_picture
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
@@ -102,7 +103,7 @@ def evaluate(args: Namespace) -> Report:
     coreset, options = open_release(args.release), keywords(args, "release")
     if coreset.recipe.get("method") in ("finetune", "evolve", "keywords") and args.lengths is None:
         options["lengths"] = free_picture(resolve(args.release), "lengths")
-    report = scored(privateset.evaluate(coreset, **options, unseen=args.arch is None))
+    report = scored(privateset.evaluate(coreset, **options))
     if plot := options["lengths"]:
         return Report(report.data | {"lengths": str(plot)}, f"{report.text} Nor is the plot of lengths, {plot}.")
     return report
@@ -124,9 +125,11 @@ def split(args: Namespace) -> Report:
         [name, *(f"{data[side]['classes'][name]:,}" for side in ("train", "test"))] for name in data["train"]["classes"]
     ]
     rows += [[f"All {what}", *(f"{data[side][what]:,}" for side in ("train", "test"))] for what in ("records", "units")]
-    dropped = f" {data['dropped']:,} copies were left out." * args.drop_copies
-    flags = f" Read them with {data['flags']}" * bool(data["flags"])
-    text = f"Wrote train.csv and test.csv to {args.out}. They are as private as the data.{dropped}{flags}"
+    text = f"Wrote train.csv and test.csv to {args.out}. They are as private as the data."
+    if data["dropped"]:
+        text += f" {data['dropped']:,} copies were left out."
+    if data["flags"]:
+        text += f" Every command will read them with {data['flags']}"
     return Report(data, f"{table(rows)}\n\n{text}")
 
 
@@ -144,18 +147,24 @@ def verify(args: Namespace) -> Report:
     checked += (
         f", and the events support ε = {data['epsilon']:.6g}, δ = {data['delta']:g}." if statement.private else "."
     )
-    return Report(
-        data, paragraphs("\n\n".join([checked, f"Fingerprint: {data['fingerprint']}", *statement.in_words()]))
-    )
+    parts = [checked, f"Fingerprint: {data['fingerprint']}", *statement.in_words()]
+    if data["questions"]:
+        parts.append(f"An earlier version of privateset read its records, so ask its maker these questions. {ADVICE}")
+        parts += [f"- {question}" for question in data["questions"]]
+    return Report(data, paragraphs("\n\n".join(parts)))
 
 
 def report(args: Namespace) -> Report:
     data = privateset.report(**keywords(args))
-    sending = (
-        "It is safe to send with the release." if data["safe_to_send"] else "It is PRIVATE: keep it with the data."
-    )
+    stop = data["level"] == "stop"
+    if data["safe_to_send"]:
+        sending = "That page holds nothing private, and can go with the release."
+    elif args.train is None:
+        sending = "Send neither that page nor the release."
+    else:
+        sending = "It is PRIVATE: keep it with the data."
     lines = [data["verdict"], *(f"- {finding}" for finding in data["findings"]), f"Wrote {args.out}. {sending}"]
-    return Report(data, paragraphs("\n\n".join(lines)))
+    return Report(data, paragraphs("\n\n".join(lines)), failed=stop)
 
 
 def ledger(args: Namespace) -> Report:

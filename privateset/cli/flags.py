@@ -113,7 +113,11 @@ def add_reading(parser: argparse.ArgumentParser, *more: str) -> None:
 
 
 def add_people(parser: argparse.ArgumentParser) -> None:
-    add(parser.add_argument_group("to be warned of people who are in both sets"), RunOptions, *PEOPLE)
+    add(
+        parser.add_argument_group("whose each record is, for intervals and overlap (default: as the data names them)"),
+        RunOptions,
+        *PEOPLE,
+    )
 
 
 def add_guarantee(parser: argparse.ArgumentParser, *reading: str, eps_required: bool = True) -> None:
@@ -128,7 +132,7 @@ def add_guarantee(parser: argparse.ArgumentParser, *reading: str, eps_required: 
 def add_spending(parser: argparse.ArgumentParser, *reading: str, out_required: bool = True) -> None:
     add_guarantee(parser, *reading)
     add(group := parser.add_argument_group("the release"), RunOptions, "out", required=out_required)
-    add(group, RunOptions, "overwrite", "resume", *LEDGER)
+    add(group, RunOptions, "overwrite", "resume", "data_moved", *LEDGER)
 
 
 def add_method(parser: argparse.ArgumentParser, kind: type[Options]) -> None:

@@ -55,9 +55,9 @@ def _parser() -> flags.Parser:
         type=float,
         default=0.2,
         metavar="F",
-        help="the share of each class to hold out (default: 0.2)",
+        help="each unit's chance of being held out (default: 0.2)",
     )
-    add("--drop-copies", action="store_true", help="keep one of each set of copies, or none if their labels differ")
+    add("--drop-copies", action="store_true", help="keep one of a unit's copies that have the same label")
     add("--out", required=True, metavar="DIR", help="a new folder for train.csv and test.csv")
     flags.add(split, RunOptions, *UNITS, "seed")
     flags.add_reading(split, "no_labels")
@@ -137,7 +137,7 @@ def _parser() -> flags.Parser:
     add(
         "--real",
         metavar="DATA",
-        help="baselines: also train on this real data, and for images on as few as the samples",
+        help="baselines: also train on this real data, and on as few of its records as there are samples",
     )
     add("--confusion", metavar="FILE.png", help="draw the confusion matrices")
     add("--model", metavar="NAME_OR_FOLDER", help="text: the pretrained model that is probed or trained")

@@ -21,7 +21,7 @@ def _on_encoders(scores: Sequence["Score"]) -> list[str]:
     summary = [["", "Accuracy", "Balanced", "95% interval", "AUC", *baselines]]
     for number, s in enumerate(scores, 1):
         name = f"{number}. {s.arch}" + f" on {s.encoder}, {'matched' if s.matched else 'unseen'}" * bool(s.encoder)
-        row = [name, _accuracy(s), f"{s.balanced_accuracy:.1f}", "{:.1f} to {:.1f}".format(*s.interval or (0, 100))]
+        row = [name, _accuracy(s), f"{s.balanced_accuracy:.1f}", _interval(s)]
         row.append("" if s.auc is None else f"{s.auc:.3f}")
         summary.append(row + [f"{real.balanced_accuracy:.1f}" for real in (s.real_subset, s.real) if real])
     first = scores[0]
@@ -48,6 +48,10 @@ def _accuracy(s: "Score") -> str:
     return f"{s.accuracy:.1f}" + f" ± {s.std:.1f}" * (len(s.accuracies) > 1)
 
 
+def _interval(s: "Score") -> str:
+    return "{:.1f} to {:.1f}".format(*s.interval or (0, 100))
+
+
 def _name(s: "Score") -> str:
     name = s.arch + f" on {s.trained_on}" * bool(s.trained_on)
     encoder = (s.encoder or "").rpartition("/")[2]
@@ -64,11 +68,11 @@ def _tables(scores: Sequence["Score"]) -> list[str]:
             shown |= {_name(replace(real, trained_on=source)): real} if real else {}
     if first.without_data:
         shown["class names alone" if first.per_class else "untuned model"] = first.without_data
-    summary = [["", "Accuracy", "Balanced"]]
-    summary += [[name, _accuracy(s), f"{s.balanced_accuracy:.1f}"] for name, s in shown.items()]
+    summary = [["", "Accuracy", "Balanced", "95% interval"]]
+    summary += [[name, _accuracy(s), f"{s.balanced_accuracy:.1f}", _interval(s)] for name, s in shown.items()]
     if not first.per_class:
-        return [table([row[:2] for row in summary])]
-    summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}"])
+        return [table([[name, accuracy, interval] for name, accuracy, _, interval in summary])]
+    summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}", ""])
     if first.trained_on:  # The names are long, so the columns are those of the release alone, by number.
         numbers = {_name(s): f"{number}." for number, s in enumerate(ordered, 1)}
         summary = [[f"{numbers.get(name, ''):2} {name}", *rest] for name, *rest in summary]

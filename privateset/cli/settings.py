@@ -2,6 +2,8 @@
 
 import argparse
 import difflib
+import re
+import reprlib
 import tomllib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,11 +11,14 @@ from typing import Any
 from privateset.system.errors import InputError, reason
 from privateset.system.files import resolve
 
+# These may hold a line break or a tab on purpose.
+_FREE_TEXT = ("template", "about", "owner", "recipient", "purpose", "label-separator")
+
 
 def _read(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(resolve(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"Cannot read --settings {path}: {reason(error)}. Give a UTF-8 file with lines such as eps = 4, and put "
             "text with backslashes between single quotes."
@@ -26,7 +31,14 @@ def _values(key: str, value: Any, repeats: bool) -> list[str]:
         return [f"{column}={_values(column, names, False)[0]}" for column, names in value.items()]
     items = value if isinstance(value, list) else [value]
     if not items or any(isinstance(item, bool | dict | list) for item in items):
-        raise InputError(f"The key {key} in --settings must be text, a number or a list of them, not {value!r}.")
+        raise InputError(
+            f"The key {key} in --settings must be text, a number or a list of them, not {reprlib.repr(value)}."
+        )
+    if key not in _FREE_TEXT and any(re.search(r"[\x00-\x1f]", str(item)) for item in items):
+        raise InputError(
+            f"The key {key} in --settings holds a control character, since a backslash between double quotes starts "
+            "one. Put text with backslashes between single quotes."
+        )
     if not repeats and len(items) > 1 and any("," in str(item) for item in items):
         raise InputError(f"A name under {key} in --settings has a comma, which would split it. Rename it.")
     return list(map(str, items)) if repeats else [",".join(map(str, items))]
@@ -46,7 +58,7 @@ def _arguments(command: argparse.ArgumentParser, settings: dict[str, Any], typed
             raise InputError(f"--settings has the key {key} twice. Keep one.")
         seen.add(key)
         if flags[key].nargs == 0 and not isinstance(value, bool):
-            raise InputError(f"The key {written} in --settings must be true or false, not {value!r}.")
+            raise InputError(f"The key {written} in --settings must be true or false, not {reprlib.repr(value)}.")
         if f"--{key}" in typed:
             continue
         if flags[key].nargs == 0:

@@ -16,6 +16,7 @@ from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import is_clutter, is_out_of_room
 from privateset.system.labelling import folded
 from privateset.system.scratch import in_scratch
+from privateset.system.workspaces import workspace
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 # A file's name, its size, and how to open it.
@@ -76,11 +77,12 @@ def _unpack(path: Path, folder: Path) -> None:
 @contextmanager
 def unpacked(archive: Path, path: Path) -> Iterator[tuple[Path, Path]]:
     """Yields the scratch folder, and what `path` stands for in it. A folder that only wraps another is passed."""
-    with in_scratch():
-        scratch = tempfile.TemporaryDirectory(prefix="privateset-")
-    with scratch as name:
+    with ExitStack() as stack:
+        with in_scratch():
+            folder = stack.enter_context(workspace(Path(tempfile.gettempdir()))) / "unpacked"
+            folder.mkdir()
         try:
-            _unpack(archive, folder := Path(name))
+            _unpack(archive, folder)
         except Exception as error:  # The formats' libraries raise errors of many types for a damaged file.
             if is_out_of_memory(error):
                 raise

@@ -1,7 +1,7 @@
 """Records from arrays, a few at a time, so that a large one is never copied whole."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -10,10 +10,12 @@ import torch
 
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.grids import as_text
 from privateset.datasets.labels import Label
 from privateset.datasets.marks import from_marks
 from privateset.datasets.options import FOR_FILES, MAX_ARRAY_BYTES, ReadOptions
 from privateset.datasets.pixels import Array, channels_last, check_sides, conform, to_bytes
+from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 
 _CHUNK_VALUES = 2**20
@@ -141,8 +143,20 @@ def _chunks(streams: list[Stream], resized: int) -> Iterator[tuple[int, list[Arr
         yield start, [stream.take(start, min(start + size, count)) for stream in streams]
 
 
-def read_arrays(collector: Collector, x: Stream, y: Stream, units: Stream | None = None) -> None:
-    """Add images, labels and unit ids that are in the same order. Records are numbered from 0."""
+def _origins(columns: Mapping[str, Array], start: int, count: int) -> list[Origin]:
+    if not columns:
+        return []
+    rows = range(start, start + count)
+    return [Origin({name: as_text(values[row]) for name, values in columns.items()}) for row in rows]
+
+
+def read_arrays(
+    collector: Collector, x: Stream, y: Stream, units: Stream | None = None, others: Mapping[str, Array] | None = None
+) -> None:
+    """Add images, labels and unit ids that are in the same order. Records are numbered from 0.
+
+    `others` are arrays (N) that may name people.
+    """
     options, findings = collector.options, collector.findings
     options.refuse("arrays", *FOR_FILES)
     check_counts(findings.source, x.shape[0] if x.shape else 0, labels=y, units=units)
@@ -150,7 +164,9 @@ def read_arrays(collector: Collector, x: Stream, y: Stream, units: Stream | None
     def add(start: int, parts: list[Array]) -> None:
         try:
             labels, ids = labels_of(parts[1], options), unit_names(parts[2]) if units else None
-            collector.add(convert(parts[0], options, findings), labels, ids, lambda index: f"record {start + index}")
+            images = convert(parts[0], options, findings)
+            origins = _origins(others or {}, start, len(images))
+            collector.add(images, labels, ids, lambda index: f"record {start + index}", origins)
         except BadRecordError as error:
             if len(parts[0]) == 1:
                 findings.bad_record(error, f"record {start}")

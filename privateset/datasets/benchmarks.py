@@ -12,7 +12,7 @@ from privateset.datasets.arrays import Stream, read_arrays
 from privateset.datasets.collector import Collector
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
-from privateset.privacy.records import Records
+from privateset.datasets.result import ReadRecords
 from privateset.system.errors import InputError, reason
 
 BENCHMARKS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
@@ -50,7 +50,7 @@ def suits(path: Path, options: ReadOptions) -> bool:
     return bool(_cifar_folder(path)) if path.exists() else str(path).lower() in BENCHMARKS
 
 
-def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+def read(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     options.refuse_unit(findings.source)
     collector, name = Collector(options, findings), str(path).lower()
     if folder := _cifar_folder(path):

@@ -37,6 +37,16 @@ def _parts(dataset: Any) -> list[Any]:
     return _parts(dataset.dataset) if _passes_on(dataset, Subset) else [dataset]
 
 
+def source_of(dataset: Any, index: int) -> tuple[Any, int]:
+    """The Dataset behind any Subset and ConcatDataset that an item comes from, and its index there."""
+    if _passes_on(dataset, Subset):
+        return source_of(dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset))
+    if _passes_on(dataset, ConcatDataset):
+        place = bisect_right(dataset.cumulative_sizes, index)
+        return source_of(dataset.datasets[place], index - [0, *dataset.cumulative_sizes][place])
+    return dataset, index
+
+
 class ClassNames:
     """Each part of a joined Dataset numbers its own classes."""
 
@@ -61,11 +71,5 @@ class ClassNames:
             [number] = label_names([label])
         except BadRecordError:
             return label
-        part: Any = self._dataset
-        while id(part) not in self._names:
-            if _passes_on(part, Subset):
-                part, index = part.dataset, int(part.indices[index]) % len(part.dataset)
-            else:
-                place = bisect_right(part.cumulative_sizes, index)
-                part, index = part.datasets[place], index - ([0, *part.cumulative_sizes])[place]
+        part, _ = source_of(self._dataset, index)
         return self._names[id(part)].get(number, label)

@@ -1,18 +1,22 @@
 """Gathering converted images from any reader."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from torch import Tensor
+
+from privateset.datasets.contrast import faint_band
+from privateset.datasets.dicom import CT_WITHOUT_CONTRAST
 from privateset.datasets.findings import Findings
-from privateset.datasets.labels import Label, Labels, Units
+from privateset.datasets.labels import Label, Labels
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Bytes
+from privateset.datasets.result import ReadRecords
 from privateset.datasets.shards import Shard
-from privateset.privacy.records import Records
+from privateset.datasets.units import Origin, Units
 from privateset.system.errors import InputError
 from privateset.system.scratch import Store
-
-_FAINT = 32
 
 
 class Collector:
@@ -26,55 +30,73 @@ class Collector:
             )
         if len(options.label_columns) > 1:
             raise InputError("--label-column can be given only once for images. For 0/1 columns, use --labels a,b,c.")
-        self.options, self.findings, self.record, self.shard = options, findings, findings.record, Shard(findings)
-        self._pixels, self._expected, self._files = Store(), 0, list[str]()
-        self._darkest, self._brightest = 255, 0
+        self.options = options
+        self.findings = findings
+        self.record = findings.record
+        self.shard = Shard(findings)
+        self.units = Units(options, findings)
+        self._labels = Labels(options.classes, findings, options)
+        self._pixels = Store()
+        self._expected = 0
+        self._files: list[str] = []
         self._shapes: Counter[tuple[int, ...]] = Counter()
         self._first_of_shape: dict[tuple[int, ...], str] = {}
-        self._labels, self._units = Labels(options.classes, findings, options), Units(options.unit)
 
     def expect(self, records: int) -> None:
         """Say about how many records will come, so that a lack of room is found at the first."""
         self._expected = records // self.options.team.size
 
-    def add(self, x: Bytes, labels: Sequence[Label], units: Sequence[str] | None, place: Callable[[int], str]) -> None:
+    def add(
+        self,
+        x: Bytes,
+        labels: Sequence[Label],
+        units: Sequence[str] | None,
+        place: Callable[[int], str],
+        origins: Sequence[Origin] = (),
+    ) -> None:
         """Add converted images (N, C, H, W): all of them, or none and a `BadRecordError`."""
-        if self.options.team.size > 1:
-            rows = [row for row in range(len(x)) if self.shard.takes(units[row] if units else None, x[row].tobytes())]
-            x, labels, units = x[rows], [labels[row] for row in rows], units and [units[row] for row in rows]
-            if rows:
-                self._keep(x, labels, units, lambda index: place(rows[index]))
-        else:
-            self._keep(x, labels, units, place)
+        if self.options.team.size == 1:
+            self._keep(x, labels, units, place, origins)
+            return
+        rows = [row for row in range(len(x)) if self.shard.takes(units[row] if units else None, x[row].tobytes())]
+        if rows:
+            own_labels = [labels[row] for row in rows]
+            own_units = [units[row] for row in rows] if units else None
+            own_origins = [origins[row] for row in rows] if origins else ()
+            self._keep(x[rows], own_labels, own_units, lambda index: place(rows[index]), own_origins)
 
     def _keep(
-        self, x: Bytes, labels: Sequence[Label], units: Sequence[str] | None, place: Callable[[int], str]
+        self,
+        x: Bytes,
+        labels: Sequence[Label],
+        units: Sequence[str] | None,
+        place: Callable[[int], str],
+        origins: Sequence[Origin],
     ) -> None:
         self._labels.check(labels)
-        self._units.add(units, len(x))
+        self.units.add(units, len(x))
         self._labels.add(labels, place)
+        for origin, label in zip(origins, labels, strict=False):
+            self.units.add_origin(origin, label)
         if x.shape[1:] not in self._shapes:
             self._first_of_shape[x.shape[1:]] = place(0)
         self._shapes[x.shape[1:]] += len(x)
         if len(self._shapes) == 1:
-            self._store(x)
+            self._pixels.add(x.tobytes(), self._expected * x[0].nbytes)
 
-    def _store(self, x: Bytes) -> None:
-        if self._brightest - self._darkest < _FAINT:
-            self._darkest, self._brightest = min(self._darkest, int(x.min())), max(self._brightest, int(x.max()))
-        self._pixels.add(x.tobytes(), self._expected * x[0].nbytes)
+    def add_one(self, x: Bytes, label: Label, unit: str | None, place: str, origin: Origin) -> None:
+        self.add(x, [label], [unit or ""] if self.options.unit else None, lambda _: place, [origin])
 
-    def add_one(self, x: Bytes, label: Label, unit: str | None, place: str) -> None:
-        self.add(x, [label], [unit or ""] if self.options.unit else None, lambda _: place)
-
-    def keep_one(self, x: Bytes, label: Label, unit: str | None, place: str, file: str | None) -> None:
+    def keep_one(self, x: Bytes, label: Label, unit: str | None, place: str, origin: Origin, file: str | None) -> None:
         """Add a record that the `shard` has taken already. A reader that asks it first need not open the others."""
-        self._keep(x, [label], [unit or ""] if self.options.unit else None, lambda _: place)
-        self._files += [file] if file else []
+        self._keep(x, [label], [unit or ""] if self.options.unit else None, lambda _: place, [origin])
+        if file:
+            self._files.append(file)
 
     def _check_shapes(self) -> None:
         shapes, firsts = zip(*self.options.team.gather((self._shapes, self._first_of_shape)), strict=True)
-        self._shapes, self._first_of_shape = sum(shapes, Counter()), dict(ChainMap(*firsts))
+        self._shapes = sum(shapes, Counter())
+        self._first_of_shape = dict(ChainMap(*firsts))
         for axes, cause in (
             (slice(1, 3), "The images differ in size. Give them one with --size, as in --size 64."),
             (slice(0, 1), "Some images are grey and some are colour. Choose with --channels 1 or --channels 3."),
@@ -86,20 +108,60 @@ class Collector:
                 )
                 self.findings.refuse(cause, *places)
 
-    def finish(self) -> Records:
+    def _check_contrast(self, x: Tensor) -> None:
+        """Images that are mostly empty are told from black ones by a declared range."""
+        if not len(x) or self.options.scoring:
+            return
+        if 2 * self.findings.tallies[CT_WITHOUT_CONTRAST] > len(x):
+            self.findings.ask(
+                "Most of the CT images have no window in their header, and their tissue would get only a few grey "
+                "levels. Choose one with --window, as in --window 40,400 for soft tissue, or with --range LOW,HIGH."
+            )
+        elif band := faint_band(x.numpy(), trim=self.options.value_range is None):
+            self.findings.ask(
+                f"Most of the images use under an eighth of the range from black to white (grey levels {band[0]} to "
+                f"{band[1]} of 255), so the budget would buy next to nothing. Say which values are black and white "
+                "with --range LOW,HIGH, as in --range 0,4095 for 12-bit data."
+            )
+
+    def _check_classes_are_not_patients(self, classes: Sequence[str], y: Tensor) -> None:
+        if self.options.declares_classes or y.ndim > 1:
+            return
+        pairs = {(origin.patient, label) for origin, label in zip(self.units.origins, y.tolist(), strict=False)}
+        patients = defaultdict(set)
+        for patient, label in set().union(*self.options.team.gather(pairs)):
+            patients[label].add(patient)
+        everyone = set().union(*patients.values())
+        alone = [classes[label] for label, own in patients.items() if len(own) == 1 and all(own)]
+        if alone and len(everyone) > 1:
+            self.findings.ask(
+                f"The class {min(alone)!r} holds one patient's files alone, so its name may be theirs, and class "
+                "names are published. Sort the files into one folder for each class, or give a table of their labels. "
+                "If these are classes, declare them with --classes a,b,c."
+            )
+
+    def finish(self) -> ReadRecords:
         """The records, or an `InputError` that lists every problem."""
         self.shard.check()
         self._check_shapes()
-        owner = self._units.finish()
-        classes, y = self._labels.finish(owner)
+        ownership = self.units.finish()
+        classes, y = self._labels.finish(ownership.owner)
+        self._check_classes_are_not_patients(classes, y)
         if not self._shapes and not self.findings.refused:
             self.findings.refuse("It holds no usable image. Check the path; docs/inputs.md lists what can be read.")
-        if 0 <= self._brightest - self._darkest < _FAINT:
-            self.findings.notice(
-                "The images use under an eighth of the range from black to white, so most detail is lost. "
-                "Declare their true range, as in --range 0,4095 for 12-bit data or --window 40,400 for CT."
-            )
         self.findings.conclude()
         [shape] = self._shapes
-        x, files = self._pixels.finish().view(len(y), *shape), self._files if len(self._files) == len(y) else ()
-        return Records(x, y, classes, owner, unit_ids=self._units.ids, files=files)
+        x = self._pixels.finish().view(len(y), *shape)
+        self._check_contrast(x)
+        return ReadRecords(
+            x,
+            y,
+            classes,
+            ownership.owner,
+            unit_ids=ownership.ids,
+            files=self._files if len(self._files) == len(y) else (),
+            options=replace(self.options, unit=ownership.unit),
+            questions=self.findings.questions(),
+            sign=ownership.sign,
+            cells=[origin.cells for origin in self.units.origins] if self.options.keep_cells else (),
+        )

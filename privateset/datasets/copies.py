@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import compress
 
 import torch
 from torch import Tensor
 
 from privateset.datasets.findings import holder_log
+from privateset.datasets.result import ReadRecords
 from privateset.privacy.records import Records
 from privateset.system.labelling import TEXT
 
@@ -37,6 +38,22 @@ def sets_of_copies(records: Records) -> list[list[int]]:
     for row, content in enumerate(hashes(records)):
         rows[content].append(row)
     return [same for same in rows.values() if len(same) > 1]
+
+
+def without_copies(records: ReadRecords) -> ReadRecords:
+    """Where the unit is a record, copies with one label are one record.
+
+    One more record then adds at most one to the set that is left, and takes none from it.
+    """
+    if records.owner is not None:
+        return records
+    first_rows: dict[object, int] = {}
+    for row, key in enumerate(zip(hashes(records), names_of(records), strict=True)):
+        first_rows.setdefault(key, row)
+    if len(first_rows) == len(records.y):
+        return records
+    holder_log.warning(f"{len(records.y) - len(first_rows):,} records are copies with the same label, and count once.")
+    return records.select(list(first_rows.values()))
 
 
 def count_copies(records: Records) -> dict[str, int]:
@@ -80,16 +97,18 @@ def warn_of_overlap(train: Records | None, test: Records, train_flag: str, test_
         holder_log.warning(text)
 
 
-def copies_in_words(found: dict[str, int]) -> str:
+def copies_in_words(found: Mapping[str, int], by_record: bool) -> str:
     if not found["duplicates"]:
         return "No record is a copy of another."
     text = f"{found['duplicates']:,} records are copies of others."
+    if by_record:
+        text += " Copies with one label count once in every run."
     if count := found["duplicates_across_classes"]:
         text += f" {count:,} have another label than their twin: correct those."
-    if count := found["duplicates_across_units"]:
+    if not by_record and (count := found["duplicates_across_units"]):
         text += (
-            f" {count:,} are in another unit than their twin, which weakens the guarantee: a record that is in "
-            f"{found['most_units_of_a_record']:,} units is protected only at that many times ε. If the copies are one "
-            "person's, remove them with `privateset split --drop-copies`, or put them in one --unit."
+            f" {count:,} are in another unit than their twin. If that is one person under several ids, it weakens the "
+            f"guarantee: someone in {found['most_units_of_a_record']:,} units is protected only at that many times ε. "
+            "Give each person one id."
         )
     return text

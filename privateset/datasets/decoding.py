@@ -22,22 +22,30 @@ from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import from_pillow, read_image
 from privateset.datasets.labels import Label
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.pixels import Bytes
+from privateset.datasets.pixels import Bytes, Decoded
+from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 from privateset.system.processes import Team
 
 _AT_ONCE, _MOST_WORKERS = 128, 16
-_Decoded = list[tuple[Bytes, str] | BadRecordError]
 
 
 class Entry(NamedTuple):
-    """`image` is a file's path, a file's content, a Pillow image or an array. `name` says which process takes it."""
+    """`image` is a file's path, a file's content, a Pillow image or an array."""
 
     image: Any
     label: Label
     unit: str | None
     place: str
-    name: str | None
+    origin: Origin
+
+
+class _Batch(NamedTuple):
+    """What a worker sends back."""
+
+    images: list[Decoded | BadRecordError]
+    notices: Counter[str]
+    tallies: Counter[str]
 
 
 def converted(image: Any, options: ReadOptions, findings: Findings) -> Bytes:
@@ -47,17 +55,18 @@ def converted(image: Any, options: ReadOptions, findings: Findings) -> Bytes:
     return convert(as_array(image)[None], options, findings)
 
 
-def _decode(images: Sequence[Any], options: ReadOptions, source: str, tag: str | None) -> tuple[_Decoded, Counter[str]]:
-    findings, found = Findings.unheard(source), _Decoded()
+def _decode(images: Sequence[Any], options: ReadOptions, source: str, tag: str | None) -> _Batch:
+    findings = Findings.unheard(source)
+    batch = _Batch([], findings.notices, findings.tallies)
     for image in images:
         try:
-            encoded = isinstance(image, str | bytes)
-            found.append(
-                read_image(image, options, findings, tag) if encoded else (converted(image, options, findings), "")
-            )
+            if isinstance(image, str | bytes):
+                batch.images.append(read_image(image, options, findings, tag))
+            else:
+                batch.images.append(Decoded(converted(image, options, findings)))
         except BadRecordError as error:
-            found.append(error)
-    return found, findings.notices
+            batch.images.append(error)
+    return batch
 
 
 def _begin_worker() -> None:
@@ -91,8 +100,9 @@ def _decoded(entries: Iterator[Entry], collector: Collector, tag: str | None) ->
     pool, waiting = _pool(workers, fragile or (workers > 1 and len(first) == _AT_ONCE)), deque[Any]()
 
     def finished(batch: list[Entry], future: Future[Any]) -> Iterator[tuple[Entry, Any]]:
-        found, notices = future.result()
+        found, notices, tallies = future.result()
         findings.notices += notices
+        findings.tallies += tallies
         waiting.popleft()
         return zip(batch, found, strict=True)
 
@@ -115,22 +125,20 @@ def _decoded(entries: Iterator[Entry], collector: Collector, tag: str | None) ->
 
 
 def read_entries(collector: Collector, entries: Iterable[Entry], tag: str | None = None) -> None:
-    """`tag` is the DICOM tag that holds the unit, if one does."""
+    """`tag` is the DICOM tag that holds the unit, if one does.
 
-    def known_early(entry: Entry) -> bool:
-        """Whether its process can be told without decoding it."""
-        return not tag and bool(entry.unit or entry.name)
-
+    An entry that has its unit is decoded only by its own process. Any other's process follows from what is in the file.
+    """
     shard = collector.shard
-    ours = (entry for entry in entries if not known_early(entry) or shard.takes(entry.unit, entry.name or ""))
+    ours = (entry for entry in entries if not entry.unit or shard.takes(entry.unit, ""))
     with warnings.catch_warnings(action="ignore"):
-        for entry, found in _decoded(ours, collector, tag):
-            try:
-                if isinstance(found, BadRecordError):
-                    raise found
-                x, unit = found[0], found[1] if tag else entry.unit
-                if known_early(entry) or shard.takes(unit, x.tobytes()):
+        for entry, decoded in _decoded(ours, collector, tag):
+            with collector.record(entry.place):
+                if isinstance(decoded, BadRecordError):
+                    raise decoded
+                unit = decoded.unit if tag else entry.unit
+                implied_unit = None if collector.options.by_record else decoded.patient
+                if entry.unit or shard.takes(unit or implied_unit, decoded.x.tobytes()):
                     file = entry.image if isinstance(entry.image, str) else None
-                    collector.keep_one(x, entry.label, unit, entry.place, file)
-            except BadRecordError as error:
-                collector.findings.bad_record(error, entry.place)
+                    origin = replace(entry.origin, patient=decoded.patient)
+                    collector.keep_one(decoded.x, entry.label, unit, entry.place, origin, file)

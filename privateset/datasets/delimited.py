@@ -15,6 +15,7 @@ from privateset.datasets.grids import Columns, Grid, Row
 from privateset.datasets.labels import unit_key
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
+from privateset.system.spreadsheets import from_cell
 
 _DELIMITERS = ",;\t|"
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -61,6 +62,27 @@ class _Span:
 
 
 @dataclass(frozen=True)
+class _KnownCells:
+    """What the table's rows hold: the folded labels by their column's place, and the forms of its numbered ids."""
+
+    labels: dict[int, set[str]]
+    unit_forms: set[str]
+
+    def has_labels(self, row: list[str]) -> bool:
+        return all(folded(row[place]) in known for place, known in self.labels.items())
+
+
+def _form_of(unit: str) -> str:
+    """An id with each run of digits as 9, so that p17 and p2048 are alike."""
+    return re.sub(r"\d+", "9", folded(unit))
+
+
+def _is_prose(cells: Sequence[str]) -> bool:
+    """Prose has a space after a comma, or nothing."""
+    return not all(cell[:1].strip() for cell in cells[1:])
+
+
+@dataclass(frozen=True)
 class _Reading:
     """A file's lines under one delimiter. `declared` says that the first is Excel's `sep=`."""
 
@@ -98,17 +120,32 @@ class _Reading:
     def _alone(self, line: int) -> _Span:
         return next(self._spans(line, line + 1))
 
-    def _holds_rows(self, span: _Span, columns: Columns, labels: dict[int, set[str]]) -> bool:
-        """Whether the lines of one quoted cell look like rows, so that its quotes may be two stray ones."""
-        rows = [self._alone(line).cells for line in range(span.start, span.stop) if self.lines[line].strip()]
+    @cached_property
+    def _is_spaced(self) -> bool:
+        """Whether the file's first row has a space after each delimiter, as prose has after a comma."""
+        first = next((line for line in self.lines[self.declared :] if self.delimiter in line), "")
+        return first.count(self.delimiter) == first.count(f"{self.delimiter} ")
+
+    def _holds_rows(self, span: _Span, columns: Columns, known: _KnownCells) -> bool:
+        """Whether the lines of one quoted cell look like rows, so that its quotes may be two stray ones.
+
+        A sound cell of several lines has one line with its row's label and unit. A second such line is another row's,
+        however many other lines stand around it.
+        """
+        lines = [line for line in range(span.start, span.stop) if self.lines[line].strip()]
         if columns.width == 1:
-            return len(rows) > _OUTLIER * (len(self.lines) - len(rows)) / len(self._all)
-        whole = [row for row in rows if columns.fit(row)]
-        if not labels:  # Prose has a space after a comma.
-            whole = [row for row in whole if all(cell[:1].strip() for cell in row[: columns.width])]
-            whole *= not any(f"{self.delimiter} " in self.lines[line] for line in (span.start, span.stop - 1))
-        sound = [row for row in whole if all(folded(row[place]) in known for place, known in labels.items())]
-        return len(sound) > 1 and (2 * len(whole) > len(rows) or (bool(labels) and self.findings.skip_bad))
+            return len(lines) > _OUTLIER * (len(self.lines) - len(lines)) / len(self._all)
+        rows = [self._alone(line).cells for line in lines]
+        fitting = [row for row in rows if columns.fit(row)]
+        if known.labels:
+            return sum(map(known.has_labels, fitting)) > 1
+        if columns.unit is not None and sum(_form_of(row[columns.unit]) in known.unit_forms for row in fitting) > 1:
+            return True
+        if not self._is_spaced:
+            fitting = [
+                row for row in map(self._bare, lines) if columns.fit(row) and not _is_prose(row[: columns.width])
+            ]
+        return len(fitting) > 1 and (2 * len(fitting) > len(rows) or len(fitting) > _OUTLIER)
 
     def _only_stray_pairs(self, columns: Columns) -> bool:
         """Whether every line is a row, though quotes join some. One unit's records must not be able to make it so."""
@@ -124,12 +161,14 @@ class _Reading:
         """
         whole = [span.cells for span in self._all if columns.fit(span.cells)]
         labels = {place: {folded(row[place]) for row in whole} | columns.classes for place in columns.labels}
+        unit_forms = set() if columns.unit is None else {_form_of(row[columns.unit]) for row in whole}
+        known = _KnownCells(labels, {form for form in unit_forms if "9" in form})
         unquoted = self.delimiter == "\t" and (any(span.fault for span in self._all) or self._only_stray_pairs(columns))
         for span in self._all:
             if span.fault and not unquoted:
                 raise self._refusal(span, f"{span.fault}. Look for an unclosed quote.")
             doubtful = unquoted and columns.width == 1
-            if span.stop - span.start == 1 or not (doubtful or self._holds_rows(span, columns, labels)):
+            if span.stop - span.start == 1 or not (doubtful or self._holds_rows(span, columns, known)):
                 yield span
             elif unquoted and not doubtful:
                 yield from map(self._alone, range(span.start, span.stop))
@@ -159,3 +198,15 @@ def delimited(path: Path, content: bytes, findings: Findings) -> list[Grid]:
     lines, declared = list(io.StringIO(text, newline="")), re.match(r'"?sep=([^"\r\n])"?[\r\n]', text, re.I)
     usual = sorted(_DELIMITERS, key=lambda delimiter: delimiter != "\t" or ".tsv" not in path.name.lower())
     return [Grid(_Reading(path, lines, d, bool(declared), findings).rows) for d in (declared[1] if declared else usual)]
+
+
+def our_own(content: bytes) -> Grid:
+    """A table that `split` or a release wrote. It follows RFC 4180, so no quotation mark in it is stray."""
+
+    def rows(_: Columns | None) -> Iterator[Row]:
+        csv.field_size_limit(2**31 - 1)
+        lines = io.StringIO(content.decode("utf-8-sig"), newline="")
+        for number, cells in enumerate(csv.reader(lines, strict=True), 1):
+            yield number, [from_cell(cell) for cell in cells]
+
+    return Grid(rows, named=True)

@@ -1,9 +1,10 @@
-"""What a reader noticed: problems, gathered so that one refusal lists them all, and notices."""
+"""What a reader noticed: problems, gathered so that one refusal lists them all, questions for a run, and notices."""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from privateset.system.errors import InputError
 from privateset.system.processes import Team
@@ -30,6 +31,9 @@ class Findings:
         self.source, self.skip_bad, self._list_all = source, skip_bad, list_all
         self._problems: dict[tuple[str, bool], list[str]] = defaultdict(list)
         self.notices: Counter[str] = Counter()
+        # Counts that a check at the end of reading needs.
+        self.tallies: Counter[str] = Counter()
+        self._questions: list[str] = []
 
     @classmethod
     def unheard(cls, source: str = "") -> "Findings":
@@ -38,6 +42,14 @@ class Findings:
 
     def refuse(self, cause: str, *places: str) -> None:
         self._problems[cause, False] += places
+
+    def ask(self, question: str) -> None:
+        """Note what stops a run from spending, though the records can be read and inspected."""
+        self._questions.append(question)
+
+    def questions(self) -> list[str]:
+        """Those of every process."""
+        return list(dict.fromkeys(chain(*self.team.gather(self._questions))))
 
     def bad_record(self, error: BadRecordError, place: str) -> None:
         self._problems[error.cause, error.skippable].append(place)
@@ -91,6 +103,7 @@ class Findings:
             if not (skippable and self.skip_bad)
         }
         if standing:
+            standing |= {question: [] for question in self._questions}
             raise InputError(f"Cannot use {self.source}:\n{self._describe(standing)}")
         if skipped:
             count = sum(map(len, skipped.values()))

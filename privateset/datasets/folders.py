@@ -9,16 +9,16 @@ from privateset.datasets import suggestions
 from privateset.datasets.collector import Collector
 from privateset.datasets.decoding import Entry, read_entries
 from privateset.datasets.delimited import as_unicode
+from privateset.datasets.dicom import is_dicom
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import is_image
 from privateset.datasets.options import MAX_CELL, ReadOptions
-from privateset.datasets.paths import Listed, choose_split, matched, walk
+from privateset.datasets.paths import PART_FOLDER, Listed, choose_split, matched, walk
+from privateset.datasets.result import ReadRecords
 from privateset.datasets.texts import TextCollector
-from privateset.privacy.records import Records
+from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
-
-_PART = re.compile(r"(?i)(.*[-_ ])?(part|batch|chunk|shard|fold|images)[-_ ]?\d+")
 
 
 def suits(path: Path, options: ReadOptions) -> bool:
@@ -59,10 +59,19 @@ def _check_classes(path: Path, root: Path, names: Sequence[str]) -> None:
             f"The folders of {root} do not seem to be classes, as a table lists their images. Give that as the data: "
             f"{flags}. If they are classes, declare them with --classes."
         )
-    if classes and all(map(_PART.fullmatch, classes)):
+    if classes and all(map(PART_FOLDER.fullmatch, classes)):
         raise InputError(
             f"The folders {', '.join(classes[:3])} look like parts of one dataset, and not classes. Give the table of "
             "its labels as the data, or use --label-pattern. If they are classes, declare them with --classes."
+        )
+
+
+def _ask_about_table_of_people(places: set[Path], findings: Findings) -> None:
+    if beside := suggestions.table_of_people(places):
+        table, sign = beside
+        findings.ask(
+            f"{table} lies beside the files, and its column {sign.name} seems to name their people. Give that table "
+            f"as the data, with {sign.flag}, or add --unit record if single records are meant."
         )
 
 
@@ -70,7 +79,7 @@ def _entries(path: Path, root: Path, names: Sequence[str], options: ReadOptions,
     by_folder, listed = folded(options.unit or "") == "folder", Listed(options, findings)
     split, loose = "" if root == path else f"{root.name}/", [name for name in names if "/" not in name]
     for_labels = suggestions.label_pattern(loose)
-    for_people = by_folder and (suggestions.unit_pattern(names) or "--unit-pattern REGEX")
+    for_people = suggestions.unit_pattern(names) if by_folder else ""
     for name in names:
         parts, place, unit = name.split("/"), split + name, None
         try:
@@ -93,15 +102,13 @@ def _entries(path: Path, root: Path, names: Sequence[str], options: ReadOptions,
                 )
             elif by_folder:
                 unit = parts[1]
-            if len(parts) > 2 and not (options.unit or options.scoring or options.label_pattern):
-                findings.notice("{count} files are in subfolders of their class. If those are people: --unit folder.")
             if listed.is_new(file := f"{root}/{name}", label, unit, place):
-                yield Entry(file, label, unit, place, place)
+                yield Entry(file, label, unit, place, Origin(path=name))
         except BadRecordError as error:
             findings.bad_record(error, place)
 
 
-def _read_texts(entries: Iterator[Entry], options: ReadOptions, findings: Findings) -> Records:
+def _read_texts(entries: Iterator[Entry], options: ReadOptions, findings: Findings) -> ReadRecords:
     if options.unit and not options.unit_pattern and folded(options.unit) != "folder":
         raise InputError(f"Text files have no column {options.unit}. Use --unit folder or --unit-pattern.")
     columns = [] if options.no_labels else list(options.label_columns[:1] or ["label"])
@@ -114,17 +121,18 @@ def _read_texts(entries: Iterator[Entry], options: ReadOptions, findings: Findin
             except (OSError, UnicodeError) as error:
                 raise BadRecordError(f"The file cannot be read as text ({type(error).__name__}). Replace it.") from None
             findings.notice("{count} files are not UTF-8, and were read as Windows-1252.", legacy)
-            collector.add(text, [entry.label] * len(columns), entry.unit, entry.place)
+            collector.add(text, [entry.label] * len(columns), entry.unit, entry.place, entry.origin)
     return collector.finish()
 
 
-def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+def read(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     options.refuse("a folder with no table of labels in it", "image_column", "images", "columns", "labels")
     root = choose_split(path, options, findings)
     is_text, names = _choose_kind(root, list(walk(root, findings)), options, findings)
     if not (is_text or options.classes or options.label_pattern):
         _check_classes(path, root, names)
-    suggestions.note_people(names, options, findings)
+    if not (options.unit or options.by_record or options.scoring or (names and is_dicom(f"{root}/{names[0]}"))):
+        _ask_about_table_of_people({path, root}, findings)
     entries = _entries(path, root, names, options, findings)
     if is_text:
         return _read_texts(entries, options, findings)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import IO, Any
 
 from privateset.datasets.grids import Columns, Grid, Row, as_text, check_unpacked
-from privateset.datasets.options import PERSON
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
+from privateset.system.people import PERSON
 
 _AT_ONCE = 256
 

@@ -88,6 +88,17 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def as_plain_text(cell: str) -> str:
+    """A cell that no record is made from: a list or an object as JSON, and nothing for bytes or an image."""
+    if not isinstance(cell, NotText):
+        return cell
+    value = cell.value.tolist() if getattr(cell.value, "ndim", 0) == 1 else cell.value
+    try:
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        return ""
+
+
 def _object(number: int, found: Any) -> tuple[int, dict[str, Any] | BadRecordError]:
     return number, found if isinstance(found, dict) else BadRecordError(
         "It is not a JSON object. Put one on each line."

@@ -15,7 +15,7 @@ from privateset.datasets.collector import Collector
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Array
-from privateset.privacy.records import Records
+from privateset.datasets.result import ReadRecords
 from privateset.system.errors import InputError, reason
 from privateset.system.files import is_clutter
 
@@ -62,7 +62,7 @@ def suits(path: Path, options: ReadOptions) -> bool:
     return bool(_files(path))
 
 
-def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+def read(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     options.refuse_unit(findings.source)
     collector, test, files = Collector(options, findings), options.test, _files(path)
     with ExitStack() as stack:
@@ -74,5 +74,5 @@ def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
                 found = ", ".join(path.name for path in paths) or "none"
                 raise InputError(f"{path} must hold one file like {example}, gzipped or not. It has {found}.")
             streams.append(_open(paths[0], stack))
-        read_arrays(collector, *streams)
+        read_arrays(collector, streams[0], streams[1])
     return collector.finish()

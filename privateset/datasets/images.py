@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from privateset.datasets import dicom
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.options import MAX_IMAGE_PIXELS, ReadOptions
-from privateset.datasets.pixels import Array, Bytes, check_sides, conform, to_bytes
+from privateset.datasets.pixels import Array, Bytes, Decoded, check_sides, conform, to_bytes
 from privateset.system.errors import InputError, is_out_of_memory, reason
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
@@ -99,10 +99,8 @@ def _decode(file: IO[bytes], options: ReadOptions, findings: Findings) -> Bytes:
     return conform(255 - x if inverted else x, options, findings)
 
 
-def read_image(
-    source: str | bytes, options: ReadOptions, findings: Findings, unit_tag: str | None = None
-) -> tuple[Bytes, str]:
-    """From a regular file's path or content: the converted image (1, C, H, W) and, from DICOM, its `unit_tag`."""
+def read_image(source: str | bytes, options: ReadOptions, findings: Findings, unit_tag: str | None = None) -> Decoded:
+    """Decode and convert a regular file, given by its path or its content."""
     try:
         with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
             if dicom.has_signature(file) or (isinstance(source, str) and source.lower().endswith(dicom.EXTENSIONS)):
@@ -113,7 +111,7 @@ def read_image(
                     "class/person/image, --unit-pattern, or a table with a column of ids.",
                     skippable=False,
                 )
-            return _decode(file, options, findings), ""
+            return Decoded(_decode(file, options, findings))
     except (BadRecordError, InputError):
         raise
     except Image.DecompressionBombError:

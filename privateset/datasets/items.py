@@ -16,8 +16,10 @@ from torch.utils.data import Dataset, IterableDataset
 
 from privateset.datasets.arrays import as_array
 from privateset.datasets.findings import BadRecordError
+from privateset.datasets.units import Origin
 from privateset.system.devices import seed_all
 from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.people import kind_of_name
 
 _END = object()
 _INPUT_KEYS, _LABEL_KEYS = ("image", "img", "text"), ("label", "labels", "target")
@@ -34,12 +36,32 @@ def _fingerprint(item: Any) -> int:
     return int.from_bytes(digest.digest())
 
 
+class Pair(tuple[Any, Any]):
+    """An item's input and label, with the `origin` that its other keys or its Dataset give."""
+
+    origin = Origin()
+
+    @classmethod
+    def of(cls, value: Any, label: Any, origin: Origin) -> "Pair":
+        pair = cls((value, label))
+        pair.origin = origin
+        return pair
+
+
+def origin_of(item: Any) -> Origin:
+    return item.origin if isinstance(item, Pair) else Pair.origin
+
+
 def _as_pair(item: Any) -> Any:
     """From a dict with the usual keys."""
     if not isinstance(item, Mapping):
         return item
-    inputs, labels = ([item[key] for key in keys if key in item] for keys in (_INPUT_KEYS, _LABEL_KEYS))
-    return (inputs[0], labels[0]) if inputs and labels else item
+    inputs = [item[key] for key in _INPUT_KEYS if key in item]
+    labels = [item[key] for key in _LABEL_KEYS if key in item]
+    if not (inputs and labels):
+        return item
+    cells = {key: str(value) for key, value in item.items() if isinstance(key, str) and kind_of_name(key)}
+    return Pair.of(inputs[0], labels[0], Origin(cells))
 
 
 def _fetch(dataset: Dataset[Any], index: int) -> Any:
@@ -73,27 +95,43 @@ def _seeded(seed: int, fetch: Callable[[], Any]) -> Any:
     return fetch()
 
 
+def _one_pass(dataset: IterableDataset[Any], secret: bytes) -> Iterator[Any]:
+    seeds = (int.from_bytes(hashlib.blake2b(b"%d" % n, key=secret, digest_size=4).digest()) for n in count())
+    stream = _seeded(next(seeds), partial(iter, dataset))
+    while (item := _seeded(next(seeds), partial(next, stream, _END))) is not _END:
+        yield _as_pair(item)
+
+
 def _streamed(dataset: IterableDataset[Any]) -> Iterator[Any]:
     """A stream may shuffle, so two passes are compared as sets. One that can be read only once is taken as it is."""
     secret = secrets.token_bytes(16)
-
-    def one_pass() -> Iterator[Any]:
-        seeds = (int.from_bytes(hashlib.blake2b(b"%d" % n, key=secret, digest_size=4).digest()) for n in count())
-        stream = _seeded(next(seeds), partial(iter, dataset))
-        while (item := _seeded(next(seeds), partial(next, stream, _END))) is not _END:
-            yield _as_pair(item)
-
     first = 0
-    for item in one_pass():
+    for item in _one_pass(dataset, secret):
         first += _fingerprint(item)
         yield item
-    if sum(map(_fingerprint, one_pass())) not in (0, first):
+    if sum(map(_fingerprint, _one_pass(dataset, secret))) not in (0, first):
         raise _refusal("other records")
 
 
-def items_of(dataset: Dataset[Any], private: bool) -> Iterator[Any]:
+def _streamed_in_order(dataset: IterableDataset[Any]) -> Iterator[Any]:
+    """Ids are paired with records by position, so a pass under other seeds must give the same ones in that order."""
+    first = []
+    for item in _one_pass(dataset, secrets.token_bytes(16)):
+        first.append(_fingerprint(item))
+        yield item
+    if list(map(_fingerprint, _one_pass(dataset, secrets.token_bytes(16)))) != first:
+        raise InputError(
+            "The stream does not give the same records in the same order when it is read again, so the ids in unit "
+            "cannot be paired with them. Turn off its shuffling and random transforms, or give lists of the records, "
+            "their labels and their ids in one order."
+        )
+
+
+def items_of(dataset: Dataset[Any], private: bool, in_order: bool = False) -> Iterator[Any]:
     """Each item, or a `BadRecordError` in its place. Reading `private` ones reseeds the global generators."""
     if isinstance(dataset, IterableDataset):
+        if in_order:
+            return _streamed_in_order(dataset)
         return _streamed(dataset) if private else map(_as_pair, dataset)
     if not isinstance(dataset, Sized):
         raise InputError("The Dataset has no length. Give it a __len__ method.")

@@ -4,7 +4,7 @@ import re
 import shlex
 import unicodedata
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_CLASSES, ReadOptions, name_fault
+from privateset.datasets.options import ReadOptions, name_fault
 from privateset.system.labelling import folded, in_order
+from privateset.system.options import MAX_CLASSES
 
 # A rarer label may be a typo or a person's name, so it is not published unless it is declared.
 MIN_UNITS = 20
@@ -39,27 +40,24 @@ def parts_of(label: Label, options: ReadOptions) -> tuple[str, ...]:
     return tuple(filter(str.strip, label.split(options.label_separator))) if options.label_separator else (label,)
 
 
-class Units:
-    """Whose each record is, in four bytes a record. `name` is the `--unit`, if there is one."""
+def _trimmed(spelling: str) -> str:
+    return unicodedata.normalize("NFC", spelling.strip())
 
-    def __init__(self, name: str | None) -> None:
-        self._name, self._codes, self._owners = name, dict[str, int](), array("i")
 
-    def add(self, units: Sequence[str] | None, records: int) -> None:
-        """Add all the ids, or none and a `BadRecordError`."""
-        ids = [unit_key(unit) for unit in units or ()]
-        if "" in ids:
-            raise BadRecordError(f"The {self._name} is empty. Say whose record each one is.")
-        if self._name and len(ids) != records:
-            raise AssertionError("a reader ignored --unit")
-        self._owners.extend(self._codes.setdefault(unit, len(self._codes)) for unit in ids)
+def _published_spelling(spellings: set[str], units: Counter[str]) -> str:
+    """The only spelling of a class, or one that leads by `MIN_UNITS`, or else the case-folded one."""
+    usual, *others = sorted(spellings, key=units.__getitem__, reverse=True)
+    if not others or units[usual] >= units[others[0]] + MIN_UNITS:
+        return usual
+    return folded(usual)
 
-    @property
-    def ids(self) -> list[str]:
-        return list(self._codes)
 
-    def finish(self) -> Tensor | None:
-        return torch.from_numpy(np.array(self._owners, np.int64)) if self._name else None
+def rare_class_cause(noun: str, column: str = "") -> str:
+    where, flag = (f" in {column}", f"{column}=") if column else ("", "")
+    return (
+        f"A class{where} has fewer than {MIN_UNITS} {noun}. Class names are published, and a rare one may be a typo "
+        f"or a person's name. Correct it, or declare all the classes with --classes {flag}a,b,c."
+    )
 
 
 class Labels:
@@ -109,19 +107,23 @@ class Labels:
             self._spellings[spelling] = len(self._spellings)
             self._first_of_spelling.append(place)
 
-    def _names(self) -> dict[str, str]:
+    def _units_by_spelling(self, owner: Tensor) -> Counter[str]:
+        """How many units use each spelling, without its outer spaces. `owner` has an entry for each label."""
+        trimmed = [_trimmed(spelling) for spelling in self._spellings]
+        uses = {(unit, trimmed[code]) for unit, code in zip(owner.tolist(), self._labels, strict=True)}
+        return sum(self._findings.team.gather(Counter(spelling for _, spelling in uses)), Counter[str]())
+
+    def _names(self, owner: Tensor) -> dict[str, str]:
         """The published name of each class, by its folded spelling."""
         variants: dict[str, set[str]] = defaultdict(set)
         for spelling in self._spellings:
             variants[folded(spelling)].add(spelling)
+        units = self._units_by_spelling(owner) if len(variants) < len(self._spellings) else Counter[str]()
         names = dict(self._declared)
         for key, spellings in variants.items():
-            trimmed = {unicodedata.normalize("NFC", spelling.strip()) for spelling in spellings}
-            name = names.setdefault(key, trimmed.pop() if len(trimmed) == 1 else key)
+            name = names.setdefault(key, _published_spelling(set(map(_trimmed, spellings)), units))
             if len(spellings) > 1:
-                hint = " That spelling is published, and one record can change it: --classes avoids this."
-                hint *= not self._declared
-                self._findings.notice(f"The labels {sorted(spellings)} were read as one class, {name!r}.{hint}")
+                self._findings.notice(f"The labels {sorted(spellings)} were read as one class, {name!r}.")
         if absent := [name for key, name in names.items() if key not in variants]:
             self._findings.notice(f"No record has the class {', '.join(map(repr, absent))}.")
         return names
@@ -143,7 +145,7 @@ class Labels:
 
     def _check_classes(self, classes: Sequence[str], y: Tensor, owner: Tensor, noun: str) -> None:
         """`y` and `owner` have an entry for each label of each record."""
-        where, flag = (f" in {self._column}", f"{self._column}=") if self._column else ("", "")
+        where = f" in {self._column}" if self._column else ""
         if cause := self._misread(classes):
             self._findings.refuse(cause)
             return
@@ -159,29 +161,27 @@ class Labels:
         rare = [
             f"{name!r} has {count}, such as {first[folded(name)]}"
             for name, count in zip(classes, counts.tolist(), strict=True)
-            if count < MIN_UNITS
+            if count < MIN_UNITS and folded(name) not in self._options.vetted_classes
         ]
-        if rare:
-            self._findings.refuse(
-                f"A class{where} has fewer than {MIN_UNITS} {noun}. Class names "
-                "are published, and a rare one may be a typo or a person's name. Correct it, or declare all the "
-                f"classes with --classes {flag}a,b,c.",
-                *rare,
-            )
+        if rare and noun == "people" and not self._options.unit:  # The user has yet to hear of this unit.
+            self._findings.ask(f"{rare_class_cause('patients', self._column)} {rare[0]}.")
+        elif rare:
+            self._findings.refuse(rare_class_cause(noun, self._column), *rare)
 
     def finish(self, owner: Tensor | None) -> tuple[tuple[str, ...], Tensor]:
         """The classes, and the `y` of `Records`. Problems go to the findings."""
         for theirs in self._findings.team.gather(list(zip(self._spellings, self._first_of_spelling, strict=True))):
             for spelling, place in theirs:
                 self._meet(spelling, place)
-        names = self._names()
+        rows = torch.from_numpy(np.arange(len(self._counts)).repeat(self._counts))
+        label_owner = rows if owner is None else owner[rows]
+        names = self._names(label_owner)
         classes = self._order or in_order(list(names.values()))
         index = {name: label for label, name in enumerate(classes)}
         recode = np.array([index[names[folded(spelling)]] for spelling in self._spellings], np.int64)
         y = torch.from_numpy(recode[np.array(self._labels, np.int64)])
-        rows = torch.from_numpy(np.arange(len(self._counts)).repeat(self._counts))
         if not self._declared and (self._spellings or self._options.several):
-            self._check_classes(classes, y, *((rows, "records") if owner is None else (owner[rows], "people")))
+            self._check_classes(classes, y, label_owner, "records" if owner is None else "people")
         if not self._options.several or len(classes) > MAX_CLASSES:
             return classes, y
         self._findings.notice("{count} records have no label, and count as having none.", self._counts.count(0))

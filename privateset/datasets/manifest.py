@@ -14,11 +14,11 @@ from privateset.datasets.locating import Locator
 from privateset.datasets.marks import label_columns, labels_in
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.paths import SPLITS, Listed, matched
-from privateset.datasets.tables import Table, is_written_by_us
-from privateset.privacy.records import Records
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.tables import Table
+from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
-from privateset.system.spreadsheets import from_cell
 
 
 def columns_of(options: ReadOptions, image: str) -> list[str]:
@@ -53,6 +53,8 @@ class _Rows:
         self._locate, self._listed = Locator(options.images or tables[0].path.parent), Listed(options, findings)
         self._other_splits, self._above = other_splits, dict[Any, tuple[list[str], str]]()
         self.names: list[str] = []
+        content = [self._image, *self._labels]
+        self.for_people = [name for table in tables for name in table.columns_for_people(content, options)]
 
     def _folder(self, file: str, label: Any, place: str) -> str:
         """Above a person's folder there may be a class and a split. Anything else that varies may be the person."""
@@ -60,14 +62,14 @@ class _Rows:
         above = [name for name in above if folded(name) not in SPLITS]
         first, where = self._above.setdefault(folded(label) if isinstance(label, str) else None, (above, place))
         if above != first:
-            flag = suggestions.unit_pattern(self.names, least=2) or r"--unit-pattern '(patient\d+)'"
+            flag = suggestions.unit_pattern(self.names)
             raise InputError(
                 f"--unit folder cannot tell which folder is the person: compare {where} with {place}. In paths such "
                 f"as patient/study/image, it is not the last one. Use a pattern such as {flag}, or a column of ids."
             )
         return person
 
-    def _entry(self, cells: dict[str, str], row: str) -> Entry | None:
+    def _entry(self, cells: dict[str, str], extras: dict[str, str], row: str) -> Entry | None:
         options, (content, name) = self._options, _content(cells[self._image])
         place, typed = f"{row}: {name[:200]}", name.strip().replace("\\", "/").removeprefix("./")
         if typed.partition("/")[0] in self._other_splits:
@@ -88,26 +90,26 @@ class _Rows:
                 raise InputError("The table holds its images, so they have no folder. Give --unit a column of ids.")
             unit = self._folder(file, label, place)
         if file is None:
-            return Entry(content, label, unit, place, None)
-        return Entry(file, label, unit, place, name) if self._listed.is_new(file, label, unit, place) else None
+            return Entry(content, label, unit, place, Origin(extras, typed))
+        if not self._listed.is_new(file, label, unit, place):
+            return None
+        return Entry(file, label, unit, place, Origin(extras, self._locate.relative(file)))
 
     def __iter__(self) -> Iterator[Entry]:
         used = [self._image, *self._labels, *[self._unit] * self._by_column]
-        self._tables[0].note_unused(used, self._options)
+        self._tables[0].note_unused(used)
         for table in self._tables:
-            ours = is_written_by_us(table.path)
-            for number, cells in table.rows(used, self._labels, self._options, [self._image]):
-                cells = {name: from_cell(cell) for name, cell in cells.items()} if ours else cells
+            for number, cells, extras in table.rows(used, self._labels, self._options, [self._image], self.for_people):
                 row = f"{table.path.name}, " * (len(self._tables) > 1) + f"row {number}"
                 with self._findings.record(f"{row}: {cells[self._image][:200]}"):
-                    if entry := self._entry(cells, row):
+                    if entry := self._entry(cells, extras, row):
                         yield entry
 
 
 def read_manifest(
     tables: Sequence[Table], image: str, options: ReadOptions, findings: Findings, other_splits: Sequence[str]
-) -> Records:
+) -> ReadRecords:
     collector, rows = Collector(options, findings), _Rows(tables, image, options, findings, other_splits)
+    collector.units.watch_columns(rows.for_people)
     read_entries(collector, rows, rows.tag)
-    suggestions.note_people(rows.names, options, findings)
     return collector.finish()

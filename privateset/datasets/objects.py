@@ -1,32 +1,50 @@
 """Data given in Python: a pair of arrays or lists, a torch Dataset or DataLoader, or a table."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from privateset.datasets import frames, tabular, texts
 from privateset.datasets.arrays import Stream, check_counts, labels_of, read_arrays, unit_names
-from privateset.datasets.class_names import ClassNames
+from privateset.datasets.class_names import ClassNames, source_of
 from privateset.datasets.collector import Collector
 from privateset.datasets.decoding import converted
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.items import items_of
+from privateset.datasets.items import Pair, items_of, origin_of
+from privateset.datasets.loaders import ids_of_rows, sampled_rows
 from privateset.datasets.options import FOR_FILES, ReadOptions
-from privateset.privacy.records import Records
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.units import Origin
 from privateset.system.devices import generators_kept
 from privateset.system.errors import InputError
 
 
+def _file_of(dataset: Dataset[Any], index: int) -> str:
+    """An item's path below its root, if it comes from torchvision's ImageFolder or its like."""
+    from torchvision.datasets import DatasetFolder
+
+    part, index = source_of(dataset, index)
+    if not isinstance(part, DatasetFolder) or len(part.samples) != len(part):
+        return ""
+    return Path(os.path.relpath(part.samples[index][0], part.root)).as_posix()
+
+
 def _pairs(dataset: Dataset[Any], options: ReadOptions) -> Iterator[Any]:
     names = ClassNames(dataset, options)
-    for index, item in enumerate(items_of(dataset, private=not options.scoring)):
-        yield (item[0], names(item[1], index)) if isinstance(item, list | tuple) and len(item) == 2 else item
+    for index, item in enumerate(items_of(dataset, not options.scoring, in_order=options.unit_ids is not None)):
+        if isinstance(item, list | tuple) and len(item) == 2:
+            origin = Origin(origin_of(item).cells, _file_of(dataset, index))
+            yield Pair.of(item[0], names(item[1], index), origin)
+        else:
+            yield item
 
 
 def _is_image(value: Any) -> bool:
@@ -56,7 +74,7 @@ def _of_one_kind(items: Iterable[Any]) -> tuple[bool, Iterator[Any]]:
     return is_text, checked()
 
 
-def _read_images(collector: Collector, items: Iterable[Any], count: int | None) -> Records:
+def _read_images(collector: Collector, items: Iterable[Any], count: int | None) -> ReadRecords:
     given = collector.options.unit_ids
     if given is not None and count is None:
         count = len(items := list(items))
@@ -71,11 +89,13 @@ def _read_images(collector: Collector, items: Iterable[Any], count: int | None) 
                 raise InputError(f"The Dataset's record {index} is not a pair. Make it return (image, label).")
             image, label = item
             [name], x = labels_of([label], collector.options), converted(image, collector.options, collector.findings)
-            collector.add_one(x, name, unit_names(ids.take(index, index + 1))[0] if ids else None, f"record {index}")
+            unit = unit_names(ids.take(index, index + 1))[0] if ids else None
+            collector.units.watch_columns(origin_of(item).cells, "key")
+            collector.add_one(x, name, unit, f"record {index}", origin_of(item))
     return collector.finish()
 
 
-def _read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings) -> Records:
+def _read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Findings) -> ReadRecords:
     with generators_kept():
         is_text, items = _of_one_kind(_pairs(dataset, options))
         if is_text:
@@ -84,7 +104,7 @@ def _read_dataset(dataset: Dataset[Any], options: ReadOptions, findings: Finding
         return _read_images(Collector(options, findings), items, len(dataset) if indexed else None)  # type: ignore[arg-type]
 
 
-def _read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> Records:
+def _read_pair(x: Any, y: Any, options: ReadOptions, findings: Findings) -> ReadRecords:
     listed = isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", 1) == 1
     is_text, items = _of_one_kind((value,) for value in (x if listed else ()))
     values = [value for [value] in items]
@@ -111,7 +131,7 @@ def _is_table(data: object) -> bool:
     return _is(data, "pandas", "DataFrame") or _is(data, "datasets", "Dataset", "DatasetDict")
 
 
-def _read_table(data: Any, options: ReadOptions, findings: Findings) -> Records:
+def _read_table(data: Any, options: ReadOptions, findings: Findings) -> ReadRecords:
     if isinstance(data, dict):
         if (split := "test" if options.test else "train") not in data:
             raise InputError(f"The DatasetDict has {', '.join(data)}, and no {split}. Give the split that you mean.")
@@ -125,18 +145,29 @@ def _read_table(data: Any, options: ReadOptions, findings: Findings) -> Records:
     return tabular.read_tables({Path(findings.source): [grid]}, options, findings)
 
 
-def _behind(loader: DataLoader[Any], findings: Findings) -> Any:
+def _behind(loader: DataLoader[Any], options: ReadOptions, findings: Findings) -> tuple[Any, ReadOptions]:
     """A record that was drawn twice would be protected less, so a sampler counts only for what it leaves out."""
     findings.notice("The DataLoader's records were read once each, without its sampling and its collate_fn.")
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if not isinstance(sampler, SubsetRandomSampler):
-        return loader.dataset
-    data, rows = loader.dataset, sorted(set(map(int, sampler.indices)))
-    return data.select(rows) if _is_table(data) else Subset(data, rows)  # type: ignore[attr-defined]
+    data: Any = loader.dataset
+    rows = sampled_rows(loader)
+    if rows is None:
+        return data, options
+    if not all(-len(data) <= row < len(data) for row in rows):
+        raise InputError("The DataLoader's sampler has an index that its dataset lacks. Correct the sampler.")
+    rows = [row % len(data) for row in rows]
+    if options.unit_ids is not None:
+        options = replace(options, unit_ids=ids_of_rows(options.unit_ids, rows, len(data)))
+    rows = sorted(set(rows))
+    if len(rows) == len(data):
+        return data, options
+    if _is(data, "datasets", "Dataset"):
+        return data.select(rows), options
+    return Subset(data, rows), options
 
 
-def read(data: object, options: ReadOptions, findings: Findings) -> Records:
-    data = _behind(data, findings) if isinstance(data, DataLoader) else data
+def read(data: object, options: ReadOptions, findings: Findings) -> ReadRecords:
+    if isinstance(data, DataLoader):
+        data, options = _behind(data, options, findings)
     if _is_table(data):
         return _read_table(data, options, findings)
     options.refuse("arrays or a torch Dataset", *FOR_FILES)

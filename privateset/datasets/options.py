@@ -12,18 +12,15 @@ from privateset.privacy.ledger import is_number
 from privateset.system.errors import InputError, check_choice, check_whole
 from privateset.system.files import StrPath
 from privateset.system.labelling import folded, in_order
-from privateset.system.options import LAYOUT, RunOptions, flag_of
+from privateset.system.options import LAYOUT, MAX_CLASSES, MAX_SIDE, MIN_SIDE, RunOptions, flag_of
+from privateset.system.people import PERSON, RECORD
 from privateset.system.processes import Team
 
-MIN_SIDE, MAX_SIDE = 8, 256
 MAX_IMAGE_PIXELS = 80_000_000
-MAX_CLASSES = 1000
 MAX_CELL = 10_000_000
 MAX_TABLE_BYTES = 2**31
 MAX_ARRAY_BYTES = MAX_ARCHIVE_BYTES = 2**37
 MAX_MEMBERS = 2_000_000
-# The unit's name when its ids come from a pattern or a list.
-PERSON = "person"
 FOR_FILES = ("image_column", "images", "columns", "label_pattern", "unit_pattern")
 
 Size = int | Sequence[int]
@@ -65,7 +62,10 @@ class ReadOptions:
     With `test`, the test split is read. With `scoring`, the records will score a release that has these `classes`.
     `values` are the declared values of label columns, by their folded names, if there are several columns.
     With `text_only`, images are refused. Only the units that `team` gives this process are kept.
-    With `several`, a record has any number of labels.
+    With `several`, a record has any number of labels. `by_record` is `--unit record`.
+    In scoring, `expected_unit` is the release's unit, which groups the records if they have it.
+    With `keep_cells`, a table's rows are kept whole. A split says which classes had enough units before it was made,
+    in `vetted_classes`, and whether its images are `converted` already.
     """
 
     size: tuple[int, int] | None = None
@@ -76,7 +76,7 @@ class ReadOptions:
     unit_ids: Any = None
     label_columns: tuple[str, ...] = ()
     skip_bad: bool = False
-    text_column: str | None = None
+    text_columns: tuple[str, ...] = ()
     no_labels: bool = False
     values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     image_column: str | None = None
@@ -91,6 +91,11 @@ class ReadOptions:
     test: bool = False
     scoring: bool = False
     text_only: bool = False
+    by_record: bool = False
+    expected_unit: str | None = None
+    keep_cells: bool = False
+    vetted_classes: frozenset[str] = frozenset()
+    converted: bool = False
     team: Team = field(default_factory=Team)
 
     @classmethod
@@ -103,17 +108,22 @@ class ReadOptions:
         unit: Any = None,
         label_column: Columns | None = None,
         skip_bad: bool = False,
-        text_column: str | None = None,
+        text_column: Columns | None = None,
         no_labels: bool = False,
         **layout: Any,
     ) -> "ReadOptions":
         """From a user's arguments."""
         if channels is not None:
             check_choice("--channels", channels, (1, 3))
+        if isinstance(unit, str) and not unit.strip():
+            raise InputError("--unit must be folder, a column's name, or record to protect single records.")
+        by_record = isinstance(unit, str) and folded(unit) == RECORD
+        if by_record:
+            unit = None
         named = isinstance(unit, str)
-        if named and folded(unit) in ("", "record"):
-            raise InputError("--unit must be folder or a column's name. To protect single records, leave it out.")
-        columns = _columns(label_column, text_column)
+        columns = _as_tuple(label_column)
+        text_columns = _as_tuple(text_column)
+        _check_columns([*columns, *text_columns])
         if no_labels and (columns or classes is not None):
             raise InputError("--no-labels contradicts --label-column and --classes. Leave out one or the other.")
         values = _values(classes, columns or ("label",))
@@ -126,9 +136,10 @@ class ReadOptions:
             None if named else unit,
             columns,
             skip_bad,
-            text_column,
+            text_columns,
             no_labels,
             values,
+            by_record=by_record,
         )
         return plain._laid_out(**layout)
 
@@ -147,9 +158,9 @@ class ReadOptions:
     ) -> "ReadOptions":
         marks = _names("--labels", labels)
         for rivals in (
-            {"--unit": self.unit, "--unit-pattern": unit_pattern},
+            {"--unit": self.unit or self.by_record, "--unit-pattern": unit_pattern},
             {"--range": self.value_range, "--window": window},
-            {"--text-column": self.text_column, "--image-column": image_column},
+            {"--text-column": self.text_columns, "--image-column": image_column},
             {"--labels": marks, "--label-pattern": label_pattern, "--label-column": self.label_columns},
             {"--labels": marks, "--label-separator": label_separator, "--no-labels": self.no_labels},
             {"--label-separator": label_separator, "a second --label-column": self.label_columns[1:]},
@@ -191,6 +202,13 @@ class ReadOptions:
         return cls.checked(*options.pick(*names).values(), **options.pick("unit_pattern", *LAYOUT))
 
     @property
+    def text_column(self) -> str | list[str] | None:
+        """As a recipe and a journal keep it."""
+        if len(self.text_columns) > 1:
+            return list(self.text_columns)
+        return self.text_columns[0] if self.text_columns else None
+
+    @property
     def marks(self) -> tuple[str, ...]:
         """The 0/1 columns. For scoring a release with several labels, they are by default its classes."""
         implied = self.several and not (self.label_separator or self.label_columns or self.label_pattern)
@@ -214,7 +232,7 @@ class ReadOptions:
 
     @property
     def wants_text(self) -> bool:
-        return self.text_only or self.no_labels or self.text_column is not None
+        return self.text_only or self.no_labels or bool(self.text_columns)
 
     @property
     def declares_classes(self) -> bool:
@@ -291,14 +309,17 @@ def _classes(classes: str | Sequence[object]) -> tuple[str, ...]:
     return in_order(names)
 
 
-def _columns(label_column: Columns | None, text_column: str | None) -> tuple[str, ...]:
-    columns = (*label_column,) if isinstance(label_column, list | tuple) else (label_column,) if label_column else ()
-    names = [*columns, *([] if text_column is None else [text_column])]
+def _as_tuple(columns: Columns | None) -> tuple[str, ...]:
+    if columns is None:
+        return ()
+    return tuple(columns) if isinstance(columns, list | tuple) else (columns,)  # type: ignore[return-value]
+
+
+def _check_columns(names: Sequence[str]) -> None:
     if not all(isinstance(name, str) and name.strip() for name in names):
         raise InputError(f"--text-column and --label-column take columns' names, not {names!r}.")
     if len(set(map(folded, names))) < len(names):
         raise InputError("--text-column and --label-column name a column twice. Name each once.")
-    return columns
 
 
 def _values(classes: Classes | None, columns: Sequence[str]) -> dict[str, tuple[str, ...]]:

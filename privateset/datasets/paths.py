@@ -16,6 +16,8 @@ from privateset.system.labelling import folded
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+# The name of a folder that only divides a download.
+PART_FOLDER = re.compile(r"(?i)(.*[-_ ])?(part|batch|chunk|shard|fold|images)[-_ ]?\d+")
 
 
 def _is_our_output(folder: Path) -> bool:

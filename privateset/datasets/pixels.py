@@ -1,18 +1,27 @@
 """Converting images to bytes of one shape, by declared or fixed settings and never by a statistic of other records."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_IMAGE_PIXELS, MAX_SIDE, MIN_SIDE, ReadOptions
+from privateset.datasets.options import MAX_IMAGE_PIXELS, ReadOptions
+from privateset.system.options import MAX_SIDE, MIN_SIDE
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
 _LUMA = np.array([299, 587, 114], np.float32)
+
+
+class Decoded(NamedTuple):
+    """A converted image (1, C, H, W). A DICOM file also has the tag that `--unit` names, and its PatientID."""
+
+    x: Bytes
+    unit: str = ""
+    patient: str | None = None
 
 
 def check_sides(height: int, width: int, options: ReadOptions) -> None:
@@ -53,7 +62,7 @@ def to_bytes(
         raise BadRecordError(f"The pixels are of type {x.dtype}. Store them as numbers.", skippable=False)
     if x.dtype.kind == "f" and not np.isfinite(x).all():
         raise BadRecordError("A pixel is NaN or infinite. Replace it with a number.")
-    declared = options.value_range
+    declared = None if options.converted else options.value_range
     if declared and x.dtype == np.uint8 and (declared[0] < 0 or declared[1] > 255):
         findings.notice("--range does not fit in 8 bits, so {count} 8-bit images were read on 0..255.", len(x))
         declared = None
@@ -68,10 +77,11 @@ def to_bytes(
             "as in --range -1,1 or --range 0,4095.",
             skippable=False,
         )
-    findings.notice(
-        f"{{count}} images had pixels outside --range {low:g},{high:g}, which became black or white.",
-        int(outside.sum()),
-    )
+    if declared:
+        findings.notice(
+            f"{{count}} images had pixels outside --range {low:g},{high:g}, which became black or white.",
+            int(outside.sum()),
+        )
     return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
 
 

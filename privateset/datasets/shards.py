@@ -13,7 +13,7 @@ class Shard:
         self._findings, self._team, self._met = findings, findings.team, 0
 
     def takes(self, unit: str | None, record: str | bytes) -> bool:
-        """Ask once for each record. `record` is its content, or its file's path within the dataset."""
+        """Ask once for each record. `record` is its content, so copies go to one process."""
         if self._team.size == 1:
             return True
         key = unit_key(unit) if unit else record

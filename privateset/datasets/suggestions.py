@@ -1,31 +1,26 @@
-"""Flags with values worked out from the user's files, for messages. They never change how anything is read."""
+"""Guesses from the user's files. They suggest flags and may lead to a refusal, and never change a record."""
 
 import re
 import shlex
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from privateset.datasets.findings import Findings
 from privateset.datasets.grids import NotText
 from privateset.datasets.images import EXTENSIONS
 from privateset.datasets.locating import Locator
-from privateset.datasets.options import ReadOptions
 from privateset.datasets.paths import listing
+from privateset.datasets.people import MIN_GROUPS, Sign, sign_in_columns, sign_in_paths
 from privateset.datasets.tables import first_rows, grids_of, is_table
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
+from privateset.system.people import PERSON, NameKind, kind_of_name
 
 _MOST_NAMES = 5000
-_PEOPLE = (
-    r"(?i)((?:patient|person|subject|sub|case)[-_]?\d+)",
-    r"(?:^|/)([^/\d]*\d+)[-_ ][^/]*$",
-    r"(?:^|/)([^/_]+)_[^/]*$",
-)
 _LABELS = (r"^([A-Za-z]+)[-_. \d]", r"^(.+)[-_. ]\d+\.\w+$", r"[-_]([A-Za-z]+)\.\w+$")
 _LABEL_WORDS = re.compile(r"label|class|categor|target|diagnos|finding|intent|topic|sentiment|^dx$")
-_UNIT_WORDS = re.compile(r"(patient|person|subject|lesion|customer|user|author)([-_ ]?(id|no|number))?")
 _MARKS = {"", "0", "1", "-1", "0.0", "1.0", "-1.0"}
 
 
@@ -46,24 +41,12 @@ def label_pattern(names: Sequence[str]) -> str:
     return "--label-pattern REGEX"
 
 
-def unit_pattern(names: Sequence[str], least: int = 10) -> str | None:
-    """For ids that start many files' names, and that some of them share. A class's name starts far more."""
-    some = names[:_MOST_NAMES]
-    for pattern in _PEOPLE:
-        groups = _groups(pattern, some)
-        shared = groups.total() >= 1.2 * len(groups) and max(groups.values(), default=0) <= max(2, len(some) / 5)
-        numbered = sum(any(map(str.isdigit, group)) for group in groups) > len(groups) / 2
-        if groups.total() >= 0.9 * len(some) and len(groups) >= least and numbered and (shared or least < 10):
-            return flag("--unit-pattern", pattern)
-    return None
-
-
-def note_people(names: Sequence[str], options: ReadOptions, findings: Findings) -> None:
-    if not (options.unit or options.scoring) and (found := unit_pattern(names)):
-        findings.notice(
-            f"The files' names repeat a prefix, as patients' ids do ({names[0][:80]}). If it is one, protect each "
-            f"person with {found}"
-        )
+def unit_pattern(paths: Sequence[str]) -> str:
+    """For paths that `--unit folder` does not fit."""
+    sign = sign_in_paths(paths[:_MOST_NAMES], [""] * len(paths[:_MOST_NAMES]))
+    if sign and sign.name == PERSON:
+        return sign.flag
+    return r"--unit-pattern '(patient\d+)'"
 
 
 def are_files(cells: Sequence[str], locate: Locator) -> bool:
@@ -117,7 +100,8 @@ def for_table(rows: Sequence[Sequence[str]], locate: Locator, has_header: bool) 
     if recurring and not has_header:
         roles = {recurring[0]: "label", image or _longest(columns): "path" if image else "text"}
         return flag("--columns", ",".join(roles.get(name, f"column{n}") for n, name in enumerate(header, 1)))
-    units = [name for name in columns if _UNIT_WORDS.fullmatch(folded(name)) and name != image]
+    units = [name for name in columns if kind_of_name(name) not in (None, NameKind.VAGUE) and name != image]
+    units.sort(key=lambda name: kind_of_name(name) or 0)
     if image is None and statistics.fmean(cell.count(" ") for cell in columns[_longest(columns)]) < 1:
         return ""
     first = flag("--image-column", image) if image else flag("--text-column", _longest(columns))
@@ -133,15 +117,30 @@ def _follows(folders: Sequence[str], cells: Iterable[str]) -> bool:
     return apart and sum(count for _, count in best.values()) >= 0.95 * len(folders)
 
 
-def for_listing_table(places: Collection[Path], root: Path, names: Sequence[str]) -> str | None:
-    """A table in `places`, with its flags, that labels the images under `root` otherwise than their folders do."""
+def _tables_in(places: Collection[Path]) -> Iterator[tuple[Path, list[list[str]]]]:
+    """The first few tables in these folders that can be read, with their first rows."""
     tables = [place / name for place in sorted(places) for name in listing(place)[1] if is_table(place / name)]
-    known = set(names)
     for table in tables[:10]:
         try:
-            rows = first_rows(table, grids_of(table, Findings.unheard()))
+            yield table, first_rows(table, grids_of(table, Findings.unheard()))
         except InputError:
             continue
+
+
+def table_of_people(places: Collection[Path]) -> tuple[Path, Sign] | None:
+    """A table in `places` that names people, and so may say whose the files beside it are."""
+    for table, rows in _tables_in(places):
+        columns = {column[0].strip(): column[1:] for column in zip(*rows, strict=True)}
+        sign = sign_in_columns(columns, "column") if len(columns) > 1 and table.suffix.lower() != ".txt" else None
+        if sign and sign.certain and len(rows) > MIN_GROUPS:
+            return table, sign
+    return None
+
+
+def for_listing_table(places: Collection[Path], root: Path, names: Sequence[str]) -> str | None:
+    """A table in `places`, with its flags, that labels the images under `root` otherwise than their folders do."""
+    known = set(names)
+    for table, rows in _tables_in(places):
         locate, inside = Locator(table.parent), Locator(root)
         for image, cells in enumerate(zip(*rows[1:], strict=True)):
             if not are_files(cells, locate):

@@ -8,18 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from privateset.datasets import frames, grids
-from privateset.datasets.delimited import decode, delimited
+from privateset.datasets.delimited import decode, delimited, our_own
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.grids import Columns, Grid, NotText, Row
+from privateset.datasets.grids import Columns, Grid, NotText, Row, as_plain_text
 from privateset.datasets.options import MAX_CELL, MAX_TABLE_BYTES, ReadOptions
+from privateset.datasets.splits import SPLIT_NOTE
 from privateset.releases.release import is_release
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.labelling import folded
+from privateset.system.people import kind_of_name
+from privateset.system.spreadsheets import unused_name
 
 _TITLE_ROWS, _SAMPLE = 30, 2000
-SPLIT_NOTE = "PRIVATE-split.md"
 _JSON = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm", *_JSON)
 
@@ -65,6 +68,8 @@ def _grids(path: Path, findings: Findings) -> list[Grid]:
         return grids.workbook(content)
     if _suffix(path) in _JSON:
         return grids.json_lines(decode(content, path.name, findings))
+    if is_written_by_us(path):
+        return [our_own(content)]
     return delimited(path, content, findings)
 
 
@@ -105,6 +110,14 @@ def first_rows(path: Path, found: Sequence[Grid]) -> list[list[str]]:
         return max(map(of, found), key=lambda rows: (bool(rows) and len(rows[0]) > 1, len(rows)), default=[])
 
 
+class TableRow(NamedTuple):
+    """`cells` are by folded name. `extras` are by the header's own names, and no check applies to them."""
+
+    number: int
+    cells: dict[str, str]
+    extras: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Table:
     """`names` are the header's cells, and `layout` is the position of the wanted list of columns that it has."""
@@ -120,13 +133,17 @@ class Table:
     def header(self) -> list[str]:
         return [folded(name) for name in self.names]
 
+    def is_patchy(self, name: str) -> bool:
+        """Whether only some JSON records have this key."""
+        return name in self._grid.patchy
+
     def unheard(self) -> "Table":
         """For a first look at the rows, whose problems are reported when they are read."""
         return replace(self, _findings=Findings.unheard())
 
     def has(self, name: str) -> bool:
         """Whether there is a column that changes how the table is read. In JSON, all the records must agree on it."""
-        if name in self._grid.patchy:
+        if self.is_patchy(name):
             raise InputError(
                 f"Only some records of {self.path} have the key {name!r}, which decides how all are read. Give it to "
                 "all or to none." + " If they are texts, add --text-column text." * (name == "path")
@@ -136,15 +153,32 @@ class Table:
     def unused(self, used: Sequence[str]) -> list[str]:
         return [name for name in self.header if name and name not in used]
 
-    def note_unused(self, used: Sequence[str], options: ReadOptions) -> None:
+    def note_unused(self, used: Sequence[str]) -> None:
         if unused := self.unused(used):
-            hint = "" if options.unit or options.scoring else " If one says whose record it is, name it with --unit."
-            self._findings.notice(f"These columns were not used: {', '.join(unused)[:300]}.{hint}")
+            self._findings.notice(f"These columns were not used: {', '.join(unused)[:300]}.")
+
+    def columns_for_people(self, content: Collection[str], options: ReadOptions) -> list[str]:
+        """The columns that may name people, other than those of the records' `content` and labels."""
+        expected = folded(options.expected_unit or "")
+        others = [name for name in self.names if name and folded(name) not in content]
+        return [name for name in others if kind_of_name(name) or folded(name) == expected]
+
+    def _extra_places(self, extra: Collection[str], options: ReadOptions) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, name in enumerate(self.names):
+            if name and (options.keep_cells or name in extra):
+                places[unused_name(name, places) if self.header.count(folded(name)) > 1 else name] = place
+        return places
 
     def rows(
-        self, used: Sequence[str], labels: Sequence[str], options: ReadOptions, rich: Collection[str] = ()
-    ) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each sound row's number and its cells in the `used` columns, `labels` among them. Others are findings.
+        self,
+        used: Sequence[str],
+        labels: Sequence[str],
+        options: ReadOptions,
+        rich: Collection[str] = (),
+        extra: Collection[str] = (),
+    ) -> Iterator[TableRow]:
+        """Each sound row, with its cells in the `used` columns, `labels` among them. Other rows are findings.
 
         Only the labels and the `rich` columns may hold a `NotText`.
         """
@@ -159,6 +193,7 @@ class Table:
             width, tuple(places[name] for name in labels), declared, places.get(folded(options.unit or ""))
         )
         rich = {*labels, *rich}
+        extra_places = self._extra_places(extra, options)
         with _reading(self.path):
             for number, row in islice(_filled(self._grid, columns), self._above + 1, None):
                 try:
@@ -178,7 +213,8 @@ class Table:
                 if all(len(cell) < 1000 and folded(cell) == name for cell, name in zip(row, header, strict=False)):
                     findings.notice("Skipped {count} repeats of the header.")
                 else:
-                    yield number, cells
+                    extras = {name: as_plain_text(row[place]) for name, place in extra_places.items()}
+                    yield TableRow(number, cells, extras)
 
 
 def _glimpse(row: list[str] | BadRecordError) -> str:

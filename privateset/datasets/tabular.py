@@ -14,8 +14,9 @@ from privateset.datasets.locating import Locator
 from privateset.datasets.marks import labels_in
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.paths import SPLITS, listing
+from privateset.datasets.result import ReadRecords
 from privateset.datasets.tables import Table, find_header, first_rows, grids_of, is_table
-from privateset.privacy.records import Records
+from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 
@@ -127,7 +128,7 @@ def _is_of_images(table: Table, image: str, typed: bool, options: ReadOptions) -
     if typed or options.wants_images:
         return True
     locate, rows = Locator(table.path.parent), table.unheard().rows([image], [], options, [image])
-    found = {bool(locate.plain(cells[image])) and cells[image].lower().endswith(EXTENSIONS) for _, cells in rows}
+    found = {bool(locate.plain(cells[image])) and cells[image].lower().endswith(EXTENSIONS) for _, cells, _ in rows}
     if len(found) > 1:
         raise InputError(
             f"{table.path} has texts, and only some of its rows name an image that exists. Choose with --text-column "
@@ -136,9 +137,19 @@ def _is_of_images(table: Table, image: str, typed: bool, options: ReadOptions) -
     return found == {True}
 
 
+def _refuse_rival_image_keys(table: Table, image: str, names: Sequence[str]) -> None:
+    """One JSON record must not choose the column of images, by having a key that comes before the others' key."""
+    rivals = [name for name in names if folded(name) != image and folded(name) in table.header]
+    if rivals and table.is_patchy(image):
+        raise InputError(
+            f"Only some records of {table.path} have the key {image!r}, and some have {rivals[0]!r}. Say which names "
+            f"the images, as in --image-column {rivals[0]}."
+        )
+
+
 def _refuse_file_names(table: Table, column: str, options: ReadOptions) -> None:
     rows = table.unheard().rows([folded(column)], [], options)
-    cells = [cell.strip() for _, row in islice(rows, 200) for cell in row.values()]
+    cells = [cell.strip() for row in islice(rows, 200) for cell in row.cells.values()]
     if suggestions.are_files(cells, Locator(table.path.parent)):
         raise InputError(
             f"The column {column} of {table.path} holds the names of image files, such as {cells[0][:80]}, and not "
@@ -148,7 +159,7 @@ def _refuse_file_names(table: Table, column: str, options: ReadOptions) -> None:
 
 def read_tables(
     ways: Mapping[Path, Sequence[Grid]], options: ReadOptions, findings: Findings, other_splits: Sequence[str] = ()
-) -> Records:
+) -> ReadRecords:
     """A table with a column of images is of images, unless it is known to be text."""
     path, grids = next(iter(ways.items()))
     typed = [name for grid in grids for name in grid.images]
@@ -166,6 +177,7 @@ def read_tables(
     if first.layout < len(layouts):
         image, both = folded(wanted[0]), text_layouts and set(map(folded, of_text)) <= set(first.header)
         if not both or _is_of_images(first, image, image in typed, options):
+            _refuse_rival_image_keys(first, image, names)
             return manifest.read_manifest(tables, image, options, findings, other_splits)
         wanted = of_text
     options.refuse("a table of texts", "label_pattern", "unit_pattern")
@@ -179,7 +191,7 @@ def read_tables(
     return texts.read_texts(tables, wanted, options, findings)
 
 
-def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
+def read(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     ways, others = _ways(path, options, findings), list[str]()
     if (first := next(iter(ways))) != path:
         findings.notice(
@@ -191,21 +203,33 @@ def read(path: Path, options: ReadOptions, findings: Findings) -> Records:
     return read_tables(ways, options, findings, others)
 
 
-def read_labels(path: Path, options: ReadOptions, needed: bool) -> Records | None:
-    """A table's label columns alone, unless its rows may repeat a file. If not `needed`, they only find its header."""
+def read_labels(path: Path, options: ReadOptions, needed: bool) -> ReadRecords | None:
+    """For counting, a table that may have no texts. Labels that are not `needed` only find its header.
+
+    Without a unit, copies count once, so a table of images gives None and must be read whole.
+    """
     if options.wants_images or options.unit_pattern or options.label_pattern:
         return None
-    _, *wanted = texts.columns_of(options)
+    text_columns = [folded(name) for name in options.text_columns or ["text"]]
+    wanted = texts.columns_of(options)[len(text_columns) :]
     findings = Findings(os.fspath(path), options.skip_bad, False, options.team)
     layouts = [wanted] if needed else [wanted, texts.columns_of(options, labelled=False)]
     tables = _headed(_ways(path, options, findings), layouts, ", ".join(wanted), options, findings)
-    if tables[0].layout:
+    if tables[0].layout or (not options.unit and set(IMAGE_COLUMNS) & set(tables[0].header)):
         return None
-    used = [folded(name) for name in wanted]
-    labels = used[: len(used) - bool(options.unit)]
-    collector = texts.TextCollector(options, findings, (["label"] if options.marks else labels) * needed)
+    labels = [folded(name) for name in wanted]
+    unit = labels.pop() if options.unit else None
+    counted_labels = labels if needed else []
+    collector = texts.TextCollector(options, findings, ["label"] if options.marks and needed else counted_labels)
     for table in tables:
-        for number, cells in table.rows(used, labels, options):
+        present = [name for name in text_columns if name in table.header]
+        for_people = table.columns_for_people([*present, *labels], options)
+        collector.units.watch_columns(for_people)
+        used = [*present, *map(folded, wanted)]
+        for number, cells, extras in table.rows(used, labels, options, present, for_people):
             with findings.record(place := f"row {number}"):
-                collector.add("-", labels_in(cells, labels * needed, options), options.unit and cells[used[-1]], place)
+                # A row with no text is a copy of no other.
+                text = texts.joined_text(cells, present) or f"{table.path.name} {place}"
+                row_labels = labels_in(cells, counted_labels, options)
+                collector.add(text, row_labels, unit and cells[unit], place, Origin(extras))
     return collector.finish()

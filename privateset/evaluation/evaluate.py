@@ -32,6 +32,7 @@ from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole, refuse_text_flags
 from privateset.system.files import StrPath, staged, writing
 from privateset.system.labelling import TEXT
+from privateset.system.people import RECORD
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ class Trial:
         return predictions
 
     def run(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
-        return score(arch.name, self.protocol.name, self.predictions(arch, x, y, title), self.test.y, self.test.classes)
+        test = self.test
+        return score(
+            arch.name, self.protocol.name, self.predictions(arch, x, y, title), test.y, test.classes, test.owner
+        )
 
     def beside(self, real: Records | None, arch: Architecture, x: Tensor, y: Tensor) -> Score:
         """The samples' score, with those of all the `real` records and of as many as there are samples."""
@@ -70,7 +74,9 @@ class Trial:
         with seeded(self.device, self.seed, "subset"):
             rows = as_many(real.y, y)
         subset = self.run(arch, real.x[rows], real.y[rows], f"{title} on as many real records")
-        return replace(found, real=self.run(arch, real.x, real.y, f"{title} on real data"), real_subset=subset)
+        on_real_data = replace(self, protocol=self.protocol.for_real_data())
+        whole = on_real_data.run(arch, real.x, real.y, f"{title} on real data")
+        return replace(found, real=whole, real_subset=subset)
 
 
 def _image_archs(arch: Arch | None, pretrained: bool) -> list[Architecture | str]:
@@ -105,7 +111,7 @@ def options_for(
     channels: int | None = None,
     range: Sequence[float] | None = None,
     label_column: Columns | None = None,
-    text_column: str | None = None,
+    text_column: Columns | None = None,
     skip_bad: bool = False,
     **layout: Any,
 ) -> ReadOptions:
@@ -126,7 +132,8 @@ def options_for(
     )
     if options.several and not released._several:
         raise InputError("The release has one label a sample. Leave out --label-separator, or add --one-hot.")
-    options = replace(options, several=released._several, scoring=True)
+    unit = released._statement.unit
+    options = replace(options, several=released._several, scoring=True, expected_unit=None if unit == RECORD else unit)
     return options if text else replace(options, classes=tuple(released.classes))
 
 
@@ -145,7 +152,7 @@ def evaluate(
     channels: int | None = None,
     range: Sequence[float] | None = None,
     label_column: Columns | None = None,
-    text_column: str | None = None,
+    text_column: Columns | None = None,
     model: StrPath | None = None,
     encoder: Sources | None = None,
     encoder_size: int | None = None,
@@ -154,7 +161,6 @@ def evaluate(
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
-    unseen: bool = False,
     **layout: Unpack[LayoutKeywords],
 ) -> list[Score]:
     """Train each architecture on `coreset`, `runs` times, and score it on `test`.
@@ -164,8 +170,8 @@ def evaluate(
     The keywords are the flags of `privateset evaluate`. Classes are matched by name. By default `arch` is "probe"
     for text, for a release of the pretrained preset and with an `encoder`, and otherwise "convnet". Returns one `Score`
     for each architecture and image encoder, and for text for each label column and each of the embeddings and the
-    texts. They are computed from real records without noise, and are not private. For text, `unseen` adds TF-IDF and a
-    probe on an encoder that the release never saw, as the command does when it is given no --arch.
+    texts. They are computed from real records without noise, and are not private. Text with no `arch` is also scored
+    by TF-IDF, and by a probe on an encoder that the release never saw.
 
     Raises:
         InputError: Bad input.
@@ -193,9 +199,7 @@ def evaluate(
         if picture and not labelling_of(coreset).columns:
             raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
         plot = new_picture(lengths, "--lengths")
-        scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(
-            test, real, arch, reading, plot, unseen
-        )
+        scores = TextTrial(coreset, model, encoder, runs, device, seed, progress).run(test, real, arch, reading, plot)
         if picture:
             _draw(scores, coreset, picture)
         return scores

@@ -26,11 +26,11 @@ def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions
     if model.kind != TEXT:
         images = read_like(model.recipe["shape"], test, options, "--test")
         logits = predictor.logits(predictor.convert(images.x))
-        return [replace(score(name, PROTOCOL, [logits], images.y, model.classes), **made_with)]
+        return [replace(score(name, PROTOCOL, [logits], images.y, model.classes, images.owner), **made_with)]
     if model._several:
         texts = read_text(test, replace(options, classes=tuple(model.classes)))
         logits = predictor.logits(predictor.convert(texts.texts))
-        return [replace(score(name, PROTOCOL, [logits], texts.y, model.classes), **made_with)]
+        return [replace(score(name, PROTOCOL, [logits], texts.y, model.classes, texts.owner), **made_with)]
     ours = labelling_of(model)
     columns, options = scored_columns(ours, options)
     texts = read_text(test, options)
@@ -38,7 +38,7 @@ def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions
 
     def scored(place: int, column: str) -> Score:
         logits = (chances @ F.one_hot(torch.tensor(ours.codes(column))).float()).log()
-        found = score(name, PROTOCOL, [logits], codes_of(texts, place), ours.columns[column])
+        found = score(name, PROTOCOL, [logits], codes_of(texts, place), ours.columns[column], texts.owner)
         return replace(found, column=column, **made_with)
 
     return [scored(place, column) for place, column in enumerate(columns)]

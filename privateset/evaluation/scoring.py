@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from privateset.evaluation.resampling import resample_units
 from privateset.models.classifiers import as_marks
 from privateset.system.errors import InputError
 
@@ -33,8 +34,11 @@ class Score:
         matched: Whether the release was made with that encoder, which favours it.
         auc: The area under the ROC curve of each class against the rest, on 0..1, as a mean over the classes.
         auc_by_class: Those areas.
-        interval: The 95% interval of `balanced_accuracy` that the size of the test set allows.
-        real_subset: For images, beside `real`: the same trained on as many real records as there are samples.
+        interval: The 95% interval of `balanced_accuracy` that the size of the test set allows. Where the test records
+            have units, those are resampled.
+        accuracy_interval: The same for `accuracy`.
+        effective_records: For each class, how many independent test records its own are worth.
+        real_subset: Beside `real`: the same trained on as many real records as there are samples.
     """
 
     arch: str
@@ -58,6 +62,8 @@ class Score:
     interval: tuple[float, float] | None = None
     real_subset: "Score | None" = None
     auc_by_class: dict[str, float] = field(default_factory=dict, repr=False)
+    accuracy_interval: tuple[float, float] | None = None
+    effective_records: dict[str, float] = field(default_factory=dict, repr=False)
 
 
 def _area(odds: Tensor, has: Tensor) -> float:
@@ -94,39 +100,84 @@ def interval_of(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
     return 100 * max(0, min(estimate, centre - half)), 100 * min(1, max(estimate, centre + half))
 
 
-def _of_one_label(logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    count, predictions, sizes = len(classes), [run.argmax(1) for run in logits], truth.unique(return_counts=True)[1]
-    pairs = torch.cat([truth * count + predicted for predicted in predictions])
-    confusion = pairs.bincount(minlength=count**2).view(count, count).tolist()
+def _uncertainty(right: Tensor, members: Tensor, owner: Tensor | None) -> tuple[tuple[float, float], Tensor]:
+    """The interval of the mean of some groups' shares of right answers, and each group's effective records.
+
+    `members` (N, groups) says which records are in each group, and `right` (N, groups) how often each was right.
+    """
+    members = members.double()
+    right = right.double() * members
+    shares = right.sum(0) / members.sum(0)
+    if owner is None:
+        return interval_of(shares, members.sum(0)), members.sum(0)
+    empty = torch.zeros(int(owner.max()) + 1, members.shape[1], dtype=torch.float64)
+    resampled = resample_units(empty.index_add(0, owner, right).numpy(), empty.index_add(0, owner, members).numpy())
+    effective = torch.from_numpy(resampled.effective_records)
+    # Resampling few units understates the spread, and gives a perfect score none.
+    low, high = interval_of(shares, effective)
+    return (min(low, 100 * resampled.interval[0]), max(high, 100 * resampled.interval[1])), effective
+
+
+def _accuracy_interval(right: Tensor, owner: Tensor | None) -> tuple[float, float]:
+    return _uncertainty(right[:, None], torch.ones(len(right), 1), owner)[0]
+
+
+def _of_one_label(
+    logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str], owner: Tensor | None
+) -> dict[str, Any]:
+    count = len(classes)
+    predictions = torch.stack([run.argmax(1) for run in logits])
+    confusion = (truth * count + predictions).flatten().bincount(minlength=count**2).view(count, count).tolist()
     per_class = {classes[label]: 100 * row[label] / sum(row) for label, row in enumerate(confusion) if any(row)}
+    right = (predictions == truth).double().mean(0)
+    interval, effective = _uncertainty(right[:, None], truth[:, None] == truth.unique(), owner)
     return {
         "accuracies": [100 * int((predicted == truth).sum()) / len(truth) for predicted in predictions],
         "majority": 100 * int(truth.bincount().max()) / len(truth),
         "per_class": per_class,
         "confusion": confusion,
-        "interval": interval_of(torch.tensor(list(per_class.values()), dtype=torch.float64) / 100, sizes),
+        "interval": interval,
+        "accuracy_interval": _accuracy_interval(right, owner),
+        "effective_records": dict(zip(per_class, effective.tolist(), strict=True)),
     }
 
 
-def _of_several_labels(logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+def _of_several_labels(
+    logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str], owner: Tensor | None
+) -> dict[str, Any]:
     """A label is predicted where its logit is above 0."""
-    right, sides = (torch.stack(list(logits)) > 0) == truth, torch.stack([truth, 1 - truth])
+    by_run = (torch.stack(list(logits)) > 0) == truth
+    right = by_run.double().mean(0)
+    sides = torch.stack([truth, 1 - truth])
     sizes = sides.sum(1)
-    recalls, scored = (right.double().mean(0) * sides).sum(1) / sizes, sizes.min(0).values > 0
+    recalls = (right * sides).sum(1) / sizes
+    scored = sizes.min(0).values > 0
     if not scored.any():
         raise InputError("No label is on some of the test records and not on others. Give a larger test set.")
+    per_class = {name: 100 * float(recalls[:, i].mean()) for i, name in enumerate(classes) if scored[i]}
+    members = torch.cat([side[:, scored] for side in sides], dim=1)
+    interval, effective = _uncertainty(right[:, scored].repeat(1, 2), members, owner)
     return {
-        "accuracies": (100 * right.double().mean((1, 2))).tolist(),
+        "accuracies": (100 * by_run.double().mean((1, 2))).tolist(),
         "majority": 100 * float(sizes.amax(0).double().mean()) / len(truth),
-        "per_class": {name: 100 * float(recalls[:, i].mean()) for i, name in enumerate(classes) if scored[i]},
+        "per_class": per_class,
         "confusion": [],
-        "interval": interval_of(recalls[:, scored].flatten(), sizes[:, scored].flatten()),
+        "interval": interval,
+        "accuracy_interval": _accuracy_interval(right.mean(1), owner),
+        "effective_records": dict(zip(per_class, effective[: len(per_class)].tolist(), strict=True)),
     }
 
 
-def score(arch: str, protocol: str, logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> Score:
-    """From each run's logits for the test records."""
-    found = (_of_several_labels if truth.ndim == 2 else _of_one_label)(logits, truth, classes)
+def score(
+    arch: str,
+    protocol: str,
+    logits: Sequence[Tensor],
+    truth: Tensor,
+    classes: Sequence[str],
+    owner: Tensor | None = None,
+) -> Score:
+    """From each run's logits for the test records. `owner` has each record's unit, if they have any."""
+    found = (_of_several_labels if truth.ndim == 2 else _of_one_label)(logits, truth, classes, owner)
     accuracies, balanced = found["accuracies"], statistics.fmean(found["per_class"].values())
     std = statistics.stdev(accuracies) if len(accuracies) > 1 else 0.0
     return Score(arch, protocol, statistics.fmean(accuracies), balanced, std, **found, **_areas(logits, truth, classes))

@@ -13,14 +13,15 @@ from privateset.datasets.copies import warn_of_overlap
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
-from privateset.evaluation.scoring import Score, score
-from privateset.evaluation.text_models import Classifiers, NextWord, Outsiders, updates
+from privateset.evaluation.scoring import Score, interval_of, score
+from privateset.evaluation.text_models import WORD_TEXTS, Classifiers, NextWord, Outsiders, updates
 from privateset.evaluation.transfer import DRAWS, as_many
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
 from privateset.models.language import LanguageModel
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset, labelling_of
+from privateset.releases.release import GET_ANOTHER
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
@@ -103,16 +104,20 @@ class TextTrial:
 
     def load_encoder(self, model: StrPath | None, flag: str = "--model") -> TextEncoder:
         settings, learnt = self.coreset.recipe["settings"], bool(self.coreset.x.numel())
-        encoder = TextEncoder(made_with(settings, model) if learnt else model, self.device, flag)
-        if learnt and encoder.fingerprint == settings["fingerprint"] and encoder.pooling != pooling_of(settings):
-            encoder = TextEncoder(made_with(settings, model), self.device, flag, pooling_of(settings))
+        source = made_with(settings, model) if learnt else model
+        encoder = TextEncoder(source, self.device, flag)
+        if learnt and encoder.is_like(settings):
+            if encoder.pooling != pooling_of(settings):
+                encoder = TextEncoder(source, self.device, flag, pooling_of(settings))
+            if self.coreset.x.shape[2] != encoder.table.shape[1] or self.coreset.x.shape[1] <= encoder.specials:
+                raise InputError(f"The release's embeddings do not fit its encoder. {GET_ANOTHER}")
         encoder.check_room(READ_TOKENS + encoder.specials, f"Choose another {flag}.")
         return encoder
 
     def _samples(self, encoder: TextEncoder) -> Iterator[tuple[str, Tensor]]:
         """The release's embeddings, if they fit the encoder, and its texts."""
         coreset = self.coreset
-        if coreset.x.numel() and encoder.fingerprint == coreset.recipe["settings"]["fingerprint"]:
+        if coreset.x.numel() and encoder.is_like(coreset.recipe["settings"]):
             yield "embeddings", encoder.unframed(coreset.x)
         elif coreset.x.numel():
             holder_log.warning(f"The embeddings were not made for {encoder.name}, so only the texts are scored.")
@@ -125,7 +130,7 @@ class TextTrial:
         learners = Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS))
         samples, real_tokens = dict(self._samples(encoder)), encoder.tokens(real.texts if real else (), READ_TOKENS)
         settings = self.coreset.recipe["settings"]
-        matched = encoder.fingerprint in (settings.get("fingerprint"), settings.get("encoder_fingerprint"))
+        matched = encoder.is_like(settings) or encoder.is_like(settings, "encoder_")
         matched |= encoder.name == settings.get("encoder")
 
         def run(arch: str, place: int, source: str, x: Tensor, y: Tensor) -> Score:
@@ -135,7 +140,7 @@ class TextTrial:
                 for index in range(runs):
                     with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
                         predictions.append(getattr(learners, arch)(x, y, len(values), progress.update))
-            found = score(arch, "text", predictions * (self.runs // runs), codes_of(test, place), values)
+            found = score(arch, "text", predictions * (self.runs // runs), codes_of(test, place), values, test.owner)
             return replace(found, column=columns[place], trained_on=source, encoder=encoder.name, matched=matched)
 
         scores = []
@@ -149,7 +154,8 @@ class TextTrial:
         return scores
 
     def _unseen_encoder(self) -> TextEncoder | None:
-        used = {name.rpartition("/")[2] for name in self.coreset._statement.public.get("models", ())}
+        labels = self.coreset._statement.public.get("models", ())
+        used = {label.partition("@")[0].rpartition("/")[2] for label in labels}
         name = next((name for name in UNSEEN if name.rpartition("/")[2] not in used), UNSEEN[0])
         try:
             return TextEncoder(name, self.device)
@@ -168,9 +174,12 @@ class TextTrial:
             with bar(f"Training {arch} on {source}", len(sets), self.progress) as progress:
                 logits = []
                 for texts, y in sets:
-                    logits.append(getattr(learners, arch)(texts, y, len(values)))
+                    if arch == TFIDF:
+                        logits.append(learners.tfidf(texts, y, len(values)))
+                    else:
+                        logits.append(learners.probe(texts, y, len(values), tuned=source == "real data"))
                     progress.update()
-            found = score(arch, "text", logits, codes_of(test, place), values)
+            found = score(arch, "text", logits, codes_of(test, place), values, test.owner)
             name = encoder.name if encoder and arch != TFIDF else None
             return replace(found, column=columns[place], trained_on=source, encoder=name)
 
@@ -202,14 +211,20 @@ class TextTrial:
                     with seeded(self.device, self.seed, "evaluate", index), torch.enable_grad():
                         found.append(learner.accuracy(texts, progress.update))
             mean, std = statistics.fmean(found), statistics.stdev(found) if runs > 1 else 0.0
-            return Score(NEXT_WORD, "text", mean, mean, std, found, 0.0, {}, [], trained_on=source)
+            # A text's words go together, and so do a unit's texts.
+            units = torch.tensor([min(test.units, WORD_TEXTS)])
+            interval = interval_of(torch.tensor([mean / 100], dtype=torch.float64), units)
+            result = Score(NEXT_WORD, "text", mean, mean, std, found, 0.0, {}, [], trained_on=source)
+            return replace(result, interval=interval, accuracy_interval=interval)
 
         ours = run("text", self.coreset.texts or ())
         return replace(ours, without_data=run("nothing", ()), real=run("real data", real.texts) if real else None)
 
     def run(
-        self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None, unseen: bool
+        self, test: Data, real: Data | None, arch: object, options: ReadOptions, lengths: Path | None
     ) -> list[Score]:
+        """Without an `arch`, the models that the release never saw are scored too."""
+        unseen = arch is None
         coreset, archs = self.coreset, _archs(arch, self.coreset)
         columns, options = scored_columns(labelling_of(coreset), options)
         held_out = read_text(test, replace(options, test=True))

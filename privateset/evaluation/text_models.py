@@ -5,6 +5,7 @@ A set of samples is token ids (N, L), filled with `PAD`, or token embeddings (N,
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -22,8 +23,13 @@ from privateset.models.probe import Probe
 from privateset.models.textcnn import CNN_TOKENS, Standardised, TextCnn
 
 CNN_FILTERS = 32
-# For each network: its batch size, its epochs, and the fewest and the most updates.
-SCHEDULES = {"textcnn": (64, 5, 300, 1000), "transformer": (16, 3, 30, 500), "next-word": (4, 3, 10, 300)}
+# For each network: its batch size, its epochs, and the fewest updates.
+SCHEDULES = {"textcnn": (64, 5, 300), "transformer": (16, 3, 30), "next-word": (4, 3, 10)}
+# The language model is slow, so past so many updates it only finishes its first epoch.
+MAX_NEXT_WORD_UPDATES = 300
+# The inverse penalties that a baseline on all the real records chooses among, and the folds that it chooses by.
+INVERSE_PENALTIES = (1e-3, 1e-2, 1e-1, 1)
+FOLDS = 3
 WORD_TOKENS, WORD_TEXTS = 64, 1000
 
 OnUpdate = Callable[[], object]
@@ -32,8 +38,12 @@ OnUpdate = Callable[[], object]
 def updates(arch: str, samples: int) -> int:
     if arch == "probe":
         return 1
-    size, epochs, least, most = SCHEDULES[arch]
-    return min(max(least, epochs * math.ceil(samples / size)), most)
+    size, epochs, least = SCHEDULES[arch]
+    batches = math.ceil(samples / size)
+    count = max(least, epochs * batches)
+    if arch == "next-word":
+        return max(batches, min(count, MAX_NEXT_WORD_UPDATES))
+    return count
 
 
 def _batches(arch: str, samples: int, optimiser: torch.optim.Optimizer, on_update: OnUpdate) -> Iterator[Tensor]:
@@ -131,13 +141,24 @@ class NextWord:
         return 100 * right / total
 
 
-def _linear(train: Any, y: Tensor, test: Any, classes: int, freedom: float) -> Tensor:
-    """Logits from scikit-learn's logistic regression, with the classes weighted alike."""
+def _linear(train: Any, y: Tensor, test: Any, classes: int, inverse_penalties: Sequence[float]) -> Tensor:
+    """Logits from scikit-learn's logistic regression, with the classes weighted alike.
+
+    Of several penalties, the one that does best in cross-validation on the training set is taken.
+    """
     logits = torch.full((test.shape[0], classes), -1e9)
-    if len(y.unique()) > 1:
-        model = library("sklearn.linear_model").LogisticRegression(C=freedom, class_weight="balanced", max_iter=1000)
-        return logits.index_copy(1, y.unique(), torch.tensor(model.fit(train, y).predict_log_proba(test)).float())
-    return logits.index_fill(1, y.unique(), 0)
+    present, counts = y.unique(return_counts=True)
+    if len(present) == 1:
+        return logits.index_fill(1, present, 0)
+    model = library("sklearn.linear_model").LogisticRegression(
+        C=inverse_penalties[-1], class_weight="balanced", max_iter=1000
+    )
+    if len(inverse_penalties) > 1 and counts.max() >= FOLDS:
+        search = library("sklearn.model_selection").GridSearchCV
+        model = search(model, {"C": inverse_penalties}, scoring="balanced_accuracy", cv=FOLDS)
+    with warnings.catch_warnings(action="ignore"):  # About classes that are too small for every fold.
+        model.fit(train, y.numpy())
+    return logits.index_copy(1, present, torch.tensor(model.predict_log_proba(test)).float())
 
 
 class Outsiders:
@@ -153,17 +174,16 @@ class Outsiders:
             train = counter.fit_transform(texts)
         except ValueError:  # No text has a word.
             return torch.zeros(len(self._test), classes)
-        return _linear(train, y, counter.transform(self._test), classes, 10)
+        return _linear(train, y, counter.transform(self._test), classes, [10])
 
     def _encoded(self, texts: tuple[str, ...]) -> Tensor:
         assert self._encoder is not None
         prefix = "query: " * ("e5-" in self._encoder.name)  # That family was trained with it.
         return self._encoder.features([prefix + text for text in texts])
 
-    def probe(self, texts: Sequence[str], y: Tensor, classes: int) -> Tensor:
-        """On standardised features."""
+    def probe(self, texts: Sequence[str], y: Tensor, classes: int, tuned: bool = False) -> Tensor:
+        """On standardised features. Thousands of texts overfit under the penalty that suits a few, unless `tuned`."""
         train, test = self._features(tuple(texts)), self._features(self._test)
         std, mean = torch.std_mean(train, 0, correction=0)
-        return _linear(
-            ((train - mean) / std.clamp(min=1e-8)).numpy(), y, ((test - mean) / std.clamp(min=1e-8)).numpy(), classes, 1
-        )
+        scaled_train, scaled_test = (((rows - mean) / std.clamp(min=1e-8)).numpy() for rows in (train, test))
+        return _linear(scaled_train, y, scaled_test, classes, INVERSE_PENALTIES if tuned else [1])

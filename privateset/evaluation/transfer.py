@@ -26,7 +26,9 @@ PROBE, FINETUNE = TRANSFER_ARCHS = "probe", "finetune"
 UNSEEN = ("timm/resnet50.a1_in1k", "google/vit-base-patch16-224", "timm/resnet34.a1_in1k")
 # A probe on few real records varies with their choice, and is cheap to repeat.
 DRAWS = 8
-BATCH_SIZE, EPOCHS, FEWEST_UPDATES, MOST_UPDATES = 32, 10, 60, 500
+BATCH_SIZE = 32
+EPOCHS = 10
+MIN_UPDATES = 60
 
 
 def default_sources(recorded: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -75,7 +77,7 @@ class TransferTrial:
         start, spread = _fitted(features, y, len(self.test.classes))
         probe = Probe(start.centre.to(device), nn.Parameter(start.head.to(device)))
         groups = [{"params": list(tuned.network.parameters()), "lr": 3e-5}, {"params": [probe.head], "lr": 1e-2}]
-        updates = min(max(FEWEST_UPDATES, EPOCHS * math.ceil(len(y) / BATCH_SIZE)), MOST_UPDATES)
+        updates = max(MIN_UPDATES, EPOCHS * math.ceil(len(y) / BATCH_SIZE))
         optimiser, chances = torch.optim.AdamW(groups), 1 / y.bincount()[y] if y.ndim == 1 else torch.ones(len(y))
         rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, updates)
         with bar(title, updates, self.progress) as progress, torch.enable_grad():
@@ -107,7 +109,7 @@ class TransferTrial:
                     else:
                         title = f"Fine-tuning {encoder.name}"
                         logits.append(self._finetuned(encoder, x[rows], y[rows], features(x)[rows], title))
-            return replace(score(arch, arch, logits, test.y, test.classes), encoder=encoder.name)
+            return replace(score(arch, arch, logits, test.y, test.classes, test.owner), encoder=encoder.name)
 
         for arch in archs:
             runs, draws = (1, DRAWS) if arch == PROBE else (self.runs, self.runs)  # The probe has one solution.

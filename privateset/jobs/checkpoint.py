@@ -17,6 +17,8 @@ from privateset.privacy.journal import Journal
 from privateset.releases.release import UNFINISHED, Manifest, check_destination, check_outside_releases, is_release
 from privateset.system.errors import InputError, StoppedError, is_out_of_memory, reason
 from privateset.system.files import check_room, is_draft, is_fixed, staged, writing
+from privateset.system.locations import location_hashes
+from privateset.system.workspaces import recover
 
 FORMAT = 1
 _AFRESH = "Delete that one file, and --resume will start afresh with the steps that are left."
@@ -43,6 +45,7 @@ class RunFolder:
 
     def check(self) -> Journal | None:
         """Refuse a run that would spend again in silence or replace something unasked. Returns the one to resume."""
+        recover(self.out)
         with writing(self.out):
             check_outside_releases(self.out, "--out")
             if self.path.is_dir():
@@ -77,6 +80,15 @@ class RunFolder:
         check_destination(self.out, self._overwrite, bool(journal and journal.facts.get("writing")))
         return journal
 
+    def check_same_data(self, journal: Journal, location: Path | None) -> None:
+        """A journal of format 1 does not know where its data was."""
+        before = journal.facts.get("data")
+        if before and set(before).isdisjoint(location_hashes(location, self.out.parent, journal.run)):
+            raise InputError(
+                f"The stopped run for {self.out} read other data than {location or 'what is given in Python'}, and one "
+                "release must come from one dataset. Give the same data or, if it has only moved, add --data-moved."
+            )
+
     def holds_release_of(self, journal: Journal) -> bool:
         if not (journal.facts.get("writing") and is_release(self.out)):
             return False
@@ -96,7 +108,7 @@ class RunFolder:
             raise StoppedError(f"{error} The work is kept: clear that path, then add --resume.") from None
 
     @contextmanager
-    def open(self, settings: Mapping[str, Any]) -> Iterator[Journal]:
+    def open(self, settings: Mapping[str, Any], location: Path | None) -> Iterator[Journal]:
         """Lock the folder and yield the journal. The folder outlives only a crash."""
         journal, finished = None, False
         with writing(self.path):
@@ -106,7 +118,7 @@ class RunFolder:
             with writing(self.path):
                 journal = self._stopped() or Journal(self._journal, {"settings": settings})
                 check_unchanged(journal, settings)
-                journal.save()
+                journal.note(data=location_hashes(location, self.out.parent, journal.run))
             yield journal
             finished = True
         finally:

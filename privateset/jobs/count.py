@@ -1,6 +1,7 @@
 """Private counts and histograms, by the Laplace mechanism. They spend ε and no δ."""
 
 import math
+from functools import partial
 from typing import Unpack
 
 import torch
@@ -20,9 +21,10 @@ def _laplace(data: Data, eps: float, by_class: bool, options: CountKeywords) -> 
     if unknown := sorted(options.keys() - (known := CountKeywords.__annotations__)):
         raise InputError(f"{unknown[0]} does not apply to a count. Use any of {', '.join(sorted(known))}.")
     run = Run("count", eps, RunOptions.of({**options, "device": "cpu"}), pure=True)
-    y, classes, owner = read_labels(data, run.reading, needed=by_class)
-    names, eps = classes if by_class else ("units",), run.budget.epsilon
-    with run.begin(Records(torch.zeros(len(y), 1, 1, 1), y, classes, owner), {}, 0, None) as door:
+    held = run.read(data, partial(read_labels, needed=by_class))
+    names = held.classes if by_class else ("units",)
+    eps = run.budget.epsilon
+    with run.begin(Records(torch.zeros(len(held.y), 1, 1, 1), held.y, held.classes, held.owner), {}, 0, None) as door:
         door.plan(eps, 0.0, {"count": Event("laplace", math.nextafter(1 / eps, 9e9) * run.budget.private, 1.0, 1)})
         [noised] = door.release(histogram_query(len(names), 2**16), "count")
     return dict(zip(names, (noised[:, 0] / MARGIN).tolist(), strict=True))

@@ -1,12 +1,13 @@
 """The main job: a few samples a class, optimised to stand in for the records."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
-from privateset.datasets.reading import Data, read_any
+from privateset.datasets.reading import Data
 from privateset.jobs.keywords import DistillKeywords
 from privateset.jobs.lines import with_lines
-from privateset.jobs.run import Run, log, spend
+from privateset.jobs.run import Run, spend
 from privateset.methods.method import Setup
 from privateset.methods.text.embeddings import TextMatching
 from privateset.releases.coreset import Coreset
@@ -14,27 +15,22 @@ from privateset.system.errors import refuse_text_flags
 from privateset.system.labelling import TEXT, Schema
 from privateset.system.options import PRESETS, DistillOptions, MatchingOptions, RunOptions, refuse_unknown
 
-SMALL_SIDE = 32
+TEXT_FLAGS = ("model", "tokens", "max_tokens", "block", "allow")
+_Matching = TypeVar("_Matching", bound=MatchingOptions)
+
+
+def with_preset(options: _Matching, schema: Schema, resumed: str | None = None) -> _Matching:
+    """With the preset that was given, or that the `resumed` run had, or that suits the data."""
+    if options.preset is None and resumed is not None:
+        return replace(options, preset=resumed)
+    return replace(options, preset=options.preset_for(schema))
 
 
 def distiller(setup: Setup, options: DistillOptions) -> Any:
     if setup.schema.kind == TEXT:
         return TextMatching(setup, with_lines(options))
-    refuse_text_flags(**options.pick("model", "tokens", "max_tokens", "block"))
-    return resolve_name(PRESETS[options.preset])(setup, options)
-
-
-def better_preset(schema: Schema, options: MatchingOptions) -> str | None:
-    if schema.kind == TEXT or options.preset == "pretrained":
-        return None
-    if schema.several:
-        return "These records may have several labels. publish takes those, and so does distill --preset pretrained."
-    if max(schema.shape[1:]) <= SMALL_SIDE:
-        return None
-    return (
-        f"These images are over {SMALL_SIDE} pixels, and the {options.preset} preset's samples suit only small "
-        "networks trained from scratch. For a receiver who starts from a pretrained one, add --preset pretrained."
-    )
+    refuse_text_flags(**options.pick(*TEXT_FLAGS))
+    return resolve_name(PRESETS[options.preset_for(setup.schema)])(setup, options)
 
 
 def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Coreset:
@@ -55,8 +51,6 @@ def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Cores
 
 
 def distill_in(run: Run, data: Data, options: DistillOptions) -> Coreset:
-    held = read_any(data, run.reading)
-    method = distiller(run.setup(held), options)
-    if better := better_preset(held.schema, options):
-        log.warning(better)
-    return spend(run, held, method)
+    held = run.read(data)
+    options = with_preset(options, held.schema, run.resumed_setting("--preset"))
+    return spend(run, held, distiller(run.setup(held), options))

@@ -35,6 +35,6 @@ def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateK
 def generate_in(run: Run, data: Data, method: str, given: Mapping[str, Any]) -> Coreset:
     home, kind = GENERATORS[method]
     generator, options = resolve_name(home), with_lines(kind.of(given))
-    held = (read_text if generator.kind == TEXT else read)(data, run.reading)
+    held = run.read(data, read_text if generator.kind == TEXT else read)
     refuse_private_examples(options, held)
     return spend(run, held, generator(run.setup(held), options))

@@ -7,13 +7,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from privateset.datasets.copies import contents, count_copies, count_overlap, names_of, owners
+from privateset.datasets.copies import contents, count_copies, count_overlap, names_of, owners, without_copies
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any, read_beside
-from privateset.jobs.distill import better_preset, distiller
+from privateset.jobs.admission import Census, questions
+from privateset.jobs.distill import TEXT_FLAGS, distiller, with_preset
 from privateset.jobs.keywords import DistillKeywords
-from privateset.methods.matching.recipes import cautions
 from privateset.methods.method import Setup
+from privateset.methods.signal import small_classes
 from privateset.models.classifiers import as_marks
 from privateset.privacy.ledger import Budget, epsilon_to_json
 from privateset.privacy.records import Records
@@ -23,6 +24,8 @@ from privateset.system.errors import refuse_text_flags
 from privateset.system.labelling import TEXT
 from privateset.system.memory import needing_memory
 from privateset.system.options import DistillOptions, RunOptions, refuse_unknown
+from privateset.system.people import RECORD
+from privateset.system.processes import Team
 
 
 def digest(records: Records) -> str:
@@ -75,6 +78,7 @@ def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str
     least = 16 * method.values * (setup.device.type == "cpu")
     with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", least):
         seconds += method.duration(len(records.y) / size.units)
+    warning = small_classes(Census.of(records, Team()).by_class, method.units_needed(), budget)
     *_, event = method.plan(size, eps, budget.delta).values()
     return {
         "epsilon": epsilon_to_json(budget.epsilon),
@@ -87,7 +91,7 @@ def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str
         "noise_multiplier": event.noise_multiplier,
         "seconds": seconds,
         "device": str(setup.device),
-        "warnings": cautions(size, classes, budget.epsilon, budget.delta, records.kind == TEXT, method.pretrained),
+        "warnings": [warning] if warning else [],
     }
 
 
@@ -101,7 +105,8 @@ def inspect(
 ) -> dict[str, Any]:
     """What `privateset inspect --json` prints. It spends nothing, and its figures are exact and so not private.
 
-    The keywords are those of `distill`. With `eps` and labels, the result has a `plan`, and with `test` an `overlap`.
+    The keywords are those of `distill`. `questions` are what a run would refuse for, each with its flag.
+    With `eps` and labels, the result has a `plan`, and with `test` an `overlap`.
 
     Raises:
         InputError: Bad input. With `list_all`, its message has every place.
@@ -109,16 +114,22 @@ def inspect(
     refuse_unknown("inspect", options, RunOptions, DistillOptions)
     shared, own = RunOptions.of(options), DistillOptions.of(options)
     budget, device = None if eps is None else Budget(eps, shared.delta), choose_device(shared.device)
-    records = read_any(data, reading := ReadOptions.of(shared), list_all)
+    records = read_any(data, ReadOptions.of(shared), list_all)
+    reading = records.options
     if records.kind != TEXT:
-        refuse_text_flags(**own.pick("model", "tokens", "max_tokens", "block"))
-    found = summarise(records) | {"private": False}
+        refuse_text_flags(**own.pick(*TEXT_FLAGS))
+    counted = without_copies(records)
+    census = Census.of(counted, Team())
+    found = summarise(records) | {
+        "unit": reading.unit or RECORD,
+        "counted_units": census.units,
+        "questions": questions(counted, census, budget or Budget(1, shared.delta), shared.records),
+        "private": False,
+    }
     if test is not None:
-        reading = reading if reading.unit_ids is None else reading.without_units()
-        found |= count_overlap(records, read_beside(records, test, reading, "--test"))
-    if better := better_preset(records.schema, own):
-        found["advice"] = better
+        of_test = reading if reading.unit_ids is None else reading.without_units()
+        found |= count_overlap(records, read_beside(records, test, of_test, "--test"))
     if budget and len(records.classes) > 1:
         setup = Setup(records.schema, budget, device, shared.seed, shared.records, reading.unit is not None)
-        found["plan"] = foresee(records, setup, own)
+        found["plan"] = foresee(counted, setup, with_preset(own, records.schema))
     return found

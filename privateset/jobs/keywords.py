@@ -18,7 +18,7 @@ class CountKeywords(LayoutKeywords, total=False):
     size: Size | None
     channels: int | None
     range: Sequence[float] | None
-    text_column: str | None
+    text_column: Columns | None
     label_column: Columns | None
     skip_bad: bool
     ledger: StrPath | None
@@ -35,18 +35,19 @@ class RunKeywords(CountKeywords, total=False):
     out: StrPath | None
     overwrite: bool
     resume: bool
+    data_moved: bool
     device: str | torch.device
     seed: int
     progress: bool
 
 
 class MatchingKeywords(RunKeywords, total=False):
-    preset: str
+    preset: str | None
     spc: int
     steps: int | None
     batch_size: int | None
     prior: str
-    arch: Arch
+    arch: Arch | None
     distance: str | None
     shared_augment: bool
     encoder: Sources | None
@@ -58,6 +59,7 @@ class DistillKeywords(MatchingKeywords, total=False):
     tokens: int | None
     max_tokens: int | None
     block: Lines | None
+    allow: Lines | None
 
 
 class TrainingKeywords(RunKeywords, total=False):
@@ -83,6 +85,7 @@ class _WriterKeywords(TypedDict, total=False):
     about: str | None
     examples: Lines | None
     block: Lines | None
+    allow: Lines | None
     drafts: int | None
     temperature: float | None
     endpoint: str | None

@@ -1,4 +1,4 @@
-"""The lists that steer a writer, `--examples` and `--block`, from their files."""
+"""The lists that steer a writer, `--examples`, `--block` and `--allow`, from their files."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _Options = TypeVar("_Options", bound=Options)
 
 
 def _lines(flag: str, given: Lines) -> tuple[str, ...]:
-    """Examples may also be a table's texts. Words to block may also stand between commas."""
+    """Examples may also be a table's texts. Words to block or to allow may also stand between commas."""
     if isinstance(given, str | os.PathLike):
         path = Path(given).expanduser()
         if flag == "--examples" and is_table(path) and path.suffix.lower() != ".txt":
@@ -34,7 +34,7 @@ def _lines(flag: str, given: Lines) -> tuple[str, ...]:
                 raise InputError(
                     f"Cannot read {flag} {given}: {reason(error)}. Give a text file, one a line."
                 ) from None
-    if flag == "--block":
+    if flag != "--examples":
         given = [part for line in given for part in str(line).translate(dict.fromkeys(b";\t", ",")).split(",")]
     found = tuple(check_text(f"Each line of {flag}", line) for line in given if str(line).strip())
     if flag == "--examples" and not 0 < len(found) <= MOST_EXAMPLES:
@@ -44,7 +44,7 @@ def _lines(flag: str, given: Lines) -> tuple[str, ...]:
 
 def with_lines(options: _Options) -> _Options:
     """With the lines in place of their files."""
-    given = {name: getattr(options, name, None) for name in ("examples", "block")}
+    given = {name: getattr(options, name, None) for name in ("examples", "block", "allow")}
     return replace(options, **{name: _lines(f"--{name}", value) for name, value in given.items() if value is not None})
 
 

@@ -9,14 +9,15 @@ from privateset.datasets.options import ReadOptions
 from privateset.methods.method import Result, Setup
 from privateset.models import training
 from privateset.privacy.ledger import Ledger
-from privateset.privacy.statement import RECORD, SPELLING, Statement
+from privateset.privacy.statement import DECLARED_SIZE, SPELLING, Statement
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
 from privateset.releases.release import SEVERAL
 from privateset.system.labelling import TEXT
+from privateset.system.people import RECORD
 from privateset.system.version import VERSION
 
-_SPELLING = "how the labels are spelt in the data: one record in another letter case changes a class's published name"
+_SPELLING = "how the labels are usually spelt in the data, which is how the class names are published"
 
 
 def _about(result: Result, setup: Setup, reading: ReadOptions) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,7 +45,7 @@ def release_of(
         **result.public,
         "settings": "those in recipe.json, and the networks that it names",
         "layout": "the input's container, layout and encoding, and that it passes the input checks",
-        **({} if setup.records is None else {"records": setup.records}),
+        **({} if setup.records is None else {DECLARED_SIZE: setup.records}),
     }
     statement = Statement(setup.budget.epsilon, setup.budget.delta, reading.unit or RECORD, stages, public)
     recipe = {"version": VERSION, "method": method, "settings": {**result.settings, "seed": setup.seed}, **about}

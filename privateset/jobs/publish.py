@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from privateset.datasets.reading import Data, read_any
+from privateset.datasets.reading import Data
 from privateset.jobs.keywords import PublishKeywords
 from privateset.jobs.run import Run, spend
 from privateset.jobs.validation import check_other_path, read_validation
@@ -28,8 +28,8 @@ def publish(data: Data, eps: float, **options: Unpack[PublishKeywords]) -> Model
 def publish_in(run: Run, data: Data, options: PublishOptions) -> Model:
     if (validation := options.public_validation) is not None:
         check_other_path(validation, data)
-    held = read_any(data, run.reading)
-    public = None if validation is None else read_validation(validation, held, run.reading)
+    held = run.read(data)
+    public = None if validation is None else read_validation(validation, held)
     method = Publication(run.setup(held), options)
     if public is not None:
         rows, y = method.encode(public.raw), public.y

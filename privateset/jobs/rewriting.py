@@ -1,35 +1,52 @@
 """Other texts from the noised profiles that a keywords release keeps. It reads no record, and spends nothing."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from privateset.jobs.lines import with_lines
-from privateset.methods.text.calling import as_refusals, calling_flags
+from privateset.methods.text.calling import as_refusals, called_models, calling_flags
 from privateset.methods.text.drafting import WRITER, Draft, Drafter, quotas
-from privateset.methods.text.keywords import OF_THIS_METHOD, shortfalls
+from privateset.methods.text.keywords import OF_THIS_METHOD, Keywords, shortfalls
 from privateset.methods.text.profiles import Profiles
-from privateset.methods.text.writer import MOST_SAMPLES
+from privateset.methods.text.screen import Screen, screen_for
+from privateset.methods.text.writer import MOST_SAMPLES, writing_models
+from privateset.models.hub import named_by_release
 from privateset.releases.coreset import Coreset
+from privateset.releases.history import remade, version_that_read
 from privateset.releases.release import GET_ANOTHER, STATISTICS
 from privateset.system.bar import bar
 from privateset.system.errors import InputError, check_whole, reason
 from privateset.system.labelling import as_words
 from privateset.system.options import KeywordOptions
-from privateset.system.version import VERSION
+from privateset.system.version import is_before
 
 
 def _options(old: Mapping[str, Any], given: Mapping[str, Any]) -> KeywordOptions:
     """A release cannot name a folder to be read or a server to be called, so its own writer is not taken over."""
     given = {name: value for name, value in given.items() if value is not None}
-    if old["model"] != WRITER and not given.keys() & {"model", "endpoint"}:
-        raise InputError(f"The release was written by {old['model']}. Choose a writer with --model or --endpoint.")
-    if old["encoder_is_folder"] and "encoder" not in given:
-        raise InputError(f"The release was made with an encoder in a folder, {old['encoder']}. Give it with --encoder.")
-    kept = {name: old[name] for name in ("about", "drafts", "temperature", "max_tokens", "encoder")}
+    if not given.keys() & {"model", "endpoint"}:
+        if old["model"] != WRITER:
+            raise InputError(f"The release was written by {old['model']}. Choose a writer with --model or --endpoint.")
+        given["model"] = named_by_release(WRITER, None, "--model")
+    if "encoder" not in given:
+        if old["encoder_is_folder"]:
+            raise InputError(
+                f"The release was made with an encoder in a folder, {old['encoder']}. Give it with --encoder."
+            )
+        given["encoder"] = named_by_release(old["encoder"], old.get("encoder_revision"), "--encoder")
+    kept = {name: old[name] for name in ("about", "drafts", "temperature", "max_tokens")}
     examples = {"examples": list(map(str, old["examples"]))} if old["examples"] else {}
     return with_lines(KeywordOptions.of(kept | examples | given))
+
+
+def _screen(source: Coreset, options: KeywordOptions, terms: Sequence[str]) -> Screen:
+    """Terms that were screened for names when they were found keep their place, as `--allow` may have given it."""
+    is_screened = not is_before(version_that_read(source.recipe), "0.3.0")
+    return screen_for(options, source.classes, terms if is_screened else ())
 
 
 def rewrite(
@@ -47,23 +64,34 @@ def rewrite(
         ) from None
     samples = options.samples or check_whole("--spc", spc, 1, MOST_SAMPLES // len(classes)) * len(classes)
     wanted = quotas(check_whole("--samples", samples, len(classes), MOST_SAMPLES), len(classes))
-    drafter, drafts = Drafter(options, list(map(as_words, classes)), device, seed), list[Draft]()
-    if drafter.encoder.fingerprint != old["encoder_fingerprint"]:
+    screen = _screen(source, options, profiles.terms)
+    drafter, drafts = Drafter(options, list(map(as_words, classes)), screen, device, seed), list[Draft]()
+    if not drafter.encoder.is_like(old, "encoder_"):
         raise InputError(f"The release was made with another encoder. Give {old['encoder']} with --encoder.")
-    profiles = profiles.only(list(map(drafter.screen.passes, profiles.terms)))
+    profiles = profiles.only(list(map(screen.passes, profiles.terms)))
+    if profiles.features.shape[-1] != drafter.encoder.width:
+        raise InputError(f"The release's {STATISTICS} does not fit its encoder. {GET_ANOTHER}")
     with bar("Writing", samples * options.drafts, progress) as shown, as_refusals():
         for count in drafter.draft(profiles, wanted, drafts):
             shown.total = max(samples * options.drafts, len(drafts))
             shown.update(count)
     kept = drafter.choose(profiles, wanted, drafts)
 
-    new = calling_flags(vars(options), drafter.writer, drafter.encoder) | {"model": drafter.writer.name, "seed": seed}
-    new |= {"samples": samples, "terms": list(profiles.terms)}
+    new = calling_flags(vars(options), drafter.writer, drafter.encoder)
     settings = old | {name: value for name, value in new.items() if name in old}
+    settings |= called_models(drafter.writer, drafter.encoder)
+    settings |= {"samples": samples, "terms": list(profiles.terms), "seed": seed}
+    if dropped := screen.summary():
+        logging.getLogger("privateset").warning(dropped)
     warnings = [text for text in source._warnings if not text.startswith(OF_THIS_METHOD)]
     warnings += shortfalls(profiles, classes, wanted, kept)
-    recipe = source.recipe | {"settings": settings, "version": VERSION, "warnings": warnings}
+    recipe = remade(source.recipe) | {
+        "settings": settings,
+        "warnings": warnings,
+        "training": {"advice": Keywords.advice},
+    }
+    statement = replace(source._statement, public={**source._statement.public, "models": writing_models(settings)})
     y, texts = torch.tensor([draft.label for draft in kept]), [draft.text for draft in kept]
-    coreset = Coreset(torch.zeros(len(y), 0, 0), y, classes, source._statement, recipe, texts)
+    coreset = Coreset(torch.zeros(len(y), 0, 0), y, classes, statement, recipe, texts)
     coreset._statistics = profiles.arrays
     return coreset

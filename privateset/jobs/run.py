@@ -7,11 +7,17 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from privateset.datasets.copies import without_copies
+from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
+from privateset.datasets.reading import Data, read_any
+from privateset.datasets.result import ReadRecords, refuse_questions
+from privateset.jobs.admission import Census, check_signal, questions, tell_of_names
 from privateset.jobs.checkpoint import RunFolder, check_unchanged
 from privateset.jobs.encoding import encoded
 from privateset.jobs.failures import explained
@@ -26,17 +32,19 @@ from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, Ledger, epsilon_to_json
 from privateset.privacy.records import Encoder, Records
 from privateset.privacy.size import Size, measure_size
-from privateset.privacy.statement import NOT_PRIVATE, RECORD
+from privateset.privacy.statement import NOT_PRIVATE
 from privateset.releases.model import open_release
-from privateset.releases.release import check_outside_releases, fingerprint_of, write_release
+from privateset.releases.release import READ_BY, check_outside_releases, fingerprint_of, write_release
 from privateset.system import processes
 from privateset.system.bar import announce
 from privateset.system.devices import choose_device
-from privateset.system.errors import InputError
+from privateset.system.errors import InputError, StoppedError
 from privateset.system.files import StrPath, resolve
-from privateset.system.labelling import TEXT
+from privateset.system.locations import location_of
 from privateset.system.memory import in_bytes, needing_memory
 from privateset.system.options import TRAIL, RunOptions, flag_of
+from privateset.system.people import RECORD
+from privateset.system.version import VERSION, is_before
 
 log = logging.getLogger("privateset")
 
@@ -46,13 +54,19 @@ _SMALLER = "Ask for fewer or smaller samples or a smaller network, or use a mach
 def spend(run: "Run", held: Records, method: Method[Any]) -> Any:
     """Take a method from the records to its `Coreset` or `Model`."""
     run.call_it(method.name)
-    encoder, run.pretrained = None if type(method).encode is Method.encode else method.encode, method.pretrained
+    run.check_size(method)
+    if method.screen:
+        tell_of_names(held, method.screen)
+    encoder = None if type(method).encode is Method.encode else method.encode
     with run.begin(held, method.flags(), method.values, method.rehearse, encoder) as door:
         if release := run.written():
             return release
         size = run.plan(method)
         state = run.drive(method.run, door, method.titles)
-        return run.deliver(method.name, method.finish(state, size))
+        result = method.finish(state, size)
+        if method.screen and (dropped := method.screen.summary()):
+            holder_log.warning(dropped)
+        return run.deliver(method.name, result)
 
 
 def _record(account: Account, run: str, fingerprint: str) -> None:
@@ -68,25 +82,70 @@ class Run:
     From `begin` on there is only the door: all that is logged, saved or returned is covered by the guarantee.
     """
 
-    pretrained = False  # As in `Method`.
-
     def __init__(self, command: str, eps: float, options: RunOptions, times: int = 1, pure: bool = False) -> None:
         self.team, self.command, self.budget = processes.current(), command, Budget(eps, options.delta)
         if not self.team.leads:
             options = replace(
-                options, out=None, ledger=None, total_eps=None, resume=False, overwrite=False, progress=False
+                options,
+                out=None,
+                ledger=None,
+                total_eps=None,
+                resume=False,
+                data_moved=False,
+                overwrite=False,
+                progress=False,
             )
         self.trail = {name: value for name, value in options.pick(*TRAIL).items() if value}
         self.options, self.reading = options, replace(ReadOptions.of(options), team=self.team)
         self.device = choose_device(options.device)
         if options.out is None and (options.resume or options.overwrite):
             raise InputError("resume and overwrite need out, the folder of the release.")
+        if options.data_moved and not options.resume:
+            raise InputError("--data-moved is for --resume. Add that, or leave it out.")
         self.folder = (
             None if options.out is None else RunFolder(resolve(options.out), options.resume, options.overwrite)
         )
         self._stopped = self.folder.check() if self.folder else None
         self._whole = Budget(eps, options.delta, pure=True) if pure else self.budgets(times)
-        self._account, self._warnings = self._open_account(), list[str]()
+        # The facts of the leader's stopped run. The other processes have no folder.
+        self._resumed: Mapping[str, Any] = self.team.gather(self._stopped.facts if self._stopped else {})[0]
+        if self.resumed_setting("--unit") == RECORD and not self.reading.unit:
+            self.reading = replace(self.reading, by_record=True)
+        self._location: Path | None = None
+        self._account = self._open_account(RECORD if self.reading.by_record else self.reading.unit)
+        self._warnings: list[str] = []
+        self._units_needed = 0.0
+
+    def resumed_setting(self, flag: str) -> Any:
+        """What a stopped run had for a flag, or None. Where a default follows from the data, this one goes first."""
+        return self._resumed.get("settings", {}).get(flag)
+
+    def read(self, data: Data, reader: Callable[[Data, ReadOptions], ReadRecords] = read_any) -> ReadRecords:
+        """The records, each copy once, or a refusal with all that must be settled before anything is spent."""
+        self._location = location_of(data)
+        if self.folder and self._stopped and not self.options.data_moved:
+            self.folder.check_same_data(self._stopped, self._location)
+        held = without_copies(self._as_spelt_before(reader(data, self.reading)))
+        self.reading = held.options
+        self._account = self._open_account(self.reading.unit or RECORD)
+        self._census = Census.of(held, self.team)
+        # An earlier version's run has spent already, with settings that cannot change. `verify` tells of its faults.
+        if not is_before(self._resumed.get("version", VERSION), "0.3.0"):
+            refuse_questions(questions(held, self._census, self._whole, self.options.records))
+        return held
+
+    def _as_spelt_before(self, held: ReadRecords) -> ReadRecords:
+        """A stopped run keeps its classes' spelling and order."""
+        before = self.resumed_setting("classes")
+        if not isinstance(before, list) or len(held.labelling.columns) > 1:
+            return held
+        return held.with_classes(tuple(map(str, before)))
+
+    def check_size(self, method: Method[Any]) -> None:
+        """Tell the holder of classes that are too small for this method and budget."""
+        self._units_needed = method.units_needed()
+        if not self._resumed:
+            check_signal(self._census, self._units_needed, method.min_units(), self.budget, self.team)
 
     def call_it(self, method: str) -> None:
         """Name the method in the ledger, in place of the command."""
@@ -110,17 +169,16 @@ class Run:
         if folder and (found.is_relative_to(folder.out) or found.is_relative_to(folder.path)):
             raise InputError(f"{flag} {path} is inside the release or its checkpoints. Keep it with the data.")
 
-    def _open_account(self) -> Account | None:
+    def _open_account(self, unit: str | None) -> Account | None:
         ledger, total = self.options.ledger, self.options.total_eps
         if ledger is None:
             if total is not None:
                 raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
             return None
         self.check_apart(ledger, "--ledger")
-        account = Account(
-            resolve(ledger), total, self._whole, self.reading.unit or RECORD, {"method": self.command, **self.trail}
-        )
-        account.with_run(self._stopped.run if self._stopped else "")
+        notes = {"method": self.command, **self.trail}
+        account = Account(resolve(ledger), total, self._whole, unit, notes, self._location)
+        account.check(self._stopped or Journal())
         return account
 
     def _settings(self, held: Records, layout: tuple[int, ...], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,8 +190,9 @@ class Run:
         flags = {
             **own,
             **self.reading.preprocessing(),
-            **self.options.pick("records", "seed", "text_column", "skip_bad", "unit_pattern", "label_pattern"),
+            **self.options.pick("records", "seed", "skip_bad", "unit_pattern", "label_pattern"),
             **self.options.pick("image_column", "uncertain", "label_separator"),
+            "text_column": self.reading.text_column,
             "labels": "several" if held.schema.several else None,
             **self.trail,
             "eps": epsilon_to_json(self.budget.epsilon),
@@ -144,12 +203,6 @@ class Run:
         }
         by_flag = {flag_of(name): value for name, value in flags.items()}
         return {"command": self.command} | by_flag | {"shape": layout, "classes": held.classes}
-
-    def _cautions(self, size: Size) -> list[str]:
-        schema = self._setup.schema
-        return cautions(
-            size, len(schema.classes), self.budget.epsilon, self.budget.delta, schema.kind == TEXT, self.pretrained
-        )
 
     def _rehearse(self, values: int, rehearsal: Callable[[], tuple[float, str]]) -> None:
         # A checkpoint holds two moments beside each value, and is replaced through a copy. The release comes on top.
@@ -180,7 +233,7 @@ class Run:
             return
         journal.note(reserved=True)  # First, so that no reservation is ever left without a run to resume.
         try:
-            spent = self._account.reserve(journal.run)
+            spent = self._account.reserve(journal)
         except InputError:
             journal.facts["reserved"] = False
             raise
@@ -197,19 +250,18 @@ class Run:
     ) -> Iterator[PrivateData]:
         """Rehearse, encode, reserve the budget and open the door. The other arguments are as in `Method`."""
         layout = tuple((encoder(example(held.schema)) if encoder else held.x).shape[1:])
-        folder, settings, declared = self.folder, self._settings(held, layout, flags), self.options.records
+        folder, settings = self.folder, self._settings(held, layout, flags)
         self._setup = self.setup(held)
         if self._stopped:
             check_unchanged(self._stopped, settings)
-        self._warned = self._cautions(Size(declared)) if declared else []
-        for caution in self._warned if self.budget.private else [NOT_PRIVATE]:
-            log.warning(caution)
+        if not self.budget.private:
+            log.warning(NOT_PRIVATE)
         if rehearsal:
             self._rehearse(values, rehearsal)
         if encoder:
             asked = self.team.gather(bool(self._stopped and self._stopped.exhausted))[0]
             held = encoded(held, encoder, self.options.progress, needed=not asked)
-        with folder.open(settings) if folder else nullcontext() as opened:
+        with folder.open(settings, self._location) if folder else nullcontext() as opened:
             with needing_memory(f"Holding the records on {self.device}", "Use --device cpu."):
                 self.door = self._open_door(held, self._in_step(opened, settings))
             journal, charges = self.door.journal, self.door.journal.charges
@@ -240,11 +292,9 @@ class Run:
         return open_release(path) if (path := self.team.gather(found)[0]) else None
 
     def measure(self, by_class: bool) -> Size:
-        """The noisy size, with the warnings about it, unless the declared size gave some."""
+        """The noisy size, from which the release gets any warning of its own."""
         size = measure_size(self.door, self.budget.epsilon, self.options.records, by_class)
-        self._warnings = self._cautions(size)
-        for caution in () if self._warned else self._warnings:
-            log.warning(caution)
+        self._warnings = cautions(size, len(self.door.classes), self._units_needed, self.budget)
         return size
 
     def plan(self, method: Method[Any]) -> Size:
@@ -280,15 +330,30 @@ class Run:
                 progress.update(phase)
         return state
 
+    def _shut_out_copies(self, journal: Journal) -> None:
+        """Only one copy of an unfinished run may write a release."""
+        try:
+            if self._account:
+                self._account.reserve(journal)
+        except InputError as error:
+            raise StoppedError(f"{error} The release was not written. Its work is kept for --resume.") from None
+
     def deliver(self, method: str, result: Result, stages: Ledger | None = None) -> Any:
         """Make the release, whose statement by default lists all the run's stages. Write it, if there is a folder."""
         journal = self.door.journal
         stages = journal.ledger() if stages is None else stages
         release = release_of(method, result, self._setup, self.reading, stages, self._warnings)
-        release.recipe |= {"trail": self.trail} if self.trail else {}
+        release.recipe["units"] = round(journal.facts["size"]["units"])
+        if self.trail:
+            release.recipe["trail"] = self.trail
+        if journal.facts["version"] != VERSION:
+            release.recipe[READ_BY] = journal.facts["version"]
+        for warning in result.warnings:
+            log.warning(warning)
         release._on_written = partial(_record, self._account, journal.run) if self._account else None
         if folder := self.folder:
             folder.check_again(journal)
+            self._shut_out_copies(journal)
             journal.note(writing=True)
             write_release(release, folder.out, scratch=folder.path)
         return release

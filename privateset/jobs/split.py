@@ -1,124 +1,253 @@
-"""A training and a test table, with each unit and each set of copies on one side. They are as private as the data."""
+"""Writing a training and a test table, with each unit on one side. They are as private as the data."""
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from privateset.datasets.copies import names_of, owners, sets_of_copies
+from privateset.datasets.copies import names_of, owners, sets_of_copies, without_copies
 from privateset.datasets.findings import holder_log
+from privateset.datasets.labels import MIN_UNITS
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
-from privateset.datasets.tables import SPLIT_NOTE
-from privateset.models.classifiers import as_marks
-from privateset.privacy.records import Records
+from privateset.datasets.result import ReadRecords, refuse_questions
+from privateset.datasets.splits import SPLIT_NOTE, write_settings
+from privateset.datasets.tabular import IMAGE_COLUMNS
+from privateset.jobs.admission import Census
+from privateset.jobs.sides import choose_sides
 from privateset.releases.release import check_outside_releases
-from privateset.system.errors import InputError, check_number
-from privateset.system.files import StrPath, check_writable, resolve, staged, writing
+from privateset.system.errors import InputError, check_number, listed
+from privateset.system.files import StrPath, check_writable, resolve, writing
 from privateset.system.labelling import TEXT, folded
-from privateset.system.options import RunOptions
-from privateset.system.spreadsheets import as_cell, write_rows
+from privateset.system.options import RunOptions, flag_of
+from privateset.system.people import RECORD
+from privateset.system.processes import Team
+from privateset.system.spreadsheets import as_cell, unused_name, write_rows
+from privateset.system.workspaces import recover, staged_output
 
 _NOTE = """\
 # Private: do not send
 
 `train.csv` and `test.csv` are real records, from `privateset split`. No unit and no copy is in both.
+
 A cell that a spreadsheet would run as a formula has an apostrophe in front, which privateset takes off while this file
-is beside the tables.
+is beside the tables. `PRIVATE-split.settings` says how they are read, so keep the folder whole.
 """
+_LABEL_SEPARATORS = "|;^~\t\x1f"
 
 
-def _groups(records: Records, copies: Sequence[Sequence[int]]) -> NDArray[Any]:
-    """Each record's group. Units that share a copy are one."""
-    owner = owners(records).numpy()
-    pairs = owner[np.array([(rows[0], row) for rows in copies for row in rows[1:]], int).reshape(-1, 2)]
-    links = coo_array((np.ones(len(pairs)), pairs.T), shape=(records.units,) * 2)
-    return connected_components(links, directed=False)[1][owner]
+@dataclass
+class _Table:
+    """Every record's cells by column, and the keywords that read them."""
+
+    columns: dict[str, Sequence[str]] = field(default_factory=dict)
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, name: str, cells: Sequence[str]) -> str:
+        """Returns the column's name, which gets a number if another column has it."""
+        name = unused_name(name, self.columns)
+        self.columns[name] = cells
+        return name
+
+    def rows(self, rows: Sequence[int]) -> Iterator[list[str]]:
+        yield [as_cell(name) for name in self.columns]
+        for row in rows:
+            yield [as_cell(cells[row]) for cells in self.columns.values()]
 
 
-def _held_out(groups: NDArray[Any], marks: NDArray[Any], fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Groups in a random order, each held out if that brings the classes nearer to their shares."""
-    counts = np.zeros((groups.max() + 1, marks.shape[1] + 1), np.float32)
-    np.add.at(counts, groups, np.c_[marks, ~marks.any(1)])
-    totals, held = counts.sum(0, dtype=float), np.zeros(len(counts), bool)
-    wanted = np.maximum(fraction * totals, totals > 1)
-    left = wanted.copy()
-    for group in np.random.default_rng(seed).permutation(len(counts)):
-        own = counts[group]
-        if (own * (2 * left - own) / totals.clip(1)).sum() > 0 and (wanted - left + own < totals)[own > 0].all():
-            held[group], left = True, left - own
-    return held[groups]
+def _path_from(out: Path, file: str) -> str:
+    whole = Path(os.path.abspath(file))  # noqa: PTH100 (a link keeps its own name)
+    path = Path(os.path.relpath(whole, out) if whole.anchor == out.anchor else whole).as_posix()
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The name of {file!a} is not UTF-8, so a table cannot hold it. Rename the file.") from None
+    return path
 
 
-def _images(records: Records, kept: NDArray[Any], out: Path, draft: Path) -> Iterator[str]:
-    """The files where they are. Images that have none are written, as they were converted."""
-    for row in kept:
-        if records.files:
-            file = Path(os.path.abspath(records.files[row]))  # noqa: PTH100 (a link keeps its own name)
-            yield Path(os.path.relpath(file, out) if file.anchor == out.anchor else file).as_posix()
-        else:
-            (draft / "images").mkdir(exist_ok=True)
-            Image.fromarray(records.x[row].permute(1, 2, 0).squeeze(2).numpy()).save(draft / f"images/{row}.png")
-            yield f"images/{row}.png"
+def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
+    """Texts, or the files where they are. Images that have no file will be written as they were converted."""
+    options = records.options
+    if records.kind == TEXT:
+        label_columns = records.labelling.columns if len(records.labelling.columns) > 1 else ()
+        table.add(unused_name("text", label_columns), records.texts)
+        return
+    if records.files:
+        table.add("path", [_path_from(out, file) for file in records.files])
+    else:
+        table.add("path", [f"images/{row}.png" for row in range(len(records.y))])
+    table.keywords |= {"size": options.size, "channels": options.channels, "value_range": options.value_range}
 
 
-def _label_cells(records: Records) -> tuple[list[str], list[Sequence[Any]], list[str]]:
-    """The labels' columns, each record's cells in them, and the flags that read those."""
-    y, columns = records.y.tolist(), list(records.labelling.columns)
+def _add_several_labels(table: _Table, records: ReadRecords) -> None:
+    classes = records.classes
+    if not any("," in name or folded(name) in ("text", *IMAGE_COLUMNS) for name in classes):
+        for name, marks in zip(classes, records.y.T.tolist(), strict=True):
+            table.add(name, list(map(str, marks)))
+        table.keywords["labels"] = ",".join(classes)
+        return
+    separator = next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
+    table.add("label", [separator.join(names) for names in names_of(records)])
+    table.keywords["label_separator"] = separator
+
+
+def _add_labels(table: _Table, records: ReadRecords) -> None:
+    columns = records.labelling.columns
     if records.schema.several:
-        if any("," in name or as_cell(name) != name or folded(name) in ("path", "text") for name in records.classes):
-            cells: list[Sequence[Any]] = [["\x1f".join(names)] for names in names_of(records)]
-            mark = next(mark for mark in "|;^~\t\x1f" if not any(mark in name for name in records.classes))
-            return ["label"], [[cell.replace("\x1f", mark)] for [cell] in cells], ["--label-separator", mark]
-        return list(records.classes), y, ["--labels", ",".join(records.classes)]
-    if records.kind != TEXT or len(columns) == 1:
-        return ["label"], [[records.classes[label]] for label in y], []
-    flags = [part for name in columns for part in ("--label-column", name)]
-    return columns, [records.labelling.rows[label] for label in y], flags or ["--no-labels"]
+        _add_several_labels(table, records)
+    elif records.kind != TEXT or len(columns) == 1:
+        table.add("label", [records.classes[label] for label in records.y.tolist()])
+    elif not columns:
+        table.keywords["no_labels"] = True
+    else:
+        rows = [records.labelling.rows[label] for label in records.y.tolist()]
+        table.keywords["label_column"] = [table.add(name, [row[i] for row in rows]) for i, name in enumerate(columns)]
+    options = records.options
+    if options.values:
+        table.keywords["classes"] = {name: list(values) for name, values in options.values.items()}
+    elif options.classes and "labels" not in table.keywords:
+        table.keywords["classes"] = list(options.classes)
+
+
+def _add_other_columns(table: _Table, records: ReadRecords) -> dict[str, str]:
+    """The data's own columns, but for those that are there already. Returns their new names by their folded ones."""
+    options = records.options
+    if records.kind == TEXT:
+        content = {"text"} & {folded(name) for name in options.text_columns or ["text"]}
+    else:
+        content = {"path"} if folded(options.image_column or "path") == "path" else set()
+    labels = {folded(name) for name in options.labels or options.label_columns or ["label"]}
+    written = (content | labels) & {folded(name) for name in table.columns}
+    new_names = {}
+    for name in dict.fromkeys(name for cells in records.cells for name in cells):
+        cells = [own.get(name, "") for own in records.cells]
+        if folded(name) not in written:
+            new_names[folded(name)] = table.add(name, cells)
+    return new_names
+
+
+def _add_unit(table: _Table, records: ReadRecords, kept_columns: Mapping[str, str]) -> None:
+    options = records.options
+    if options.unit:
+        name = None if options.unit_pattern else kept_columns.get(folded(options.unit))
+        ids = [records.unit_ids[unit] for unit in owners(records).tolist()]
+        table.keywords["unit"] = name or table.add(options.unit, ids)
+    elif options.by_record:
+        table.keywords["unit"] = RECORD
+    sign = records.sign
+    # The holder's report can then still tell how many records a person has.
+    if sign and sign.certain and sign.ids and folded(sign.name) not in map(folded, table.columns):
+        table.add(sign.name, sign.ids)
+
+
+def _table_of(records: ReadRecords, out: Path) -> _Table:
+    table = _Table()
+    _add_content(table, records, out)
+    _add_labels(table, records)
+    _add_unit(table, records, _add_other_columns(table, records))
+    content, *others = table.columns
+    if records.kind == TEXT and (content != "text" or any(folded(name) in IMAGE_COLUMNS for name in others)):
+        table.keywords["text_column"] = content
+    table.keywords = {name: value for name, value in table.keywords.items() if value is not None}
+    return table
+
+
+def _flags(keywords: Mapping[str, Any]) -> str:
+    """The keywords as they would be typed."""
+    words = []
+    for name, value in keywords.items():
+        flag = "--range" if name == "value_range" else flag_of(name)
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, dict):
+            words += [word for column, names in value.items() for word in (flag, f"{column}={','.join(names)}")]
+        elif name == "label_column":
+            words += [word for column in value for word in (flag, column)]
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    return shlex.join(words)
+
+
+def _write_images(records: ReadRecords, rows: Sequence[int], folder: Path) -> None:
+    folder.mkdir()
+    for row in rows:
+        Image.fromarray(records.x[row].permute(1, 2, 0).squeeze(2).numpy()).save(folder / f"{row}.png")
+
+
+def _summary(records: ReadRecords, rows: list[int]) -> dict[str, Any]:
+    y = records.y[rows]
+    counts = dict(enumerate(y.sum(0).tolist())) if y.ndim == 2 else Counter(y.tolist())
+    classes = {name: counts[label] for label, name in enumerate(records.classes)}
+    return {"records": len(rows), "units": len(owners(records)[rows].unique()), "classes": classes}
+
+
+def _refuse_copies_across_units(records: ReadRecords) -> None:
+    """Dropping one unit's record for another's would let that unit change what the release has of the first."""
+    if records.owner is None:
+        return
+    for rows in sets_of_copies(records):
+        if len(units := records.owner[rows].unique().tolist()) > 1:
+            first, second = (records.unit_ids[unit] for unit in units[:2])
+            raise InputError(
+                f"--drop-copies cannot drop a record that several units have, as {first} and {second} do: one unit "
+                "would then remove another's record, which voids the guarantee. If they are one person, give them one "
+                "id. Otherwise leave out --drop-copies."
+            )
 
 
 def split(data: Data, out: StrPath, fraction: float, drop_copies: bool, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` are the options for reading, and the seed."""
-    options, folder = RunOptions.of(given), resolve(out)
-    fraction, reading = check_number("--test-fraction", fraction, 0.001, 0.999), ReadOptions.of(options)
+    options = RunOptions.of(given)
+    fraction = check_number("--test-fraction", fraction, 0.001, 0.999)
+    reading = replace(ReadOptions.of(options), keep_cells=True)
+    folder = resolve(out)
+    recover(folder)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{out} already exists. Remove it or choose another --out.")
     check_outside_releases(folder, "--out")
     check_writable(folder)
+
     records = read_any(data, reading)
-    copies, names, keep = sets_of_copies(records), list(names_of(records)), np.ones(len(records.y), bool)
-    for same in copies * drop_copies:
-        keep[same] = False
-        keep[same[0]] = len({names[row] for row in same}) == 1  # Of copies that disagree, none can be trusted.
-    kept, marks = keep.nonzero()[0], as_marks(records.y, len(records.classes)).numpy()
-    held = _held_out(_groups(records, copies)[kept], marks[kept], fraction, options.seed) if len(kept) else keep[:0]
-    if held.all() or not held.any():
+    refuse_questions(records.questions)
+    if drop_copies:
+        _refuse_copies_across_units(records)
+    sides = choose_sides(records, fraction, options.seed, drop_copies)
+    if not (sides.train and sides.test):
         raise InputError(
-            f"The {records.units:,} units, with those that share a copy taken together, are too few to hold out "
-            f"{fraction:g} of each class. Check --unit, or choose another --test-fraction."
+            f"The {records.units:,} units are too few to hold out {fraction:g} of them. Check --unit, or choose "
+            "another --test-fraction or --seed."
         )
-    header, labels, flags = _label_cells(records)
-    unit, owner = [reading.unit] if reading.unit else [], owners(records).numpy()
-    found: dict[str, Any] = {"out": str(out), "dropped": len(keep) - len(kept), "private": False}
-    with writing(folder), staged(folder) as draft:
+
+    table = _table_of(records, folder)
+    writes_images = records.kind != TEXT and not records.files
+    with writing(folder), staged_output(folder) as draft:
         draft.mkdir(0o700)
         (draft / SPLIT_NOTE).write_text(_NOTE, encoding="utf-8")
-        for side, rows in (("train", kept[~held]), ("test", kept[held])):
-            text = records.kind == TEXT
-            firsts = (records.texts[row] for row in rows) if text else _images(records, rows, folder, draft)
-            table = [["text" if text else "path", *header, *unit]]
-            for row, first in zip(rows, firsts, strict=True):
-                table.append([first, *labels[row], *(records.unit_ids[owner[row]] for _ in unit)])
-            write_rows(draft / f"{side}.csv", ([as_cell(str(cell)) for cell in row] for row in table))
-            classes = dict(zip(records.classes, marks[rows].sum(0).tolist(), strict=True))
-            found[side] = {"records": len(rows), "units": len(set(owner[rows])), "classes": classes}
-    if lacking := [name for name, count in found["test"]["classes"].items() if not count]:
-        holder_log.warning(f"The test table has no record of {', '.join(lacking[:10])}, which have too few units.")
-    return found | {"flags": shlex.join([*flags, *(part for name in unit for part in ("--unit", name))])}
+        write_settings(draft, table.keywords, _vetted_classes(records), writes_images or records.options.converted)
+        if writes_images:
+            _write_images(records, [*sides.train, *sides.test], draft / "images")
+        write_rows(draft / "train.csv", table.rows(sides.train))
+        write_rows(draft / "test.csv", table.rows(sides.test))
+
+    summaries = {"train": _summary(records, sides.train), "test": _summary(records, sides.test)}
+    for side, summary in summaries.items():
+        if lacking := [name for name, count in summary["classes"].items() if not count]:
+            holder_log.warning(f"{side}.csv has no record of {listed(lacking, 10)}, which have too few units.")
+    if sides.overlapping:
+        holder_log.warning(f"{sides.overlapping:,} held-out records are copies of training ones, and were left out.")
+    dropped = len(records.y) - len(sides.train) - len(sides.test)
+    return {"out": str(out), "dropped": dropped, "private": False, **summaries, "flags": _flags(table.keywords)}
+
+
+def _vetted_classes(records: ReadRecords) -> list[str]:
+    """The label values that had enough units in the whole data, of which the training table has only a part."""
+    if len(records.labelling.columns) > 1:
+        return [value for values in records.labelling.columns.values() for value in values]
+    census = Census.of(without_copies(records), Team())
+    return [name for name, units in census.by_class.items() if units >= MIN_UNITS]

@@ -14,14 +14,15 @@ from privateset.methods.pretrained.synthesis import STEPS, Order, Synthesis, sec
 from privateset.methods.state import under
 from privateset.models.encoders.images import Sources, load_recorded
 from privateset.releases.coreset import Coreset, load
+from privateset.releases.history import remade
 from privateset.releases.release import GET_ANOTHER, STATISTICS, check_destination, check_outside_releases
 from privateset.system.bar import bar, in_words
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole, reason, refuse_text_flags
 from privateset.system.files import StrPath, check_room, check_writable, resolve, writing
 from privateset.system.memory import needing_memory
-from privateset.system.options import KeywordOptions, MatchingOptions, refuse_unknown
-from privateset.system.version import VERSION
+from privateset.system.options import MAX_SIDE, MIN_SIDE, KeywordOptions, MatchingOptions, refuse_unknown
+from privateset.system.workspaces import recover
 
 _log = logging.getLogger("privateset")
 
@@ -80,6 +81,7 @@ def synthesise(
     if out is not None:
         if not isinstance(release, Coreset) and resolve(out) == resolve(release):
             raise InputError(f"--out {out} is the release itself. Choose another.")
+        recover(resolve(out))
         with writing(resolve(out)):
             check_destination(resolve(out), overwrite)
             check_outside_releases(resolve(out), "--out")
@@ -115,8 +117,9 @@ def _images(
     options = MatchingOptions.of({"spc": spc, "steps": steps, "prior": prior or first["prior"]})
     labels = sample_labels(len(source.classes), options.spc)
     channels, *sides = source.x.shape[1:]
-    sides = sides if size is None else list(size) if isinstance(size, list | tuple) and len(size) == 2 else [size, size]
-    height, width = (check_whole("--size", side, 8, 1024) for side in sides)
+    if size is not None:
+        sides = list(size) if isinstance(size, list | tuple) and len(size) == 2 else [size, size]
+    height, width = (check_whole("--size", side, MIN_SIDE, MAX_SIDE) for side in sides)
     given = options.spc, options.steps or STEPS, options.prior, seed
     order = Order((channels, height, width), tuple(first["thumbnail"]), *given)
     if out is not None:
@@ -136,7 +139,7 @@ def _images(
 
     old = source.recipe["settings"]
     new = {"tasks": [{**task, **order.settings()} for task, _ in tasks]} if "tasks" in old else order.settings()
-    recipe = source.recipe | {"settings": old | new | {"seed": seed}, "version": VERSION}
+    recipe = remade(source.recipe) | {"settings": old | new | {"seed": seed}}
     if size is not None:  # Real images are then read at the samples' size.
         recipe["preprocessing"] = source.recipe["preprocessing"] | {"size": [height, width]}
     x = torch.cat([made[name] for name in source.classes])

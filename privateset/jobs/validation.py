@@ -1,11 +1,12 @@
 """The public data that the `validation` schedule looks at. It gets no protection, so it must not be the records."""
 
 import os
+from contextlib import suppress
+from dataclasses import replace
 
 from privateset.datasets.copies import hashes
-from privateset.datasets.findings import holder_log
-from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_beside
+from privateset.datasets.result import ReadRecords
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
@@ -22,20 +23,28 @@ def check_other_path(validation: Data, data: Data) -> None:
         raise InputError(f"--public-validation is the training data. {_FIX}")
 
 
-def read_validation(validation: Data, held: Records, options: ReadOptions) -> Records:
-    """Read as the records were, with their classes. Data that is mostly theirs, or holds most of them, is refused."""
-    team, public = options.team, read_beside(held, validation, options.without_units(), "--public-validation")
-    theirs, private = hashes(public), set(hashes(held))
-    shards = team.gather((private.intersection(theirs), len(private)))
-    copies = set[bytes]().union(*(found for found, _ in shards))
-    shared, distinct = sum(content in copies for content in theirs), sum(size for _, size in shards)
-    # Some short texts and blank images are in any two sets.
-    if shared > len(theirs) / 2 or len(copies) > distinct / 2:
+def _read_with_units(validation: Data, held: ReadRecords) -> ReadRecords:
+    """With the records' unit, if the public data has that too."""
+    options = held.options
+    if options.unit and options.unit_ids is None:
+        with suppress(InputError):
+            return read_beside(held, validation, replace(options, skip_bad=False), "--public-validation")
+    options = replace(options.without_units(), expected_unit=options.unit)
+    return read_beside(held, validation, options, "--public-validation")
+
+
+def read_validation(validation: Data, held: ReadRecords) -> Records:
+    """Read as the records were, with their classes. Data that holds any training record or unit is refused."""
+    public = _read_with_units(validation, held)
+    team = held.options.team
+    copies = set[bytes]().union(*team.gather(set(hashes(held)).intersection(hashes(public))))
+    if copies:
+        count = sum(content in copies for content in hashes(public))
         raise InputError(
-            f"{shared:,} of the {len(theirs):,} records of --public-validation are training records. {_FIX}"
+            f"{count:,} of the {len(public.y):,} records of --public-validation are training records. {_FIX}"
         )
-    if shared:
-        holder_log.warning(
-            f"{shared:,} records of --public-validation are training records too, and get no protection."
+    if shared := set[str]().union(*team.gather(set(held.unit_ids).intersection(public.unit_ids))):
+        raise InputError(
+            f"{len(shared):,} units of --public-validation have a training unit's id, such as {min(shared)}. {_FIX}"
         )
     return public

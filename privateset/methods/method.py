@@ -10,13 +10,15 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from privateset.methods.signal import units_needed
 from privateset.methods.state import State
+from privateset.methods.text.screen import Screen
 from privateset.models.predictors import Predictor
 from privateset.privacy.door import PrivateData, stand_in
 from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
 from privateset.system.errors import InputError, several_labels_refused
-from privateset.system.labelling import IMAGE, Kind, Schema
+from privateset.system.labelling import IMAGE, TEXT, Kind, Schema
 from privateset.system.options import Options
 
 MAX_SAMPLES = 10_000
@@ -80,17 +82,27 @@ class Method(ABC, Generic[_Options]):
         fact: The journal's key for what `choose` gives, if the method has such choices.
         pretrained: Whether it works on a pretrained model's features, which need less signal than pixels do.
         takes_several: Whether it takes records with several labels.
+        screen: What keeps names and other words out of its texts, if it releases any.
     """
 
     name: str
     kind: Kind = IMAGE
     titles: Mapping[str, str] = {}
+    screen: Screen | None = None
     by_class, adaptive, values, fact, pretrained, takes_several = True, False, 0, "", False, False
 
     def __init__(self, setup: Setup, options: _Options) -> None:
         if setup.schema.several and not self.takes_several:
             raise several_labels_refused("This method")
         self.setup, self.options = setup, options
+
+    def units_needed(self) -> float:
+        """About how many units a class needs, for its signal to stand out from this budget's noise."""
+        return units_needed(self.setup.budget, self.setup.schema.kind == TEXT, self.pretrained)
+
+    def min_units(self) -> float:
+        """With fewer units than this in all, the budget would buy nothing."""
+        return 0
 
     def flags(self) -> dict[str, Any]:
         """What a resumed run must leave as it was."""

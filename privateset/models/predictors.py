@@ -124,13 +124,18 @@ class ScatteringHead(Predictor):
         self.layout, self.network = (self._scattering.width,), _head(self._scattering.width, classes, device)
 
     def convert(self, records: Tensor) -> Tensor:
-        """In two bytes a feature, as there are five or more for each pixel."""
+        """In two bytes a feature, as there are five or more for each pixel.
+
+        The last batch is filled up. Torch chooses its convolution by the batch's size, and the normalisation would
+        magnify a flat image's round-off into its features.
+        """
         rows, tile = torch.empty(len(records), *self.layout, dtype=torch.float16), 2 * images_at_once(records)
         for start in range(0, len(records), tile):
             part = records[start : start + tile].to(self._scattering.rows.device)
+            whole = torch.cat([part, part.new_zeros(tile - len(part), *part.shape[1:])])
             with full_precision(part.device):
-                features = self._scattering(part if part.is_floating_point() else part / 255)
-            rows[start : start + tile].copy_(LENGTH * features)
+                features = self._scattering(whole if whole.is_floating_point() else whole / 255)
+            rows[start : start + tile].copy_(LENGTH * features[: len(part)])
         return rows
 
     def _parts(self) -> nn.Module:
@@ -179,7 +184,7 @@ class EncoderHead(Predictor):
 
     def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
         encoder.check_room(read + encoder.specials, "Lower --max-tokens.")
-        self.encoder, self.read, self.models = encoder, read, [encoder.name]
+        self.encoder, self.read, self.models = encoder, read, [encoder.label]
         self.layout, self.network = (encoder.width,), _head(encoder.width, classes, encoder.device)
 
     def convert(self, records: list[str]) -> Tensor:

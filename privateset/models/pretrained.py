@@ -1,4 +1,4 @@
-"""Loading public models by name or from a folder, through the `text` extra."""
+"""Loading public models for text, by name or from a folder."""
 
 import importlib
 import os
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from privateset.models.hub import fetch_config, safe_loading
 from privateset.system.devices import has_bfloat16
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
@@ -21,13 +22,14 @@ PAD = -1
 _TOKEN_CHARACTERS = 100
 
 
-def library(name: str, extra: str = "text") -> Any:
+def library(name: str) -> Any:
+    """A library that is slow to import, or that only the `text` extra installs."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise InputError(
-            f"{'Text' if extra == 'text' else 'An image encoder'} needs the {name} package ({reason(error)}). "
-            f'In privateset\'s clone, run: pip install ".[{extra}]" (the extra is privateset[{extra}]).'
+            f"This needs the {name} package ({reason(error)}). "
+            'In privateset\'s clone, run: pip install ".[text]" (the extra is privateset[text]).'
         ) from None
 
 
@@ -57,19 +59,26 @@ def quick_type(device: torch.device) -> torch.dtype:
 class Pretrained:
     """A frozen network and its tokenizer. `name` is fit to publish: of a folder, only its last part.
 
-    Code that comes with a model is never run.
+    A name on the hub may end in `@revision`. Code that comes with a model is never run.
     """
 
     def __init__(self, source: StrPath, kind: str, flag: str, device: torch.device, dtype: torch.dtype) -> None:
         transformers, folder = library("transformers"), Path(source).expanduser()
         self.local, self.device, self.flag = folder.is_dir(), device, flag
-        self.name = folder.resolve().name if self.local else os.fspath(source)
-        self._where = where = folder if self.local else self.name
+        name, _, wanted_revision = os.fspath(source).partition("@")
+        self.name = folder.resolve().name if self.local else name
+        self._where = where = folder if self.local else name
+        self.revision: str | None = None
         try:
             with quietly(transformers, loading=True), torch.random.fork_rng([]):
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(where, trust_remote_code=False)
+                if not self.local:
+                    self.revision = fetch_config(name, wanted_revision or None).parent.name
+                safely = safe_loading(where, self.revision)
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    where, revision=self.revision, trust_remote_code=False
+                )
                 network, report = getattr(transformers, kind).from_pretrained(
-                    where, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                    where, dtype=dtype, output_loading_info=True, **safely
                 )
         except Exception as error:
             raise InputError(

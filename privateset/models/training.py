@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,11 @@ MOMENTUM = 0.9
 WEIGHT_DECAY = 5e-4
 # A set of more than this many batches gets no more updates than one of this many.
 MOST_BATCHES = 4
+# A baseline on all the real records gets at least so many epochs. Its rate rises to the peak and falls to zero.
+REAL_EPOCHS = 20
+REAL_PEAK_RATE = 0.1
+REAL_WARM_UP = 0.15
+REAL_MAX_GRADIENT_NORM = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,23 @@ class Protocol:
     epochs: int
     narrow: bool
     augmentation: Augmentation
+    on_real_data: bool = False
 
     def updates(self, samples: int) -> int:
-        return self.epochs * min(math.ceil(samples / BATCH_SIZE), MOST_BATCHES)
+        batches = math.ceil(samples / BATCH_SIZE)
+        updates = self.epochs * min(batches, MOST_BATCHES)
+        return max(updates, REAL_EPOCHS * batches) if self.on_real_data else updates
+
+    def learning_rate(self, progress: float) -> float:
+        """When this share of the updates is done."""
+        if self.on_real_data:
+            return REAL_PEAK_RATE * min(progress / REAL_WARM_UP, (1 - progress) / (1 - REAL_WARM_UP))
+        return LEARNING_RATE if progress < 0.5 else LEARNING_RATE / 10
+
+    def for_real_data(self) -> "Protocol":
+        """The protocols are made for a few samples. Many need longer, and no more augmentation than a small shift."""
+        shift = Augmentation(("shift",), False, 1 / 16, (1, 1), 0)
+        return replace(self, augmentation=shift, on_real_data=True)
 
 
 def protocol_for(name: str, channels: int) -> Protocol:
@@ -103,7 +122,7 @@ def train(
     in_tiles: bool,
     on_update: Callable[[], object],
 ) -> None:
-    """SGD on hard labels, with a tenth of the rate in the second half.
+    """SGD on hard labels.
 
     `in_tiles` adds up a batch's gradient piece by piece, which is the same only if no layer mixes images.
     """
@@ -112,8 +131,7 @@ def train(
     updates = protocol.updates(len(y))
     batches: list[Tensor] = []
     for update in range(updates):
-        if update == updates // 2:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE / 10
+        optimiser.param_groups[0]["lr"] = protocol.learning_rate((update + 0.5) / updates)
         batches = batches or list(torch.randperm(len(y)).split(BATCH_SIZE))[::-1]
         rows = batches.pop()
         images, labels = protocol.augmentation(normalise(send(x[rows], device))), send(y[rows], device)
@@ -121,6 +139,8 @@ def train(
         size = _tile(network, x) if in_tiles else BATCH_SIZE
         for part, truth in zip(images.split(size), labels.split(size), strict=True):
             (F.cross_entropy(network(part), truth, reduction="sum") / len(rows)).backward()
+        if protocol.on_real_data:
+            nn.utils.clip_grad_norm_(network.parameters(), REAL_MAX_GRADIENT_NORM)
         optimiser.step()
         on_update()
 

@@ -12,6 +12,12 @@ STOPS = ".!?…。！？।؟"
 _SENTENCE_END = re.compile(
     r"(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[^\W\d])(?<!^\d)(?<!\s\d)\.[\"”')]?(?= |$)|[!?。！？।؟][\"”')]?(?![!?])"
 )
+# A model's refusal to write. A customer's "I'm sorry, but I can't log in" is a text.
+_REFUSAL = re.compile(
+    r"(?i)\bas an ai\b|\bI(?: can(?:no|['’])t| can not| won['’]t| will not|(?:['’]m| am) (?:unable|not able) to) "
+    r"(?:assist|comply|help (?:you )?with (?:that|this)|fulfil+ (?:that|this|the|your) request"
+    r"|(?:provide|generate|create|write|produce) (?:that\W*$|(?:\w+ ){0,4}(?:content|texts?|examples?)\b))"
+)
 _Ask = TypeVar("_Ask")
 
 
@@ -78,7 +84,7 @@ def tidy(reply: str, cut: bool) -> str:
         text = text.strip('" ')
     elif text.startswith('"') and text.count('"') % 2:
         text = text[1:].lstrip()
-    if not any(map(str.isalnum, text)):
+    if not any(map(str.isalnum, text)) or _REFUSAL.search(text):
         return ""
     if not cut:
         return text

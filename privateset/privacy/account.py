@@ -1,6 +1,7 @@
 """The `--ledger` file: what all releases from one dataset have spent together."""
 
 import datetime
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -9,11 +10,13 @@ from typing import Any
 
 from filelock import FileLock
 
+from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget, is_number
 from privateset.system.errors import InputError
 from privateset.system.files import to_json, versioned_json, write_json, writing
+from privateset.system.locations import location_hashes
 
-FORMAT = 1
+FORMAT = 2
 NOTES = ("run", "time", "method", "fingerprint", "owner", "recipient", "purpose")
 
 
@@ -47,15 +50,27 @@ def summary(path: Path) -> dict[str, Any]:
     return found | {"releases": entries}
 
 
+def is_made_from(path: Path, fingerprint: str, location: Path) -> bool | None:
+    """Whether the release with this fingerprint was made from the data at `location`, if the ledger knows."""
+    for entry in _read(path)[2]:
+        if entry.get("fingerprint") == fingerprint and isinstance(entry.get("data"), list):
+            return any(known in entry["data"] for known in location_hashes(location, path.parent, str(entry["run"])))
+    return None
+
+
 @dataclass(frozen=True)
 class Account:
-    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total and `notes`."""
+    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total and `notes`.
+
+    The `unit` is None until the data has been read, if the data decides it. `location` is where that data is.
+    """
 
     path: Path
     total_epsilon: float | None
     budget: Budget
-    unit: str
+    unit: str | None
     notes: Mapping[str, str] = field(default_factory=dict)
+    location: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.budget.private:
@@ -65,7 +80,7 @@ class Account:
             raise InputError(f"--total-eps must be a finite number above 0, not {limit!r}.")
 
     def _read(self) -> tuple[str, float | None, list[dict[str, Any]]]:
-        return _read(self.path) if self.path.exists() else (self.unit, None, [])
+        return _read(self.path) if self.path.exists() else (self.unit or "", None, [])
 
     def holds(self, run: str) -> bool:
         return any(release.get("run") == run for release in self._read()[2])
@@ -73,7 +88,7 @@ class Account:
     def with_run(self, run: str) -> dict[str, Any]:
         """The file as it would be with `run` in it, or a refusal. A run that is there already is not added again."""
         unit, limit, releases = self._read()
-        if unit.casefold() != self.unit.casefold():
+        if self.unit is not None and unit.casefold() != self.unit.casefold():
             raise InputError(
                 f"The ledger {self.path} protects the unit {unit!r}, and this run {self.unit!r}. "
                 "Their budgets do not add up: use the same --unit."
@@ -95,17 +110,40 @@ class Account:
                     f"so it cannot pay {self.budget.epsilon:g} more. {fix}"
                 )
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            releases.append(
-                {"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta, **self.notes}
-            )
+            entry = {"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta, **self.notes}
+            if self.location:
+                entry["data"] = location_hashes(self.location, self.path.parent, run)
+            releases.append(entry)
         return {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases}
 
-    def reserve(self, run: str) -> tuple[float, float]:
-        """Take the run's whole budget under a lock, for good. Returns the ledger's (ε, δ) with it."""
+    def check(self, journal: Journal) -> dict[str, Any]:
+        """As `with_run`, and refuses a copy of a stopped run that has since gone on from another copy."""
+        content = self.with_run(journal.run)
+        entry = next(entry for entry in content["releases"] if entry.get("run") == journal.run)
+        if "token" in entry:
+            is_stale = entry["token"] not in journal.facts.get("tokens", ())
+        else:
+            is_stale = "fingerprint" in entry and not journal.facts.get("writing")
+        if is_stale:
+            raise InputError(
+                f"The ledger {self.path} has seen this run go on, or finish, from another copy of its folder. This "
+                "copy would spend the same budget again. Delete it, and use the other copy or its release."
+            )
+        return content
+
+    def reserve(self, journal: Journal) -> tuple[float, float]:
+        """Take the run's whole budget under a lock, for good. Returns the ledger's (ε, δ) with it.
+
+        A run on disk also gets a new token, in its journal first, so that no other copy of that journal can go on.
+        """
         with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self.path}.lock"):
-                content = self.with_run(run)
+                content = self.check(journal)
+                if journal.path:
+                    entry = next(entry for entry in content["releases"] if entry.get("run") == journal.run)
+                    entry["token"] = secrets.token_hex(8)
+                    journal.note(tokens=[*journal.facts.get("tokens", ()), entry["token"]])
                 write_json(self.path, content)
         epsilon, delta = (float(_add(entry[key] for entry in content["releases"])) for key in ("epsilon", "delta"))
         return epsilon, delta

@@ -18,6 +18,11 @@ from privateset.system.options import MIN_MULTIPLIER
 MANY_STEPS, MOST_STEPS = 10**5, 10**7
 # In deviations, the most that rounding to the grid can raise a noised value.
 _ROUNDING = 2**-11
+# The most points in the privacy loss distribution of one event, and in those of a branch. Past them the grid widens.
+MAX_POINTS_AN_EVENT = 10**6
+MAX_POINTS = 2 * 10**7
+# The library keeps the losses within about this many deviations of the noise.
+_DEVIATIONS_KEPT = 10
 _ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
@@ -40,6 +45,23 @@ def _grid(scale: float) -> float:
 def _coarse_grid(eps: float, delta: float, count: int) -> float:
     """A tenth of a typical step's loss: far quicker than `_grid`, and about 0.1% more pessimistic."""
     return max(_grid(eps), min(eps / 200, 1, gaussian_signal(eps, delta) / math.sqrt(count) / 10))
+
+
+def loss_range(event: Event) -> float:
+    """About how far apart an event's least and greatest privacy loss are. Accounting takes time in proportion."""
+    signal = 1 / event.noise_multiplier
+    if event.mechanism == "laplace":
+        return 2 * signal
+    greatest = signal * (signal / 2 + _DEVIATIONS_KEPT)
+    if event.sample_rate == 1:
+        return 2 * greatest
+    with_unit = np.logaddexp(math.log1p(-event.sample_rate), math.log(event.sample_rate) + np.array([-1, 1]) * greatest)
+    return float(with_unit[1] - with_unit[0])
+
+
+def _affordable_grid(events: Sequence[Event]) -> float:
+    ranges = [loss_range(event) for event in events]
+    return max(max(ranges) / MAX_POINTS_AN_EVENT, sum(ranges) / MAX_POINTS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,11 +116,13 @@ def epsilon(events: Sequence[Event], delta: float, scale: float | None = None) -
         return loose
     # A grid far finer than the true ε would exhaust memory, so a first estimate overrules a wrong `scale`.
     sampled = math.fsum(e.count * e.sample_rate / e.noise_multiplier**2 for e in events)
-    rough = _on_grid(tuple(events), delta, max(_grid(sampled), 0.1 / math.sqrt(steps)))
+    rough = _on_grid(tuple(events), delta, max(_grid(sampled), 0.1 / math.sqrt(steps), _affordable_grid(events)))
+    if scale is not None and steps <= 10**4 and rough > 2 * scale + 1:  # No finer grid would bring it near.
+        return min(loose, rough)
     grid = _grid(min(rough, loose) if scale is None or rough > 100 * max(1, scale) else scale)
     if scale is None and rough < 100:  # With no stage's grid to agree with, long plans get a finer one.
         grid = min(grid, max(1e-4, 0.03 / math.sqrt(steps)))
-    return min(loose, _on_grid(tuple(events), delta, grid))
+    return min(loose, _on_grid(tuple(events), delta, max(grid, _affordable_grid(events))))
 
 
 def rough_epsilon(events: Sequence[Event], delta: float, limit: float) -> float:

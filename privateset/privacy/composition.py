@@ -8,7 +8,7 @@ from typing import Any
 
 from privateset.privacy import accounting
 from privateset.privacy.ledger import Ledger, Stage, total
-from privateset.privacy.statement import DISJOINT, Statement
+from privateset.privacy.statement import DISJOINT, PARTS, Statement
 from privateset.system.errors import InputError
 
 
@@ -42,7 +42,7 @@ def together(statements: Sequence[Statement], disjoint: bool, public: Mapping[st
         epsilon = math.inf
     if delta >= 1:
         raise InputError(f"These releases' δ add up to {delta:g}, which guarantees nothing. Combine fewer.")
-    public = {**public, "parts": [dict(statement.public) for statement in statements]}
+    public = {**public, PARTS: [dict(statement.public) for statement in statements]}
     if disjoint or any(DISJOINT in statement.public for statement in statements):
         public[DISJOINT] = "no record went into two of the releases that are branches of one stage"
     return Statement(epsilon, delta, statements[0].unit, stages, public)

@@ -1,5 +1,6 @@
 """A run's plan and charges, written to disk ahead of the draws that they cover."""
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,9 +9,10 @@ from typing import Any
 
 from privateset.privacy.ledger import Event, Ledger, Stage
 from privateset.system.files import to_json, versioned_json, write_json
+from privateset.system.version import VERSION, VERSION_PATTERN
 
-FORMAT = 1
-_FACTS = {"settings", "reserved", "size", "recipe", "recipes", "timetable", "writing"}
+FORMAT = 2
+_FACTS = {"settings", "reserved", "size", "recipe", "recipes", "timetable", "writing", "version", "data", "tokens"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Journal:
     def __init__(self, path: Path | None = None, facts: Mapping[str, Any] | None = None) -> None:
         self.path = path
         self.run = secrets.token_hex(8)
-        self.facts: dict[str, Any] = dict(facts or {})
+        self.facts: dict[str, Any] = {"version": VERSION, **(facts or {})}
         self.stages: list[Stage] = []
         self._phases: dict[str, _Phase] = {}
 
@@ -45,6 +47,11 @@ class Journal:
                 raise ValueError(f"it has the unknown key {unknown[0]!r}")
             if not (isinstance(journal.run, str) and isinstance(journal.facts.setdefault("settings", {}), dict)):
                 raise ValueError("its run has no id, or its settings are not an object")
+            if value["format"] == 1:
+                journal.facts["version"] = "0.2.0" if "--unit-pattern" in journal.facts["settings"] else "0.1.0"
+            texts = [journal.facts["version"], *journal.facts.get("data", ()), *journal.facts.get("tokens", ())]
+            if not (all(isinstance(text, str) for text in texts) and re.match(VERSION_PATTERN, texts[0])):
+                raise ValueError("its version, data or tokens are not text of the right form")
             to_json(value).encode()  # What could not be written back is refused now.
             journal.stages = [Stage.from_json(stage) for stage in value["stages"]]
             journal._phases = {name: _Phase(**phase) for name, phase in value["phases"].items()}

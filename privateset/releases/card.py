@@ -52,7 +52,9 @@ def logits(x):
 
 _ENCODER = f"""\
 name = recipe["settings"]["model"]  # If model_is_folder is true there, give that folder's path.
-tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name, dtype=torch.float32)
+revision = recipe["settings"].get("revision")
+tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+encoder = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32)
 encoder.load_state_dict({{k.removeprefix("encoder."): v for k, v in weights.items()}}, strict=False)
 most = recipe["preprocessing"]["max_tokens"] + tokenizer.num_special_tokens_to_add()
 

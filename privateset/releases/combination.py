@@ -10,12 +10,12 @@ import torch
 
 from privateset.models import training
 from privateset.privacy.composition import together
-from privateset.privacy.statement import RECORD
 from privateset.releases.coreset import Coreset, load
 from privateset.releases.release import GET_ANOTHER
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
 from privateset.system.labelling import TEXT, folded, in_order
+from privateset.system.people import RECORD
 from privateset.system.version import VERSION
 
 _log = logging.getLogger("privateset")

@@ -21,7 +21,7 @@ from privateset.reports import readme
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
 from privateset.system.labelling import TEXT, Labelling, folded
-from privateset.system.spreadsheets import as_cell, write_rows
+from privateset.system.spreadsheets import as_cell, unused_name, write_rows
 
 
 class Coreset(release.Release, Dataset[tuple[Any, Any]]):
@@ -130,7 +130,7 @@ def labelling_of(released: release.Release) -> Labelling:
 
 
 def text_column_of(labelling: Labelling) -> str:
-    return "synthetic_text" if "text" in map(folded, labelling.columns) else "text"
+    return unused_name("synthetic_text" if "text" in map(folded, labelling.columns) else "text", labelling.columns)
 
 
 def write_table(coreset: Coreset, path: Path) -> None:
@@ -139,7 +139,7 @@ def write_table(coreset: Coreset, path: Path) -> None:
     rows = [[text, *labelling.rows[label]] for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True)]
     header = [text_column_of(labelling), *labelling.columns]
     if not private:
-        header, rows = [*header, "warning"], [[*row, "NOT PRIVATE"] for row in rows]
+        header, rows = [*header, unused_name("warning", header)], [[*row, "NOT PRIVATE"] for row in rows]
     write_rows(path, (list(map(as_cell, row)) for row in (header, *rows)))
 
 
@@ -150,6 +150,11 @@ def load(path: StrPath) -> Coreset:
         raise InputError(
             f"{path} holds a model and no samples. Its README.md shows how to load it, as privateset.load_model does."
         )
+    return read_coreset(manifest, recipe)
+
+
+def read_coreset(manifest: release.Manifest, recipe: Mapping[str, Any]) -> Coreset:
+    """From a release of samples that is `checked`."""
     with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
         y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
         texts = [str(text) for text in arrays["texts"]] if release.kind_of(recipe) == TEXT else None

@@ -19,10 +19,11 @@ from privateset.releases.coreset import Coreset, describe, labelling_of, load, t
 from privateset.releases.release import README, check_outside_releases
 from privateset.reports.readme import dataset_card
 from privateset.system.errors import InputError, check_choice
-from privateset.system.files import StrPath, is_clutter, resolve, staged, to_json, writing
-from privateset.system.labelling import TEXT
+from privateset.system.files import StrPath, is_clutter, resolve, to_json, writing
+from privateset.system.labelling import TEXT, folded
 from privateset.system.options import EXPORTS
-from privateset.system.spreadsheets import as_cell, write_rows
+from privateset.system.spreadsheets import as_cell, unused_name, write_rows
+from privateset.system.workspaces import recover, staged_output
 
 _log = logging.getLogger("privateset")
 
@@ -59,7 +60,8 @@ def _folder_name(name: str, label: int) -> str:
 
 def _listed_images(coreset: Coreset, out: Path) -> None:
     """An image with several labels has no one folder."""
-    rows = [["path", *map(as_cell, coreset.classes)]]
+    path_column = "file_name" if "path" in map(folded, coreset.classes) else "path"
+    rows = [[unused_name(path_column, coreset.classes), *map(as_cell, coreset.classes)]]
     for index, (pixels, marks) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
         rows.append([f"{index:05}.png", *map(str, marks)])
         Image.fromarray(pixels).save(out / rows[-1][0])
@@ -95,14 +97,18 @@ def _csv(coreset: Coreset, out: Path) -> None:
     x, names, several = coreset.x.flatten(1).numpy(), list(map(as_cell, coreset.classes)), coreset._several
     labels = (label if several else [names[label]] for label in coreset.y.tolist())
     rows = (list(map(str, (*label, *pixels))) for label, pixels in zip(labels, x, strict=True))
-    header = [*(names if several else ["label"]), *(f"pixel{index}" for index in range(x.shape[1]))]
-    write_rows(out, chain([header], rows))
+    label_columns = names if several else ["label"]
+    prefix = "pixel"
+    while any(re.fullmatch(rf"{prefix}\d+", folded(name)) for name in label_columns):
+        prefix += "_"
+    write_rows(out, chain([[*label_columns, *(f"{prefix}{index}" for index in range(x.shape[1]))]], rows))
 
 
 def _pt(coreset: Coreset, out: Path) -> None:
     content = {"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}
-    with out.open("wb") as file:
-        torch.save(content if coreset.texts is None else content | {"texts": coreset.texts}, file)
+    buffer = io.BytesIO()  # Torch would report a full disk as a fault of its own.
+    torch.save(content if coreset.texts is None else content | {"texts": coreset.texts}, buffer)
+    out.write_bytes(buffer.getbuffer())
 
 
 def _parquet(coreset: Coreset, out: Path) -> None:
@@ -155,10 +161,11 @@ def export(release: Coreset | StrPath, to: str, out: StrPath) -> None:
     if coreset.kind == TEXT and to not in ("csv", "pt", "parquet"):
         raise InputError(f"The release is text, and --to {to} is for images. Use --to csv, pt or parquet.")
     path = resolve(out)
+    recover(path)
     if path.exists():
         raise InputError(f"{out} already exists. Remove it or choose another --out.")
     check_outside_releases(path, "--out")
-    with writing(path), staged(path) as draft:
+    with writing(path), staged_output(path) as draft:
         _WRITERS[to](coreset, draft)
     if coreset.epsilon == float("inf"):
         _log.warning(coreset.guarantee)

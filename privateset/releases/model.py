@@ -16,8 +16,8 @@ from privateset.models.encoders.text import TextEncoder, made_with
 from privateset.models.predictors import SCATTERING, EncoderHead, ImageHead, Network, Predictor, ScatteringHead
 from privateset.privacy.statement import Statement
 from privateset.releases.card import card
-from privateset.releases.coreset import Coreset, load
-from privateset.releases.release import GET_ANOTHER, WEIGHTS, Manifest, Release
+from privateset.releases.coreset import Coreset, read_coreset
+from privateset.releases.release import GET_ANOTHER, WEIGHTS, Release
 from privateset.releases.verification import checked
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
@@ -53,7 +53,7 @@ class Model(Release):
             raise InputError("The release is a trained model, and has no image encoders. Leave out --encoder.")
         if self.kind == TEXT:
             encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
-            if encoder.fingerprint != settings["fingerprint"]:
+            if not encoder.is_like(settings):
                 raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
             return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)
         if model is not None:
@@ -143,4 +143,7 @@ def load_model(
 
 
 def open_release(path: StrPath) -> Coreset | Model:
-    return load_model(path) if WEIGHTS in Manifest.read(path).files else load(path)
+    manifest, recipe = checked(path)
+    if recipe["method"] == "publish":
+        return Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
+    return read_coreset(manifest, recipe)

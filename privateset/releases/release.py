@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from privateset.privacy.statement import NOT_PRIVATE, Statement
+from privateset.releases import schema
 from privateset.system.errors import InputError, reason
 from privateset.system.files import (
     StrPath,
@@ -24,13 +26,17 @@ from privateset.system.files import (
     writing,
 )
 from privateset.system.labelling import IMAGE, TEXT, Kind
+from privateset.system.memory import in_bytes
+from privateset.system.workspaces import recover, staged_output
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
 SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
 STATISTICS = "statistics.npz"
 # The key in a recipe that says that a record or a sample may have several labels.
 SEVERAL = "multi_label"
+# The key in a recipe of the version that read the records, if a later one wrote the release.
+READ_BY = "read_by"
 UNFINISHED = ".unfinished"
 GET_ANOTHER = "Get a fresh copy of the release."
 
@@ -38,6 +44,17 @@ GET_ANOTHER = "Get a fresh copy of the release."
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_fault(path: Path) -> str | None:
+    """Why a release's file must not be opened, if it must not. A pipe would wait, and a link may lead anywhere."""
+    status = path.lstat()
+    if not stat.S_ISREG(status.st_mode):
+        return f"{path.name} is a link, a folder or a device, and not a plain file."
+    limit = schema.MAX_TEXT_FILE_BYTES if path.name in (MANIFEST, RECIPE, README) else schema.MAX_FILE_BYTES
+    if status.st_size > limit:
+        return f"{path.name} is larger than the limit of {in_bytes(limit)}."
+    return None
 
 
 def fingerprint_of(folder: Path) -> str:
@@ -94,6 +111,7 @@ class Release(ABC):
     def save(self, out: StrPath, *, overwrite: bool = False) -> None:
         """Write the release folder `out`. It appears complete or not at all."""
         folder = resolve(out)
+        recover(folder)
         check_destination(folder, overwrite)
         check_outside_releases(folder, "--out")
         with writing(folder):
@@ -111,7 +129,7 @@ class Release(ABC):
 def write_release(released: Release, out: Path, scratch: Path | None = None) -> None:
     """Write the folder, replacing whatever is at `out`."""
     warning = {} if released._statement.private else {"warning": NOT_PRIVATE}
-    with staged(out, scratch, last=MANIFEST) as folder:
+    with staged(out, scratch, MANIFEST) if scratch else staged_output(out, MANIFEST) as folder:
         folder.mkdir()
         released._fill(folder, warning)
         (folder / README).write_text("\n".join(released._readme()), encoding="utf-8")
@@ -126,6 +144,7 @@ class Manifest:
     folder: Path
     statement: Statement
     files: dict[str, str]
+    format: int
 
     @classmethod
     def read(cls, release: StrPath) -> "Manifest":
@@ -133,17 +152,19 @@ class Manifest:
         if not (folder / MANIFEST).is_file():
             cause = f"is not a release: it has no {MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{release} {cause}. Give the folder that `privateset distill --out` wrote.")
+        if fault := file_fault(folder / MANIFEST):
+            raise InputError(f"{release} is damaged: {fault} {GET_ANOTHER}")
         with versioned_json(folder / MANIFEST, FORMAT, GET_ANOTHER) as value:
-            files = dict(value["files"])
-            if not files or any(Path(name).name != name or not name.isprintable() for name in files):
-                raise ValueError("its files are not plain names")
-            return cls(folder, Statement.from_json(value), files)
+            schema.check_manifest(value)
+            return cls(folder, Statement.from_json(value), value["files"], value["format"])
 
     def fault(self, name: str) -> str | None:
         """What is wrong with one file of the release, if anything."""
         if name not in self.files:
             return f"{name} is not listed in {MANIFEST}, so the guarantee does not cover it."
         try:
+            if fault := file_fault(self.folder / name):
+                return fault
             if _sha256(self.folder / name) != self.files[name]:
                 return f"{name} is damaged or was changed: its hash differs from the one in {MANIFEST}."
         except OSError as error:

@@ -4,19 +4,19 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import load_file
-
 from privateset.privacy.ledger import epsilon_to_json, total
+from privateset.privacy.statement import assumptions
+from privateset.releases import arrays, schema
+from privateset.releases.history import questions_for_maker
 from privateset.releases.release import (
     GET_ANOTHER,
     MANIFEST,
     README,
     RECIPE,
     SAMPLES,
-    SEVERAL,
     STATISTICS,
     TABLE,
     UNFINISHED,
@@ -25,10 +25,11 @@ from privateset.releases.release import (
     fingerprint_of,
     kind_of,
 )
-from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.errors import InputError, is_out_of_memory, listed, reason
 from privateset.system.files import StrPath, read_json
 from privateset.system.labelling import TEXT, Labelling
 
+_GUARANTEE = "The guarantee\n\n"
 _log = logging.getLogger("privateset")
 
 
@@ -70,79 +71,109 @@ def _ledger_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> Iterator[st
 
 def _readme_faults(manifest: Manifest) -> Iterator[str]:
     text = (manifest.folder / README).read_text(encoding="utf-8")
-    stated = re.findall(r"^## The guarantee\n\n(.*?)\n*(?=^## |\Z)", text, re.S | re.M)
+    sections = f"\n{text}".split("\n## ")[1:]
+    stated = [part.removeprefix(_GUARANTEE).rstrip("\n") for part in sections if part.startswith(_GUARANTEE)]
     if stated != ["\n\n".join(manifest.statement.in_words())]:
         yield f"The guarantee in {README} is not the one that {MANIFEST} states, so one of them was changed."
 
 
-def _samples_fault(arrays: Mapping[str, Any], recipe: Mapping[str, Any], classes: object) -> str | None:
-    y, names = arrays["y"], arrays["classes"].tolist()
-    if kind_of(recipe) == TEXT:
-        x = arrays["embeddings"] if "embeddings" in arrays else np.zeros((len(arrays["texts"]), 0, 0))
-        fits = x.ndim == 3 and len(arrays["texts"]) == len(x) and list(Labelling(recipe["labels"]).classes) == names
-    else:
-        x = arrays["x"]
-        fits = x.ndim == 4 and "texts" not in arrays
-    shape, most = ((len(x), len(names)), 1) if recipe.get(SEVERAL) else ((len(x),), len(names) - 1)
-    if not (fits and names == classes and y.shape == shape and len(y) and 0 <= y.min() <= y.max() <= most):
-        return "its samples, labels and classes do not fit together"
-    return None if np.isfinite(x).all() else "a sample holds NaN or an infinite value"
+def _models_in(recipe: Mapping[str, Any], writer_is_listed: bool) -> set[str]:
+    """The models that a recipe names, as a statement lists them."""
+    settings = recipe["settings"]
+    models = set()
+    for own in (settings, *settings.get("tasks", ())):
+        encoders = own.get("encoders", ())
+        models |= {f"{encoder['name']}@{encoder['revision'] or encoder['fingerprint']}" for encoder in encoders}
+    for part in settings.get("parts", ()):
+        models |= _models_in(part, writer_is_listed)
+    if recipe["method"] == "keywords" and not writer_is_listed:
+        return models
+    for name, revision in (("model", "revision"), ("encoder", "encoder_revision")):
+        if name in settings:
+            models.add(settings[name] + (f"@{settings[revision]}" if settings.get(revision) else ""))
+    return models
 
 
-def _content_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> Iterator[str]:
-    classes = manifest.statement.public["classes"]
-    if recipe["method"] == "publish":
-        if not all(np.isfinite(weight).all() for weight in load_file(manifest.folder / WEIGHTS).values()):
-            yield f"{WEIGHTS} is damaged: a weight is NaN or infinite."
-        if recipe["classes"] != classes:
-            yield f"The classes in {RECIPE} are not those in {MANIFEST}."
-        return
-    with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
-        if fault := _samples_fault(arrays, recipe, classes):
-            yield f"{SAMPLES} is damaged: {fault}."
-    if STATISTICS in manifest.files:
-        with np.load(manifest.folder / STATISTICS, allow_pickle=False) as arrays:
-            if not all(np.isfinite(arrays[name]).all() for name in arrays if name != "warning"):
-                yield f"{STATISTICS} is damaged: a value is NaN or infinite."
+def _agreement_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> Iterator[str]:
+    public = manifest.statement.public
+    stated = {model for own in assumptions(public) for model in own.get("models", ())}
+    # In format 1, `synthesise` could change a writer and leave the statement as it was.
+    if unstated := _models_in(recipe, writer_is_listed=manifest.format > 1) - stated:
+        yield f"{RECIPE} names the model {min(unstated)[:200]}, which {MANIFEST} does not list."
+    classes = public["classes"]
+    if len(set(classes)) < len(classes):
+        yield f"{MANIFEST} lists a class twice."
+    in_recipe = [recipe.get("classes", classes)]
+    if "labels" in recipe:
+        in_recipe.append(list(Labelling(recipe["labels"]).classes))
+    in_tasks = [name for task in recipe["settings"].get("tasks", ()) for name in task["classes"]]
+    if any(names != classes for names in in_recipe) or sorted(in_tasks or classes) != sorted(classes):
+        yield f"The classes in {RECIPE} are not those in {MANIFEST}."
 
 
-def _own_faults(manifest: Manifest) -> list[str]:
-    """Every failed check of the files that the release lists, and of its claim."""
-    found = [fault for name in dict.fromkeys([*manifest.files, RECIPE]) if (fault := manifest.fault(name))]
+@contextmanager
+def _noting(name: str, faults: list[str]) -> Iterator[None]:
+    """Add any error in the block to `faults`. The formats' libraries raise errors of many types for a damaged file."""
     try:
-        if not manifest.fault(RECIPE):
-            recipe = read_json(manifest.folder / RECIPE)
-            found += [manifest.fault(name) or "" for name in _needed(recipe) if name not in manifest.files]
-            intact = not found
-            found += _ledger_faults(manifest, recipe)
-            if intact:
-                found += [*_readme_faults(manifest), *_content_faults(manifest, recipe)]
-    except Exception as error:  # The formats' libraries raise errors of many types for a damaged file.
+        yield
+    except Exception as error:
         if is_out_of_memory(error):
             raise
-        found.append(f"Its files are damaged, or do not fit together: {reason(error)}.")
-    return manifest.statement.faults() + found
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else reason(error)
+        faults.append(f"{name} is damaged: {cause[:300]}.")
 
 
-def faults(manifest: Manifest) -> list[str]:
-    """Every failed check. A release is sent whole, so a file that it does not list is one too."""
-    return _own_faults(manifest) + [manifest.fault(name) or "" for name in manifest.strangers()]
+def _content_faults(manifest: Manifest, recipe: Mapping[str, Any]) -> list[str]:
+    faults: list[str] = []
+    with _noting(README, faults):
+        faults += _readme_faults(manifest)
+    if recipe["method"] == "publish":
+        with _noting(WEIGHTS, faults):
+            arrays.check_weights(manifest.folder / WEIGHTS)
+        return faults
+    with _noting(SAMPLES, faults):
+        arrays.check_samples(manifest.folder / SAMPLES, recipe, manifest.statement.public)
+    if STATISTICS in manifest.files:
+        with _noting(STATISTICS, faults):
+            arrays.check_statistics(manifest.folder / STATISTICS)
+    return faults
+
+
+def _own_faults(manifest: Manifest) -> tuple[list[str], dict[str, Any] | None]:
+    """The failed checks of the files that the release lists and of its claim, and its recipe if that is sound."""
+    by_file = {name: manifest.fault(name) for name in [*manifest.files, RECIPE]}
+    found = [fault for fault in by_file.values() if fault]
+    recipe = None
+    if not by_file[RECIPE]:
+        with _noting(RECIPE, found):
+            content = read_json(manifest.folder / RECIPE)
+            schema.check_recipe(content)
+            recipe = content
+    if recipe is not None:
+        found += [manifest.fault(name) or "" for name in _needed(recipe) if name not in manifest.files]
+        intact = not found
+        found += [*_ledger_faults(manifest, recipe), *_agreement_faults(manifest, recipe)]
+        if intact:
+            found += _content_faults(manifest, recipe)
+    return manifest.statement.faults() + found, recipe
 
 
 def checked(path: StrPath) -> tuple[Manifest, dict[str, Any]]:
     """The manifest and the recipe of a sound release. Files that it does not list are never read, so they only warn."""
     manifest = Manifest.read(path)
-    if found := _own_faults(manifest):
+    found, recipe = _own_faults(manifest)
+    if found or recipe is None:
         raise InputError(f"The release {path} fails verification. {' '.join(found)} {GET_ANOTHER}")
     if strangers := manifest.strangers():
-        _log.warning(f"{path} also holds {', '.join(strangers)}, which its guarantee does not cover.")
-    return manifest, read_json(manifest.folder / RECIPE)
+        _log.warning(f"{path} also holds {listed(strangers, 10)}, which its guarantee does not cover.")
+    return manifest, recipe
 
 
 def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
     """What `privateset verify --json` prints: recompute ε, and check the files and any `fingerprint` that is expected.
 
-    A failed check does not raise. `verified` is then false, and `faults` says why.
+    A failed check does not raise. `verified` is then false, and `faults` says why. `questions` are for the maker of a
+    release from an earlier version.
 
     Raises:
         InputError: The path is not a release, or `fingerprint` is not one.
@@ -151,7 +182,10 @@ def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
     if expected is not None and not re.fullmatch("[0-9a-f]{64}", expected):
         raise InputError(f"--fingerprint must be all 64 hexadecimal digits that verify prints, not {fingerprint!r}.")
     manifest = Manifest.read(release)
-    statement, found, own = manifest.statement, faults(manifest), fingerprint_of(manifest.folder)
+    statement, own = manifest.statement, fingerprint_of(manifest.folder)
+    found, recipe = _own_faults(manifest)
+    # A release is sent whole, so a file that it does not list is a fault too.
+    found += [manifest.fault(name) or "" for name in manifest.strangers()]
     if expected not in (None, own):
         found.append(f"Its fingerprint is {own}, and not {expected}: it is another release, or was changed.")
     if (left := manifest.folder.with_name(manifest.folder.name + UNFINISHED)).exists():
@@ -160,4 +194,5 @@ def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
         )
     epsilon, delta = total(statement.stages) if statement.private else (math.inf, statement.delta)
     claim = {"epsilon": epsilon_to_json(epsilon), "delta": delta, "unit": statement.unit}
-    return {"verified": not found, **claim, "fingerprint": own, "faults": found}
+    questions = questions_for_maker(recipe, statement) if recipe else []
+    return {"verified": not found, **claim, "fingerprint": own, "faults": found, "questions": questions}

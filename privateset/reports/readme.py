@@ -170,8 +170,10 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 with open("recipe.json", encoding="utf-8") as file:
-    name = json.load(file)["settings"]["model"]
-tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).requires_grad_(False)
+    settings = json.load(file)["settings"]
+name, revision = settings["model"], settings.get("revision")
+tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+encoder = AutoModel.from_pretrained(name, revision=revision).requires_grad_(False)
 
 
 def features(**given):

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from privateset.privacy.ledger import Event, Stage
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found, most_found_if_gaussian
-from privateset.privacy.statement import RECORD, SHARED_WORDS, WORDING
+from privateset.privacy.statement import DECLARED_SIZE, SHARED_WORDS, WORDING
 from privateset.releases.coreset import Coreset
+from privateset.releases.history import questions_for_maker
 from privateset.releases.model import Model
 from privateset.reports.plots import limits_figure
 from privateset.system.labelling import TEXT
@@ -23,7 +24,10 @@ _NAMES |= {"records": "Number of units", "disjoint": "The holder's word"}
 
 @dataclass(frozen=True)
 class Described:
-    """`one` is the unit in words. Without a guarantee there are no `limits`."""
+    """`one` is the unit in words. Without a guarantee there are no `limits`.
+
+    `units` is the noisy or declared number of them, if it is known. `questions` are for the maker of an old release.
+    """
 
     title: str
     fingerprint: str
@@ -32,7 +36,11 @@ class Described:
     text: bool
     epsilon: float
     delta: float
+    unit: str
     one: str
+    protects_people: bool
+    units: float | None
+    questions: list[str]
     trail: Mapping[str, str]
     by_class: Mapping[str, list[Any]]
     guarantee: list[str]
@@ -90,6 +98,11 @@ def _never_samples(released: Coreset | Model) -> bool:
     return fixed and plain and len(last.branches) == 1 and all(stage.accountant == "pure" for stage in pure)
 
 
+def _units(released: Coreset | Model) -> float | None:
+    """The size that its run planned for. Before format 2 it is known only where it was declared."""
+    return released.recipe.get("units", released._statement.public.get(DECLARED_SIZE))
+
+
 def describe(released: Coreset | Model, fingerprint: str) -> Described:
     statement, recipe, classes = replace(released._statement, wording=WORDING), released.recipe, len(released.classes)
     rates, limits, gaussian = np.geomspace(0.001, 1, 200), None, None
@@ -114,7 +127,11 @@ def describe(released: Coreset | Model, fingerprint: str) -> Described:
         text=text,
         epsilon=statement.epsilon,
         delta=statement.delta,
-        one="one record" if statement.unit == RECORD else "one person",
+        unit=statement.unit,
+        one="one person" if statement.protects_people else statement.unit_in_words,
+        protects_people=statement.protects_people,
+        units=_units(released),
+        questions=questions_for_maker(recipe, released._statement),
         trail=recipe.get("trail", {}),
         by_class=by_class,
         guarantee=statement.in_words(),

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -34,11 +35,11 @@ class Result:
     rows: list[Row]
 
 
-def _share(percent: float, count: int) -> Estimate:
+def _share(percent: float, count: float) -> Estimate:
     return Estimate(percent, *interval_of(torch.tensor([percent / 100], dtype=torch.float64), torch.tensor([count])))
 
 
-def area(auc: float, inside: int, outside: int) -> Estimate:
+def area(auc: float, inside: float, outside: float) -> Estimate:
     """By the variance of Hanley and McNeil (1982). An area of 1 is first moved in a little, as it would have none."""
     a = (auc * min(inside, outside) + 0.5) / (min(inside, outside) + 1)
     variance = a * (1 - a) + (inside - 1) * (a / (2 - a) - a * a) + (outside - 1) * (2 * a * a / (1 + a) - a * a)
@@ -46,21 +47,28 @@ def area(auc: float, inside: int, outside: int) -> Estimate:
     return Estimate(auc, max(0, auc - half), min(1, auc + half))
 
 
+def _mean(estimates: Sequence[Estimate]) -> Estimate | None:
+    """The classes' errors go together, so their mean's interval is taken to be no narrower than theirs."""
+    if not estimates:
+        return None
+    return Estimate(*map(statistics.fmean, zip(*map(astuple, estimates), strict=True)))
+
+
 def _row(name: str, found: Score, sizes: dict[str, int], total: int) -> Row:
-    if not found.per_class:  # The next word, of which a text has many.
-        return Row(name, _share(found.accuracy, total), None, None, {})
-    areas = {label: area(auc, sizes[label], total - sizes[label]) for label, auc in found.auc_by_class.items()}
-    # The classes' errors go together, so their mean's interval is taken to be no narrower than theirs.
-    mean = (
-        Estimate(*map(statistics.fmean, zip(*(vars(e).values() for e in areas.values()), strict=True)))
-        if areas
-        else None
-    )
-    # A label's balanced accuracy is as uncertain as its rarer side makes it.
-    counts = sizes if found.confusion else {label: min(total, 2 * n, 2 * (total - n)) for label, n in sizes.items()}
-    by_class = {label: (_share(right, counts[label]), areas.get(label)) for label, right in found.per_class.items()}
-    balanced = Estimate(found.balanced_accuracy, *found.interval or (0, 100))
-    return Row(name, _share(found.accuracy, total), balanced, mean, by_class)
+    accuracy = Estimate(found.accuracy, *found.accuracy_interval or (0, 100))
+    areas = {}
+    by_class = {}
+    for label, right in found.per_class.items():
+        # The records without this label are taken to go together as much as those with it.
+        inside = found.effective_records[label]
+        outside = max(1, (total - sizes[label]) * inside / sizes[label])
+        if label in found.auc_by_class:
+            areas[label] = area(found.auc_by_class[label], inside, outside)
+        # With several labels, a label's balanced accuracy is as uncertain as its rarer side makes it.
+        count = inside if found.confusion else 2 * min(inside, outside)
+        by_class[label] = (_share(right, count), areas.get(label))
+    balanced = Estimate(found.balanced_accuracy, *found.interval or (0, 100)) if found.per_class else None
+    return Row(name, accuracy, balanced, _mean(list(areas.values())), by_class)
 
 
 def title_of(found: Score) -> str:

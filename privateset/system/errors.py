@@ -3,7 +3,7 @@
 import errno
 import numbers
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
@@ -43,6 +43,14 @@ def check_choice(flag: str, value: object, choices: Collection[object]) -> objec
 def refuse_text_flags(**given: object) -> None:
     if named := [name for name, value in given.items() if value is not None]:
         raise InputError(f"The data is images, and --{named[0].replace('_', '-')} is for text. Leave it out.")
+
+
+def listed(names: Sequence[str], most: int = 100) -> str:
+    """Names between commas, for a message."""
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        shown += f" and {len(names) - most:,} more"
+    return shown
 
 
 def reason(error: BaseException) -> str:

@@ -89,7 +89,7 @@ def _fill(folder: Path, draft: Path, last: str) -> None:
                 _sync(path)
         _remove(folder / last)
         for path in [path for path in folder.iterdir() if path.is_file() or is_draft(path.name)]:
-            if path != near:
+            if not near.is_relative_to(path):
                 _remove(path)
         for path in sorted(near.iterdir(), key=lambda path: path.name == last):
             _rename(path, folder / path.name)

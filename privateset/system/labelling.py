@@ -44,6 +44,11 @@ class Labelling:
 NO_COLUMNS = Labelling({})
 
 
+def class_count(columns: Mapping[str, Sequence[str]]) -> int:
+    """How many classes these label columns make, without spelling them out."""
+    return math.prod(map(len, columns.values()))
+
+
 def as_words(name: str) -> str:
     """A label as a model should read it: `card_arrival` is two words."""
     return " ".join(name.replace("_", " ").split()) or name

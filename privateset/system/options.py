@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from privateset.system.errors import InputError, check_choice, check_number, check_text, check_whole
 from privateset.system.files import StrPath
+from privateset.system.labelling import TEXT, Schema
 
 BASELINES = ("dpsgd", "merf")
 STRATEGIES = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF replay"}
@@ -27,6 +28,13 @@ PRESETS = {
 IMAGE_ENCODERS = ("timm/resnet18.a1_in1k", "facebook/dinov2-small", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 # The side that image encoders see by default, and the least and the most.
 ENCODER_SIZE, ENCODER_SIZES = 112, (16, 1024)
+# The least and the most side of an image, as it is read or made.
+MIN_SIDE, MAX_SIDE = 8, 256
+MAX_CLASSES = 1000
+# The most clusters that the pretrained preset measures in a class.
+MAX_CLUSTERS = 12
+# Larger images get the pretrained preset by default.
+SMALL_SIDE = 32
 _MODEL = "NAME_OR_FOLDER"
 
 
@@ -102,7 +110,11 @@ class RunOptions(Options):
     """What every command that spends takes. `ReadOptions` checks those about the data."""
 
     delta: float = option("δ, well under 1 / the number of units", 1e-5, type=float)
-    unit: Any = option("protect a person with all their records (default: one record)", metavar="folder|COLUMN")
+    unit: Any = option(
+        "whose each record is, or record to protect single records (default: PatientID for DICOM; one record for "
+        "data that names no people)",
+        metavar="folder|COLUMN|record",
+    )
     unit_pattern: str | None = option("the person, as the first group of this in a file's path", metavar="REGEX")
     classes: Any = option("declare the class names as public, or COLUMN=a,b for each", metavar="a,b,c")
     records: int | None = whole("declare the number of units as public, which saves 1%% of ε")
@@ -110,7 +122,9 @@ class RunOptions(Options):
     channels: int | None = option("convert every image to grey or to colour", type=int, choices=(1, 3))
     range: Sequence[float] | None = option("the values that are black and white", metavar="LOW,HIGH")
     window: Sequence[float] | None = option("the same for CT, in Hounsfield units", metavar="CENTRE,WIDTH")
-    text_column: str | None = option("a table's column of texts (default: text)", metavar="NAME")
+    text_column: Any = option(
+        "a table's column of texts (default: text); several are joined in order", action="append", metavar="NAME"
+    )
     label_column: Any = option("its labels (default: label); for text it may repeat", action="append", metavar="NAME")
     image_column: str | None = option(
         "its file names, ids or image bytes (default: path, file_name, filename or image)", metavar="NAME"
@@ -127,6 +141,7 @@ class RunOptions(Options):
     out: StrPath | None = option("the release folder to write", metavar="DIR")
     overwrite: bool = switch("replace an existing release; this refunds nothing")
     resume: bool = switch("finish a run that was stopped")
+    data_moved: bool = switch("with --resume: the same data is now at another path")
     ledger: StrPath | None = option("add up the releases from one dataset in this file", metavar="FILE")
     total_eps: float | None = option("refuse a release that would take the ledger past this", type=float, metavar="E")
     owner: str | None = text("who holds the data, for the release's README and the ledger")
@@ -153,13 +168,20 @@ def refuse_encoders(options: Options, message: str) -> None:
 
 
 def _block() -> Any:
-    return option("text: words and phrases never to release, one a line", metavar="FILE")
+    return option("text: words and names never to release, one a line", metavar="FILE")
+
+
+def _allow() -> Any:
+    return option("text: words to release though they look like names or are rude, one a line", metavar="FILE")
 
 
 @dataclass(frozen=True)
 class MatchingOptions(Options):
-    preset: str = choice(
-        "fast, for small networks; pretrained, for pretrained ones; or paper, the published algorithm", "fast", PRESETS
+    preset: str | None = choice(
+        "fast, for small networks; pretrained, for pretrained ones; or paper, the published algorithm (default: "
+        f"pretrained for images over {SMALL_SIDE} pixels, and otherwise fast)",
+        None,
+        PRESETS,
     )
     spc: int = whole("samples per class", 10)
     steps: int | None = whole(
@@ -167,7 +189,7 @@ class MatchingOptions(Options):
     )
     batch_size: int | None = whole("the expected number of units in a step")
     prior: str = choice("what is optimised: the pixels, or a generator of them", "pixels", ("pixels", "generator"))
-    arch: Any = option("the networks matched: names between commas, or FILE.py", "convnet")
+    arch: Any = option("the networks matched: names between commas, or FILE.py (default: convnet)")
     distance: str | None = choice("paper preset: of gradients (default: rows)", None, ("rows", "cosine", "squared"))
     shared_augment: bool = switch("paper preset: augment records and samples alike")
     encoder: Any = _encoders()
@@ -175,14 +197,26 @@ class MatchingOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.preset != "pretrained":
+        if self.preset == "pretrained":
+            if self.arch not in (None, "convnet"):
+                raise InputError("The pretrained preset matches the networks that --encoder names. Leave out --arch.")
+            if self.batch_size:
+                raise InputError("Each query of the pretrained preset takes all the units. Leave out --batch-size.")
+        elif self.preset is not None:
             refuse_encoders(self, "{} is for images under --preset pretrained. Add that, or leave it out.")
-        elif self.arch != "convnet":
-            raise InputError("The pretrained preset matches the networks that --encoder names. Leave out --arch.")
-        elif self.batch_size:
-            raise InputError("Each query of the pretrained preset takes all the units. Leave out --batch-size.")
         if self.preset != "paper" and (self.distance or self.shared_augment):
             raise InputError("--distance and --shared-augment belong to the paper preset. Add --preset paper.")
+
+    def preset_for(self, schema: Schema) -> str:
+        """The preset that was given, or else the one that suits the kind of data and the other flags."""
+        if self.preset is not None:
+            return self.preset
+        if schema.kind == TEXT or self.arch is not None or self.batch_size is not None:
+            return "fast"
+        has_encoders = self.encoder is not None or self.encoder_size is not None
+        if has_encoders or schema.several or max(schema.shape[1:]) > SMALL_SIDE:
+            return "pretrained"
+        return "fast"
 
     def flags(self) -> dict[str, Any]:
         return self.pick("preset", "spc", "steps", "batch_size", "prior", "distance", "shared_augment")
@@ -194,6 +228,7 @@ class DistillOptions(MatchingOptions):
     tokens: int | None = whole("text: the length of a sample (default: 10)", most=128)
     max_tokens: int | None = whole("text: tokens read of each record (default: 128; paper preset, 64)", most=8192)
     block: Any = _block()
+    allow: Any = _allow()
 
 
 @dataclass(frozen=True)
@@ -231,6 +266,7 @@ class WritingOptions(GeneratorOptions):
     )
     about: str | None = text('what the texts are, as in "customers\' messages to a bank". It is published')
     block: Any = _block()
+    allow: Any = _allow()
 
 
 def _template() -> Any:

@@ -13,6 +13,7 @@ from privateset.datasets.reading import Data, read
 from privateset.jobs.continual.scorer import TaskScorer, read_test
 from privateset.jobs.continual.strategies import Strategies
 from privateset.jobs.continual.tasks import split
+from privateset.jobs.distill import with_preset
 from privateset.jobs.keywords import MatchingKeywords
 from privateset.jobs.run import Run
 from privateset.methods.dpsgd.descent import rehearse_descent
@@ -117,12 +118,14 @@ def continual(
     refuse_unknown("continual", options, RunOptions, MatchingOptions)
     others, matching = _baselines(baselines), MatchingOptions.of(options)
     run = Run("continual", eps, RunOptions.of(options), times=1 + len(others))
-    if run.reading.several:
-        raise several_labels_refused("continual, whose tasks must have no record in common,")
     learner, *more = architectures(eval_arch)
     if more:
         raise InputError("--eval-arch must be one network here. Score others on the release, with evaluate.")
-    picture, held = _plot_path(run, plot), read(data, run.reading)
+    picture = _plot_path(run, plot)
+    held = run.read(data, read)
+    if held.schema.several:
+        raise several_labels_refused("continual, whose tasks must have no record in common,")
+    matching = with_preset(matching, held.schema, run.resumed_setting("--preset"))
     setup, shape, classes = run.setup(held), held.shape, held.classes
     sample_labels(len(classes), matching.spc)
     groups = split(classes, tasks, order)
@@ -130,8 +133,8 @@ def continual(
     scorer = TaskScorer(run, read_test(run, test, held, groups), groups, learner, protocol_for(protocol, shape[0]))
 
     setups = [replace(setup, schema=replace(setup.schema, classes=tuple(task))) for task in names]
-    distillers = resolve_name(PRESETS[matching.preset]).of_tasks(setups, matching)
-    run.pretrained = distillers[0].pretrained
+    distillers = resolve_name(PRESETS[matching.preset_for(held.schema)]).of_tasks(setups, matching)
+    run.check_size(distillers[0])
     counts = [GeneratorOptions(MERF_SAMPLES * matching.spc * len(task)) for task in names]
     generators = list(map(Merf, setups, counts)) if "merf" in others else []
     flags = distillers[0].flags() | {"tasks": names, "baselines": others}

@@ -25,6 +25,7 @@ from privateset.privacy.door import PrivateData
 from privateset.privacy.isolation import check_network
 from privateset.privacy.ledger import Event
 from privateset.privacy.size import Size
+from privateset.privacy.statement import VALIDATION
 from privateset.system.bar import bar
 from privateset.system.devices import seconds_of, seeded
 from privateset.system.errors import InputError, refuse_text_flags
@@ -145,5 +146,5 @@ class Publication(Method[PublishOptions]):
     def finish(self, state: State, size: Size) -> Result:
         predictor, paid = self.predictor, -(-self._epochs.steps // self._plan.batches)
         settings = predictor.settings() | asdict(self._plan) | {"epochs_run": paid, "bound": BOUND}
-        public = {"validation": "the data of --public-validation, which gets no protection"} if self.validate else {}
+        public = {VALIDATION: "the data of --public-validation, which gets no protection"} if self.validate else {}
         return Result(settings, predictor=predictor, models=predictor.models, max_tokens=predictor.read, public=public)

@@ -27,7 +27,11 @@ class ImageMatching(Distillation[MatchingOptions]):
 
     def __init__(self, setup: Setup, options: MatchingOptions, one_task: bool = False) -> None:
         super().__init__(setup, options)
-        self._archs, self._one_task, classes = architectures(options.arch), one_task, len(setup.schema.classes)
+        self._archs, self._one_task, classes = (
+            architectures(options.arch or "convnet"),
+            one_task,
+            len(setup.schema.classes),
+        )
         self.values = options.spc * classes * math.prod(setup.schema.shape)
         self.values += generator.most_weights(classes) * (options.prior == "generator")
 

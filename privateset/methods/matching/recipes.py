@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from privateset.methods.matching.defaults import GENERATOR_STEPS, on_curve, plenty, recipe_name, settings_at
+from privateset.methods.signal import what_would_help
 from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
-from privateset.privacy.ledger import Event
+from privateset.privacy.ledger import Budget, Event
 from privateset.privacy.size import Size
 from privateset.system.options import MatchingOptions
 
@@ -20,7 +21,6 @@ PEOPLE_A_BATCH, MOST_COPIES, LIFE = 256, 50, 150
 # With many samples it may pass twice as many.
 CPU_PIXELS, FEWEST_STEPS = 1.5e6 * 28 * 28, 200
 # Under this `signal`, accuracy falls steeply.
-WEAK_SIGNAL, WEAK_PRETRAINED_SIGNAL, WEAK_TEXT_SIGNAL = 100, 70, 25
 STRONG_SIGNAL = 3000
 
 START, STEPS = "start", "steps"
@@ -244,24 +244,12 @@ def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
     )
 
 
-def cautions(
-    size: Size, classes: int, eps: float, delta: float, text: bool = False, pretrained: bool = False
-) -> list[str]:
-    """What the user should hear before the plan is spent. `pretrained` says that images go through encoders."""
-    found = []
-    if math.isfinite(eps) and delta * size.units >= 1:
-        found.append(
-            f"δ = {delta:g} is not under 1 / {size.units:,.0f} units, and so allows a method to expose some outright. "
-            f"Use --delta {max(1e-10, 10.0 ** -math.ceil(math.log10(size.units) + 1)):g} or less."
-        )
-    strength = signal(size, eps, delta, classes)
-    weak = WEAK_TEXT_SIGNAL if text else WEAK_PRETRAINED_SIGNAL if pretrained else WEAK_SIGNAL
-    if strength < weak:
-        enough = next((e for e in (1, 2, 4, 8, 10) if e > eps and signal(size, e, delta, classes) >= weak), None)
-        more = f"about {math.ceil(weak / strength):,} times as many units, above all in the rare classes"
-        found.append(
-            f"There is too little signal: with about {size.units:,.0f} units in {classes} classes, noise will dominate "
-            f"the release. What would help: {more}; fewer classes; or a larger --eps"
-            + (f", such as {enough}." if enough else ".")
-        )
-    return found
+def cautions(size: Size, classes: int, needed: float, budget: Budget) -> list[str]:
+    """The release's own warning, from the noisy size, if a typical class has fewer units than are `needed`."""
+    typical = _typical_class(size, classes)
+    if typical >= needed:
+        return []
+    return [
+        f"There is too little signal: with about {size.units:,.0f} units in {classes} classes, noise dominates the "
+        f"release. {what_would_help(typical, needed, budget)}"
+    ]

@@ -1,7 +1,7 @@
 """A public model that is only called, here or on a server, and the encoder that its texts are compared in."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,12 +10,23 @@ import torch
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.endpoint import Endpoint, EndpointError
 from privateset.models.language import LanguageModel
-from privateset.system.errors import InputError, StoppedError
+from privateset.system.errors import InputError, StoppedError, listed
 from privateset.system.options import CallingOptions
 
 
 class SilentModelError(RuntimeError):
     """The model answered with nothing that can be used, again and again."""
+
+
+class NoTextError(StoppedError):
+    """The budget is spent, and these classes have no text that can be released."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(
+            f"The run stopped, because no text that is fit to release was written for {listed(classes)}. What it spent "
+            "stays spent. If it had --out, run the same command with --resume, which spends nothing more. It may have "
+            "a shorter --block list or an --allow list."
+        )
 
 
 @contextmanager
@@ -54,9 +65,21 @@ def writer_for(options: CallingOptions, device: torch.device, default: str | Non
         return Endpoint(options.endpoint, os.fspath(options.model or ""), options.timeout)
 
 
+def called_models(writer: Endpoint | LanguageModel, encoder: TextEncoder) -> dict[str, Any]:
+    """For `recipe.json`."""
+    return {
+        "model": writer.name,
+        "encoder": encoder.name,
+        "encoder_revision": encoder.revision,
+        "encoder_is_folder": encoder.local,
+        "encoder_fingerprint": encoder.fingerprint,
+        "encoder_weights": encoder.weights_fingerprint,
+    }
+
+
 def calling_flags(flags: Mapping[str, Any], writer: Endpoint | LanguageModel, encoder: TextEncoder) -> dict[str, Any]:
     """The server may move, but a resumed run must ask for the same model, by its whole name."""
     remote = isinstance(writer, Endpoint)
     model = os.fspath(flags["model"]) if remote and flags["model"] else writer.name
-    own = {"model": model, "encoder": encoder.name, "endpoint": remote}
+    own = {"model": model, "encoder": encoder.name, "encoder_weights": encoder.weights_fingerprint, "endpoint": remote}
     return {name: value for name, value in (dict(flags) | own).items() if name != "timeout"}

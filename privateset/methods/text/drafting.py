@@ -76,10 +76,12 @@ def _herded(spaces: Sequence[tuple[Tensor, Tensor]], costs: Tensor, count: int) 
 class Drafter:
     """`names` are the classes' as words, which serve only where no term was found."""
 
-    def __init__(self, options: KeywordOptions, names: Sequence[str], device: torch.device, seed: int) -> None:
+    def __init__(
+        self, options: KeywordOptions, names: Sequence[str], screen: Screen, device: torch.device, seed: int
+    ) -> None:
         self._options, self._names, self._device, self._seed = options, names, device, seed
         self.encoder, self.writer = encoder_for(options, device), writer_for(options, device, WRITER)
-        self.screen = Screen(options.block or ())
+        self.screen = screen
         if isinstance(local := self.writer, LanguageModel):
             longest = sorted(self._examples(), key=lambda example: -len(example[1]))[:SHOWN_EXAMPLES]
             tokens = len(local.prompt_ids(self._prompt([], longest))) + 20 * TERMS_A_DRAFT + options.max_tokens
@@ -147,7 +149,7 @@ class Drafter:
         if not any(draft.text for draft in drafts):
             drafts.clear()
             yield 0
-            raise SilentModelError("the model gives no whole text")
+            raise SilentModelError("the model gives no whole text that is fit to release")
 
     def choose(self, profiles: Profiles, wanted: Sequence[int], drafts: Sequence[Draft]) -> list[Draft]:
         """For each class, those that together are most like it and unlike the others, in features and in terms."""

@@ -15,7 +15,7 @@ from privateset.methods.method import Result, Setup
 from privateset.methods.state import State
 from privateset.methods.text.decoding import fitting_words, nearest_words
 from privateset.methods.text.objectives import CnnMatching, ProbeMatching
-from privateset.methods.text.screen import Screen, ordinary_words
+from privateset.methods.text.screen import Screen, ordinary_words, screen_for
 from privateset.methods.text.terms import OF_THE_RECORDS, TERMS, WORDS, find_terms, found_terms, histograms
 from privateset.models.encoders.pooling import resumed_pooling
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
@@ -41,13 +41,14 @@ NO_EVIDENCE = (
 
 class TextMatching(Distillation[DistillOptions]):
     kind, titles = TEXT, {STEPS: "Matching"}
+    screen: Screen
 
     def __init__(self, setup: Setup, options: DistillOptions) -> None:
         if not setup.schema.labelling.columns:
             raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
         if options.preset == "pretrained":
             raise InputError("The data is text, which always goes through a pretrained --model. Leave out --preset.")
-        if options.prior != "pixels" or options.shared_augment or options.arch != "convnet":
+        if options.prior != "pixels" or options.shared_augment or options.arch not in (None, "convnet"):
             raise InputError(
                 "The data is text, and --prior, --arch and --shared-augment are for images. Leave them out."
             )
@@ -57,11 +58,12 @@ class TextMatching(Distillation[DistillOptions]):
         self._encoder = encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
         encoder.check_room(max(self._read, self._tokens) + encoder.specials, "Lower --max-tokens or --tokens.")
         _ = encoder.words  # A model that cannot be decoded into is refused before anything is spent.
-        self._screen = Screen(options.block or ())
+        self.screen = screen_for(options, setup.schema.classes)
         self.values = len(self.labels) * (self._tokens + encoder.specials) * encoder.table.shape[1]
 
     def flags(self) -> dict[str, Any]:
         own = {"model": f"{self._encoder.name} {self._encoder.fingerprint}", "pooling": self._encoder.pooling}
+        own["weights"] = self._encoder.weights_fingerprint
         return self.options.flags() | own | {"tokens": self._tokens, "max_tokens": self._read}
 
     def encode(self, records: list[str]) -> Tensor:
@@ -78,7 +80,7 @@ class TextMatching(Distillation[DistillOptions]):
         return words | {STEPS: calibrate(eps, left, self.recipe.sample_rate, self.recipe.steps, (words[WORDS],))}
 
     def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        yield from find_terms(door, state, self._screen.passes)
+        yield from find_terms(door, state, self.screen.without_names, self.screen.passes)
         terms = {TERMS: state.pop(TERMS)} if TERMS in state else {}
         for phase in super().run(door, state):
             state.update(terms)
@@ -99,16 +101,16 @@ class TextMatching(Distillation[DistillOptions]):
 
     def finish(self, state: State, size: Size) -> Result:
         encoder, recipe, samples = self._encoder, self.recipe, self.matching.samples()
-        found, public = list(filter(self._screen.passes, found_terms(state))), ordinary_words(encoder, self._screen)
+        found, public = list(filter(self.screen.passes, found_terms(state))), ordinary_words(encoder, self.screen)
         if self._fast:
             with bar("Decoding", recipe.spc * recipe.tokens, self.setup.progress) as progress:
                 texts = fitting_words(encoder, samples, len(self.setup.schema.classes), found, public, progress.update)
         else:
             texts = nearest_words(encoder, samples, public)
         advice = "logistic regression on the encoder's pooled features" if self._fast else "a text CNN, from scratch"
-        texts = [self._screen.cleaned(text) for text in texts]
+        texts = [self.screen.cleaned(text) for text in texts]
         made = Result(
             recipe.in_use() | encoder.settings() | {"terms": found}, encoder.framed(samples), self.labels, texts
         )
-        made = replace(made, models=[encoder.name], max_tokens=self._read, advice=f"{advice}: README.md has the code")
+        made = replace(made, models=[encoder.label], max_tokens=self._read, advice=f"{advice}: README.md has the code")
         return replace(made, public=OF_THE_RECORDS if found else {}, warnings=[NO_EVIDENCE])

@@ -11,7 +11,7 @@ from torch import Tensor
 from privateset.methods.method import Result, Setup, apportion, spent
 from privateset.methods.state import State
 from privateset.methods.text.author import Author, Candidate
-from privateset.methods.text.calling import as_refusals, as_stops, calling_flags, encoder_for, writer_for
+from privateset.methods.text.calling import as_refusals, as_stops, called_models, calling_flags, encoder_for, writer_for
 from privateset.methods.text.writer import Writing
 from privateset.models.encoders.text import READ_TOKENS
 from privateset.models.language import LanguageModel
@@ -158,14 +158,8 @@ class Evolution(Writing[EvolutionOptions]):
     def finish(self, state: State, size: Size) -> Result:
         pool, unused = _pool(state), ["variations"] * (self.options.selection != "top")
         texts = [Fragment(text) if text in pool.get("cut", ()) else text for _, text in pool["kept"]]
-        return self.result(
-            texts,
-            apportion(self.samples, size.by_class),
-            READ_TOKENS,
-            unused,
-            model=self._writer.name,
-            encoder=self._encoder.name,
-        )
+        models = called_models(self._writer, self._encoder)
+        return self.result(texts, apportion(self.samples, size.by_class), READ_TOKENS, models, unused)
 
 
 def _pool(state: State) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A language model fine-tuned with DP-SGD to continue each class's prompt (after Agarwal, 2024)."""
 
 import math
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -90,12 +91,12 @@ class Finetuning(Writing[FinetuneOptions]):
             yield STEPS
 
     def finish(self, state: State, size: Size) -> Result:
-        """A text that stays empty after every try is its prompt."""
+        """A resumed run draws other texts, since it may have stopped for want of any that were fit to release."""
+        attempt = [secrets.randbits(32)] if self.setup.stopped else []
         labels, texts = apportion(self.samples, size.by_class), list[str]()
         with bar("Writing", self.samples, self.setup.progress) as progress:
             for part in (part.tolist() for part in labels.split(self._model.batch)):
-                with seeded(self.setup.device, self.setup.seed, "sample", len(texts)):
-                    found = insist(self._tuned.write, part, self.screen.passes)
-                texts += [text or self.prompts[label] for text, label in zip(found, part, strict=True)]
+                with seeded(self.setup.device, self.setup.seed, "sample", len(texts), *attempt):
+                    texts += insist(self._tuned.write, part, self.screen.passes)
                 progress.update(len(part))
-        return self.result(texts, labels, self.options.max_tokens, model=self._model.name)
+        return self.result(texts, labels, self.options.max_tokens, {"model": self._model.name})

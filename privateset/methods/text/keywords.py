@@ -13,7 +13,7 @@ from torch import Tensor
 
 from privateset.methods.method import Result, Setup, spent
 from privateset.methods.state import State
-from privateset.methods.text.calling import SilentModelError, as_refusals, as_stops, calling_flags
+from privateset.methods.text.calling import SilentModelError, as_refusals, as_stops, called_models, calling_flags
 from privateset.methods.text.drafting import Draft, Drafter, quotas
 from privateset.methods.text.profiles import Profiles, counts_query, means_query
 from privateset.methods.text.terms import (
@@ -36,7 +36,7 @@ from privateset.privacy.query import packed, unpacked
 from privateset.privacy.size import Size
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
-from privateset.system.errors import InputError
+from privateset.system.errors import InputError, listed
 from privateset.system.labelling import as_words
 from privateset.system.options import KeywordOptions
 
@@ -54,16 +54,12 @@ _TRIAL = (["morning", "late", "train"], ["good", "book"], ["where", "key", "door
 _log = logging.getLogger("privateset")
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:100]) + f" and {len(names) - 100:,} more" * (len(names) > 100)
-
-
 def shortfalls(profiles: Profiles, classes: Sequence[str], wanted: Sequence[int], kept: Sequence[Draft]) -> list[str]:
     """The warnings for a release."""
     found = []
     if wordless := [classes[label] for label in profiles.wordless]:
         found.append(
-            f"{_WORDLESS} for any word to stand out from the noise: {_listed(wordless)}. Their texts "
+            f"{_WORDLESS} for any word to stand out from the noise: {listed(wordless)}. Their texts "
             "are guesses. More records or a larger --eps would help."
         )
     if len(kept) < sum(wanted):
@@ -78,33 +74,26 @@ class Keywords(Writing[KeywordOptions]):
     """A checkpoint holds the answers and every draft so far."""
 
     name = "keywords"
+    needs_every_class = False  # `synthesise` can write the others from the release.
+    advice = "as on any text; each class has as many texts, whatever its share of the records"
 
     def __init__(self, setup: Setup, options: KeywordOptions) -> None:
         super().__init__(setup, options)
         classes, self.by_class = setup.schema.classes, False
-        self._check_declared_size()
-        self._drafter = Drafter(options, list(map(as_words, classes)), setup.device, setup.seed)
+        self._drafter = Drafter(options, list(map(as_words, classes)), self.screen, setup.device, setup.seed)
         self._wanted = quotas(self.samples, len(classes))
         self.values = self.samples * options.drafts * options.max_tokens + len(classes) * 5000
         if options.about is None:
             _log.warning('The texts are better if --about says what they are, as in --about "reviews of hotels".')
 
-    def _check_declared_size(self) -> None:
-        units, budget, classes = self.setup.records, self.setup.budget, self.setup.schema.classes
-        if not (units and budget.private):
-            return
-        threshold = self.plan(Size(units), budget.epsilon, budget.delta)[WORDS].threshold
-        cause = f"At --eps {budget.epsilon:g} a word needs about {threshold / USUAL_WEIGHT:,.0f} units that use it"
-        if units < threshold:
-            raise InputError(
-                f"{cause}, and --records is {units:,}. Every class is too small for any word: {_listed(classes)}. Use "
-                "more records or a larger --eps."
-            )
-        if units / len(classes) * USUAL_WEIGHT < threshold:
-            _log.warning(
-                f"{cause}, and --records {units:,} leaves {units / len(classes):,.0f} a class. If they are of like "
-                f"size, these are too small for any word of their own: {_listed(classes)}."
-            )
+    def min_units(self) -> float:
+        """The threshold that a word must pass, and each unit gives it a weight of at most 1."""
+        budget = self.setup.budget
+        return self.plan(Size(1), budget.epsilon, budget.delta)[WORDS].threshold
+
+    def units_needed(self) -> float:
+        """A class needs enough for a word of its own too."""
+        return max(super().units_needed(), self.min_units() / USUAL_WEIGHT)
 
     def flags(self) -> dict[str, Any]:
         return calling_flags(super().flags(), self._drafter.writer, self._drafter.encoder)
@@ -158,7 +147,7 @@ class Keywords(Writing[KeywordOptions]):
         return found.only(list(map(self.screen.passes, terms)))
 
     def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        yield from find_terms(door, state, self.screen.passes)
+        yield from find_terms(door, state, self.screen.without_names, self.screen.passes)
         classes = len(door.classes)
         queries = {COUNTS: counts_query(found_terms(state), classes), FEATURES: means_query(door.layout[0], classes)}
         for phase, query in queries.items():
@@ -167,7 +156,7 @@ class Keywords(Writing[KeywordOptions]):
                 if phase == COUNTS:
                     state["variance"] = state.get("variance", torch.zeros(())) + door.event(phase).noise_multiplier ** 2
                 yield phase
-        drafts = _drafts(state)
+        drafts = self._drafts(state)
         total = max(len(drafts), self.samples * self.options.drafts)
         with bar("Writing", total, self.setup.progress, len(drafts)) as progress, as_stops(bool(door.journal.path)):
             progress.set_postfix_str(spent(door, FEATURES, 2), refresh=False)
@@ -177,20 +166,19 @@ class Keywords(Writing[KeywordOptions]):
                 progress.total = max(total, len(drafts))
                 progress.update(count)
 
+    def _drafts(self, state: State) -> list[Draft]:
+        """A resumed run may block more than the stopped one did."""
+        drafts = [Draft(*draft) for draft in unpacked(state["drafts"])] if "drafts" in state else []
+        return [draft if self.screen.passes(draft.text) else draft._replace(text="") for draft in drafts]
+
     def finish(self, state: State, size: Size) -> Result:
         drafter, profiles = self._drafter, self._profiles(state)
-        drafts = [draft for draft in _drafts(state) if self.screen.passes(draft.text)]
-        kept = drafter.choose(profiles, self._wanted, drafts)
+        kept = drafter.choose(profiles, self._wanted, self._drafts(state))
         texts, labels = [draft.text for draft in kept], torch.tensor([draft.label for draft in kept])
-        found = self.result(texts, labels, READ_TOKENS, model=drafter.writer.name, encoder=drafter.encoder.name)
-        own = {"encoder_is_folder": drafter.encoder.local, "encoder_fingerprint": drafter.encoder.fingerprint}
-        settings = {**found.settings, **own, "terms": list(profiles.terms)}
+        own = called_models(drafter.writer, drafter.encoder) | {"terms": list(profiles.terms)}
+        found = self.result(texts, labels, READ_TOKENS, own)
         warnings = shortfalls(profiles, self.setup.schema.classes, self._wanted, kept)
-        return replace(found, settings=settings, statistics=profiles.arrays, public=OF_THE_RECORDS, warnings=warnings)
-
-
-def _drafts(state: State) -> list[Draft]:
-    return [Draft(*draft) for draft in unpacked(state["drafts"])] if "drafts" in state else []
+        return replace(found, statistics=profiles.arrays, public=OF_THE_RECORDS, warnings=warnings)
 
 
 def _is_in_another_script(text: str) -> bool:

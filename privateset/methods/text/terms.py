@@ -28,7 +28,7 @@ _ENGLISH = """
     does did have has had can could will would should to of in on at for with by from as and or but if so that this
     these those there please i'm i've i'd i'll it's that's there's s t n't
 """
-_FILLERS = frozenset(_ENGLISH.split())
+FILLERS = frozenset(_ENGLISH.split())
 
 
 def words_of(text: str) -> list[str]:
@@ -42,7 +42,7 @@ def _read(text: str) -> list[str]:
 def content_words(text: str) -> list[str]:
     """Each once, in order. Numbers are left out."""
     words = dict.fromkeys(_read(text))
-    return [w for w in words if w not in _FILLERS and len(w) <= LONGEST_WORD and any(map(str.isalpha, w))]
+    return [w for w in words if w not in FILLERS and len(w) <= LONGEST_WORD and any(map(str.isalpha, w))]
 
 
 def terms_in(text: str, terms: Container[str]) -> list[str]:
@@ -88,8 +88,10 @@ def found_terms(state: State) -> list[str]:
     return unpacked(state[TERMS]) if TERMS in state else []
 
 
-def find_terms(door: PrivateData, state: State, allowed: Callable[[str], bool]) -> Iterator[str]:
-    """The rounds that are planned, over all the classes together.
+def find_terms(
+    door: PrivateData, state: State, without_names: Callable[[str], str], allowed: Callable[[str], bool]
+) -> Iterator[str]:
+    """The rounds that are planned, over all the classes together. `without_names` must see each text alone.
 
     A round leaves out the words that are found already, so that rarer ones get more weight (Swanberg and others, 2023).
     """
@@ -99,10 +101,11 @@ def find_terms(door: PrivateData, state: State, allowed: Callable[[str], bool]) 
         known = frozenset(found_terms(state))
 
         def new_words(text: str, known: frozenset[str] = known) -> list[str]:
-            return [word for word in content_words(text) if word not in known]
+            return [word for word in content_words(without_names(text[:READ_CHARACTERS])) if word not in known]
 
         def phrases(text: str, known: frozenset[str] = known) -> list[str]:
-            return list(dict.fromkeys(" ".join(pair) for pair in pairwise(_read(text)) if known.issuperset(pair)))
+            pairs = pairwise(_read(without_names(text[:READ_CHARACTERS])))
+            return list(dict.fromkeys(" ".join(pair) for pair in pairs if known.issuperset(pair)))
 
         keys, _ = door.release(KeyQuery(phrases if phase == PHRASES else new_words), phase)
         state[TERMS] = packed(sorted(known.union(filter(allowed, unpacked(keys)))))

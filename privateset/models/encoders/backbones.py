@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from privateset.models.hub import fetch_config, safe_loading
 from privateset.models.pretrained import library, quietly
-
-_EXTRA = "pretrained"
 
 
 class Backbone(nn.Module):
@@ -29,7 +28,7 @@ class Backbone(nn.Module):
 class _Timm(Backbone):
     def __init__(self, source: str) -> None:
         super().__init__()
-        timm = library("timm", _EXTRA)
+        timm = library("timm")
         try:
             self.model = timm.create_model(source, True, num_classes=0, dynamic_img_size=True, dynamic_img_pad=True)
         except TypeError:  # Only a transformer must be told that the side will differ.
@@ -47,11 +46,14 @@ class _Timm(Backbone):
 class _Transformers(Backbone):
     def __init__(self, source: str, revision: str | None) -> None:
         super().__init__()
-        transformers, given = library("transformers", _EXTRA), {"revision": revision, "trust_remote_code": False}
+        transformers = library("transformers")
         with quietly(transformers, loading=True):
-            processor = transformers.AutoImageProcessor.from_pretrained(source, **given)
+            safely = safe_loading(source, revision)
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                source, revision=revision, trust_remote_code=False
+            )
             model, report = transformers.AutoModel.from_pretrained(
-                source, dtype=torch.float32, output_loading_info=True, **given
+                source, dtype=torch.float32, output_loading_info=True, **safely
             )
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise ValueError(f"it lacks {missing[0]}")
@@ -80,6 +82,6 @@ def from_folder(folder: Path) -> Backbone:
 
 def from_hub(name: str, revision: str | None) -> tuple[Backbone, str]:
     """Also gives the commit that was loaded."""
-    config = Path(library("huggingface_hub", _EXTRA).hf_hub_download(name, "config.json", revision=revision))
+    config = fetch_config(name, revision)
     commit = config.parent.name
     return _Timm(f"hf-hub:{name}@{commit}") if _is_timms(config) else _Transformers(name, commit), commit

@@ -1,7 +1,6 @@
 """Frozen public image encoders, from images of any size to features of length 1."""
 
 import copy
-import hashlib
 import logging
 import os
 import time
@@ -18,6 +17,7 @@ from torch import Tensor
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import backbones
 from privateset.models.encoders.streamlining import streamlined
+from privateset.models.hub import fingerprint_of_weights, named_by_release
 from privateset.models.linear import quicken
 from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
@@ -72,10 +72,7 @@ class ImageEncoder:
             self._mean, self._std = (torch.tensor(v).view(-1, 1, 1) for v in (self.network.mean, self.network.std))
             self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
             quicken(self.network)
-        # Of the weights alone, so that it outlives a library's renaming them. A pooler may be untrained.
-        weights = (weight for key, weight in self.network.named_parameters() if "pooler" not in key)
-        hashes = sorted(hashlib.sha256(weight.numpy().tobytes()).digest() for weight in weights)
-        self.fingerprint = hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+        self.fingerprint = fingerprint_of_weights(self.network)
         self.width = self._check_isolated()
         self.device, self._mean, self._std = device, self._mean.to(device), self._std.to(device)
         self.network.to(device)
@@ -198,7 +195,7 @@ def recorded_sources(recorded: Sequence[Mapping[str, Any]]) -> list[str]:
             f"The release was made with an encoder in a folder, {folders[0]}. Give its encoders' paths or names, as "
             f"in --encoder {names}."
         )
-    return [f"{known['name']}@{known['revision']}" for known in recorded]
+    return [named_by_release(known["name"], known["revision"], "--encoder") for known in recorded]
 
 
 def load_recorded(settings: Mapping[str, Any], given: Sources | None, device: torch.device) -> list[ImageEncoder]:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.models.encoders.pooling import CONFIG, MEAN, POOLINGS, declared_pooling
+from privateset.models.hub import fingerprint_of_weights, label_of, named_by_release
 from privateset.models.pretrained import PAD, Pretrained, library, quick_type
 from privateset.system.devices import full_precision
 from privateset.system.errors import InputError, reason
@@ -35,7 +36,7 @@ def made_with(settings: Mapping[str, Any], model: StrPath | None) -> StrPath:
     """The user's `model`, or else the one in a release's settings. A release cannot name a folder to be read."""
     if model is None and settings["model_is_folder"]:
         raise InputError(f"The release was made with a model in a folder, {settings['model']}. Give it with --model.")
-    return model or settings["model"]
+    return model or named_by_release(settings["model"], settings.get("revision"), "--model")
 
 
 class TextEncoder(Pretrained):
@@ -60,11 +61,14 @@ class TextEncoder(Pretrained):
         self.pooling = pooling or self._declared_pooling()
         self._pool = POOLINGS[self.pooling].apply
         self._check_isolated()
+        # Taken now, since adapters may be added later.
+        self.weights_fingerprint = fingerprint_of_weights(self.network)
+        self.label = label_of(self.name, self.revision)
 
     def _declared_pooling(self) -> str:
         find = library("transformers").utils.cached_file
         try:
-            path = find(self._where, CONFIG, _raise_exceptions_for_missing_entries=False)
+            path = find(self._where, CONFIG, revision=self.revision, _raise_exceptions_for_missing_entries=False)
             return declared_pooling(json.loads(Path(path).read_bytes())) if path else MEAN
         except (OSError, ValueError, TypeError, AttributeError) as error:
             raise InputError(f"Cannot use the {CONFIG} of {self.flag} {self.name}: {reason(error)}.") from None
@@ -87,7 +91,13 @@ class TextEncoder(Pretrained):
     def settings(self) -> dict[str, Any]:
         """For `recipe.json`."""
         found = {"model": self.name, "model_is_folder": self.local, "fingerprint": self.fingerprint}
-        return found | {"pooling": self.pooling}
+        return found | {"revision": self.revision, "weights": self.weights_fingerprint, "pooling": self.pooling}
+
+    def is_like(self, settings: Mapping[str, Any], prefix: str = "") -> bool:
+        """Whether it is the encoder whose keys in a release's settings start with `prefix`."""
+        if f"{prefix}weights" in settings:
+            return self.weights_fingerprint == settings[f"{prefix}weights"]
+        return self.fingerprint == settings.get(f"{prefix}fingerprint")  # Older releases know only the token table.
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,0 +1,53 @@
+"""What reading gives: the records, and what the holder's own commands need to know about them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.people import Sign
+from privateset.privacy.records import Records
+from privateset.system.errors import InputError
+from privateset.system.labelling import Labelling, folded
+from privateset.system.scratch import room_for
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ReadRecords(Records):
+    """Records as they were read.
+
+    Attributes:
+        options: The options in the end, with the unit that DICOM implies and those that a split carries.
+        questions: What must be settled before anything is spent on these records, each with its flag.
+        sign: How the data itself names its people, whatever the unit is.
+        cells: For `split`, each record's row by column.
+    """
+
+    options: ReadOptions = field(default_factory=ReadOptions)
+    questions: Sequence[str] = ()
+    sign: Sign | None = None
+    cells: Sequence[Mapping[str, str]] = ()
+
+    def select(self, rows: Sequence[int]) -> "ReadRecords":
+        """These rows of records that have no unit."""
+        assert self.owner is None
+        index = torch.tensor(rows, dtype=torch.int64)
+        x = torch.index_select(self.x, 0, index, out=room_for(len(rows), self.x))
+        texts = [self.texts[row] for row in rows] if self.texts else ()
+        return replace(self, x=x, y=self.y[index], texts=texts, files=(), sign=None, cells=())
+
+    def with_classes(self, classes: tuple[str, ...]) -> "ReadRecords":
+        """Under another spelling and order of the same classes. With other classes, the records stay as they are."""
+        places = {folded(name): place for place, name in enumerate(classes)}
+        if classes == self.classes or sorted(map(folded, classes)) != sorted(map(folded, self.classes)):
+            return self
+        new_places = torch.tensor([places[folded(name)] for name in self.classes])
+        y = self.y[:, new_places.argsort()] if self.y.ndim == 2 else new_places[self.y]
+        labelling = Labelling(dict.fromkeys(self.labelling.columns, classes))
+        return replace(self, y=y, classes=classes, labelling=labelling)
+
+
+def refuse_questions(questions: Sequence[str]) -> None:
+    if questions:
+        raise InputError("Nothing was spent, since the data needs this settled first:\n- " + "\n- ".join(questions))

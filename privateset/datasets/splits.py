@@ -1,0 +1,72 @@
+"""The reading settings that a folder from `split` carries, so that no flag has to be typed again."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from privateset.datasets.findings import Findings
+from privateset.datasets.options import ReadOptions
+from privateset.system.files import to_json, versioned_json
+from privateset.system.labelling import folded
+
+FORMAT = 1
+SPLIT_NOTE = "PRIVATE-split.md"
+SPLIT_SETTINGS = "PRIVATE-split.settings"
+
+
+def write_settings(folder: Path, keywords: Mapping[str, Any], classes: Sequence[str], converted: bool) -> None:
+    """`keywords` read the tables, `classes` passed the checks before the split, and images may be `converted`."""
+    content = {"format": FORMAT, "keywords": keywords, "classes": classes, "converted": converted}
+    (folder / SPLIT_SETTINGS).write_text(to_json(content), encoding="utf-8")
+
+
+def _completed(given: ReadOptions, kept: ReadOptions) -> ReadOptions:
+    """The split's settings, wherever the user gave none of that kind."""
+    options = replace(
+        given,
+        size=given.size or kept.size,
+        channels=given.channels or kept.channels,
+        value_range=given.value_range or kept.value_range,
+    )
+    if not (given.unit or given.by_record):
+        options = replace(options, unit=kept.unit, by_record=kept.by_record)
+    if not given.image_column:
+        options = replace(options, text_columns=given.text_columns or kept.text_columns)
+    if not (given.label_columns or given.labels or given.label_separator or given.label_pattern or given.no_labels):
+        options = replace(
+            options,
+            label_columns=kept.label_columns,
+            labels=kept.labels,
+            label_separator=kept.label_separator,
+            no_labels=kept.no_labels,
+            several=given.several or kept.several,
+        )
+    if not (given.classes or given.values or options.no_labels) and options.label_columns == kept.label_columns:
+        options = replace(options, classes=kept.classes, values=kept.values)
+    return options
+
+
+def is_split(path: Path) -> bool:
+    """Whether `path` is a split's folder or one of its tables."""
+    folder = path.parent if path.name in ("train.csv", "test.csv") else path
+    return os.path.isfile(folder / SPLIT_NOTE)
+
+
+def with_split_settings(path: Path, options: ReadOptions, findings: Findings) -> ReadOptions:
+    """The options for `path`, with those that it carries if it is a split."""
+    if not is_split(path):
+        return options
+    folder = path if path.is_dir() else path.parent
+    if not (folder / SPLIT_SETTINGS).is_file():
+        findings.ask(
+            f"{folder} has no {SPLIT_SETTINGS}, so it was split by version 0.2.0, in which one record could move "
+            "others between the tables. A release from it would have no guarantee. Run privateset split again on the "
+            "original files."
+        )
+        return options
+    with versioned_json(folder / SPLIT_SETTINGS, FORMAT, "Run privateset split again.") as content:
+        options = _completed(options, ReadOptions.checked(**content["keywords"]))
+        vetted = frozenset(map(folded, content["classes"]))
+        return replace(options, vetted_classes=vetted, converted=bool(content["converted"]))
