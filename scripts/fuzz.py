@@ -108,14 +108,14 @@ TARGETS: dict[str, Target] = {
 }
 
 
-def _places(value: Any) -> Iterator[tuple[Any, Any]]:
+def places(value: Any) -> Iterator[tuple[Any, Any]]:
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from _places(value[key])
+        yield from places(value[key])
 
 
 def _change_json(content: bytes, chance: random.Random) -> bytes:
-    owner, key = chance.choice(list(_places(value := json.loads(content))))
+    owner, key = chance.choice(list(places(value := json.loads(content))))
     old, way = owner.pop(key), chance.random()
     if isinstance(owner, list):
         owner[key:key] = [chance.choice(VALUES)] if way < 0.5 else [old, old] if way < 0.8 else []
@@ -134,7 +134,7 @@ def _change_arrays(content: bytes, chance: random.Random) -> bytes:
     return buffer.getvalue()
 
 
-def _change_bytes(content: bytes, chance: random.Random) -> bytes:
+def change_bytes(content: bytes, chance: random.Random) -> bytes:
     for _ in range(chance.randint(1, 3)):
         at = int(len(content) * chance.random() ** 2)  # Headers come first.
         new, skip = chance.choice(
@@ -149,8 +149,8 @@ def failure(name: str, case: int, slow: float = SLOW) -> str | None:
     chance, output = random.Random(f"{name} {case}"), io.StringIO()
     with tempfile.TemporaryDirectory() as folder:
         path, command = TARGETS[name](Path(folder))
-        change = {".json": _change_json, ".npz": _change_arrays}.get(path.suffix, _change_bytes)
-        path.write_bytes((change if chance.random() < 0.75 else _change_bytes)(path.read_bytes(), chance))
+        change = {".json": _change_json, ".npz": _change_arrays}.get(path.suffix, change_bytes)
+        path.write_bytes((change if chance.random() < 0.75 else change_bytes)(path.read_bytes(), chance))
         began = time.perf_counter()
         try:
             with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):

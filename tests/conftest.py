@@ -46,9 +46,10 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
+    """The ids are in `bed`. Under a name such as `patient`, every run would have to say what its unit is."""
     path = tmp_path_factory.mktemp("data") / "stripes.npz"
     (x, y), (x_test, y_test) = stripes(600), stripes(90, seed=1)
-    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, patient_train=np.arange(600) // 4)
+    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, bed_train=np.arange(600) // 4)
     return path
 
 
@@ -64,7 +65,7 @@ def four(tmp_path_factory):
     """Four classes, which make two tasks."""
     path = tmp_path_factory.mktemp("data") / "four.npz"
     (x, y), (x_test, y_test) = stripes(400, shape=(8, 8), classes=4), stripes(40, 1, shape=(8, 8), classes=4)
-    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, patient_train=np.arange(400) // 4)
+    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, bed_train=np.arange(400) // 4)
     return path
 
 

@@ -85,6 +85,17 @@ def picture(pixels, kind="PNG", **options):
     return buffer.getvalue()
 
 
+def dicom(pixels, patient="someone", kind="MONOCHROME2", bits=8, **tags):
+    import pydicom
+
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID, dataset.PatientID = pydicom.uid.SecondaryCaptureImageStorage, patient
+    dataset.set_pixel_data(pixels, kind, bits)
+    dataset.update(tags)
+    dataset.save_as(buffer := io.BytesIO(), enforce_file_format=True)
+    return buffer.getvalue()
+
+
 def table(rows, delimiter=",", end="\n", encoding="utf-8", **options):
     csv.writer(buffer := io.StringIO(), delimiter=delimiter, lineterminator=end, **options).writerows(rows)
     return buffer.getvalue().encode(encoding)

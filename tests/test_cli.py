@@ -83,7 +83,7 @@ def test_missing_and_unknown_inputs_are_named(cli, tmp_path):
 
 
 def test_inspect_shows_the_plan_that_distill_follows_and_spends_nothing(cli, data, tmp_path, monkeypatch):
-    flags = ["--eps", 4, "--records", 150, "--unit", "patient", "--batch-size", 30, *SMALL, "--json"]
+    flags = ["--eps", 4, "--records", 150, "--unit", "bed", "--batch-size", 30, *SMALL, "--json"]
     monkeypatch.chdir(tmp_path)
     found = cli("inspect", data, *flags).json
     assert (found["records"], found["units"], found["classes"]) == (600, 150, dict.fromkeys("012", 200))

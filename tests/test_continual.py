@@ -66,8 +66,8 @@ def test_records_tasks_are_branches_that_each_spend_the_whole_budget(cli, four, 
 @pytest.mark.slow
 def test_peoples_tasks_compose_even_when_no_person_is_in_two(cli, four, tmp_path):
     x, y = stripes(400, shape=(8, 8), classes=4)
-    np.savez(tmp_path / "apart.npz", x=x, y=y, patient=np.arange(400) // 8 * 4 + y)
-    command = ["continual", tmp_path / "apart.npz", "--test", four, "--eps", 2, "--unit", "patient", *QUICK]
+    np.savez(tmp_path / "apart.npz", x=x, y=y, bed=np.arange(400) // 8 * 4 + y)
+    command = ["continual", tmp_path / "apart.npz", "--test", four, "--eps", 2, "--unit", "bed", *QUICK]
     assert cli(*command, "--out", tmp_path / "out").status == 0
     [branch] = stages(tmp_path / "out")[1]["branches"]
     assert [event["count"] for event in branch] == [6, 3, 6, 3]
@@ -171,10 +171,10 @@ def test_a_stopped_course_of_format_1_resumes_with_its_samples(four, tmp_path, m
     assert np.array_equal(course.coreset.x, np.concatenate([saved[f"replay/{task}/prior/values"] for task in (0, 1)]))
 
 
-@pytest.mark.parametrize("unit", [None, "patient"])
+@pytest.mark.parametrize("unit", [None, "bed"])
 def test_a_declared_task_with_no_record_is_noised_like_any_other(four, tmp_path, unit):
     x, y = stripes(60, shape=(8, 8), classes=2)
-    np.savez(tmp_path / "half.npz", x=x, y=y, patient=np.arange(60) // 2)
+    np.savez(tmp_path / "half.npz", x=x, y=y, bed=np.arange(60) // 2)
     options = {"tasks": 2, "spc": 1, "steps": 2, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
     coreset = privateset.continual(tmp_path / "half.npz", four, 2, classes=[0, 1, 2, 3], **options).coreset
     assert coreset.x.isfinite().all()

@@ -30,7 +30,7 @@ def test_a_person_counts_once_in_any_container(cli, data, tmp_path):
     assert privateset.count(path, unit="patient", **options) == pytest.approx(30)
     assert privateset.histogram(np.arange(60) % 2, math.inf) == pytest.approx({"0": 30, "1": 30})
     assert privateset.count(["x", "y"], math.inf, unit=[7, 7]) == pytest.approx(1)
-    assert cli("count", data, "--eps", "inf", "--unit", "patient", "--json").json["count"] == pytest.approx(150)
+    assert cli("count", data, "--eps", "inf", "--unit", "bed", "--json").json["count"] == pytest.approx(150)
     assert privateset.count(data, 1) != privateset.count(data, 1)
 
 
@@ -40,7 +40,7 @@ def test_counts_and_releases_share_one_ledger(cli, data, tmp_path, source):
     assert cli("publish", data, "--eps", 0.7, "--epochs", 1, "--out", tmp_path / "model", *ledger).status == 0
     source.draws.clear()
     cli("count", data, "--eps", 0.3, *ledger).refused("--eps 0.2 or less")
-    cli("count", data, "--eps", 0.1, "--unit", "patient", *ledger).refused("same --unit")
+    cli("count", data, "--eps", 0.1, "--unit", "bed", *ledger).refused("same --unit")
     assert source.draws == []
     privateset.count(data, 0.2, ledger=ledger[1])
     spent = [(entry["epsilon"], entry["delta"]) for entry in json.loads(ledger[1].read_text())["releases"]]

@@ -92,7 +92,7 @@ def scans(tmp_path):
     [
         ("distill --spc 2 --steps 3 --unit folder", "scans"),
         ("publish --arch mlp --epochs 2 --schedule time --batching shuffle", "arrays"),
-        (f"publish --epochs 2 --model {ENCODER} --unit customer --label-column label --label-column mood", "table"),
+        (f"publish --epochs 2 --model {ENCODER} --unit seat --label-column label --label-column mood", "table"),
     ],
 )
 def test_two_processes_release_what_one_would(scans, data, tmp_path, command, kind):

@@ -37,10 +37,7 @@ def words(page):
 
 def test_the_page_to_send_follows_from_the_release_alone(cli, data, tmp_path):
     out, trail = tmp_path / "ZEBRAQUARTZ", ["--owner", "St Mary's & Co", "--purpose", "Triage"]
-    assert (
-        cli("distill", data, "--eps", 2, "--spc", 2, "--steps", 2, "--unit", "patient", "--out", out, *trail).status
-        == 0
-    )
+    assert cli("distill", data, "--eps", 2, "--spc", 2, "--steps", 2, "--unit", "bed", "--out", out, *trail).status == 0
     found = cli("report", out, "--out", tmp_path / "a.html", "--json").json
     fingerprint, said = hashlib.sha256((out / "privacy.json").read_bytes()).hexdigest(), words(tmp_path / "a.html")
     assert (found["safe_to_send"], found["fingerprint"]) == (True, fingerprint)

@@ -21,7 +21,7 @@ from tests.support import FIXTURES, SMALL, contents
 
 FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
 BRIEF = [*FAST, "--steps", 4]
-PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "patient"]
+PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "bed"]
 
 
 def assert_covered(cli, out, draws, sums_a_query):

@@ -135,7 +135,12 @@ def _are_one_name(first: _Word, second: _Word) -> bool:
     if first.plain in lists.common_first and second.plain in lists.common_last:
         return True
     if first.is_capitalised and second.is_capitalised:
-        return (first.may_be_name and second.may_be_name) or (first.is_name_alone and second.is_listed)
+        if first.is_name_alone and first.plain in lists.first:
+            return True
+        return any(
+            one.may_be_name and (other.may_be_name or not other.is_ordinary or (one.is_name_alone and other.is_listed))
+            for one, other in ((first, second), (second, first))
+        )
     if first.plain in lists.first and first.is_name_alone:
         return second.written.islower() and second.may_be_name
     return second.plain in lists.last and second.is_name_alone and first.plain in lists.common_first

@@ -8,16 +8,7 @@ import pydicom
 import pytest
 
 from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, assert_holds, read_as, tree
-from tests.support import write_files
-
-
-def dicom(pixels, patient="someone", kind="MONOCHROME2", bits=8, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID, dataset.PatientID = pydicom.uid.SecondaryCaptureImageStorage, patient
-    dataset.set_pixel_data(pixels, kind, bits)
-    dataset.update(tags)
-    dataset.save_as(buffer := io.BytesIO(), enforce_file_format=True)
-    return buffer.getvalue()
+from tests.support import dicom, write_files
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,7 @@ from hypothesis import strategies as st
 from privateset import InputError
 from privateset.datasets import arrays, copies, delimited, reading
 from privateset.datasets.options import ReadOptions
-from tests.datasets.test_dicom import dicom
-from tests.support import picture, table, write_files
+from tests.support import dicom, picture, table, write_files
 from tests.text.test_reading import as_parquet, workbook
 
 

@@ -52,7 +52,7 @@ class TestThePreset(PrivacyTests):
     "command",
     [
         f"{DISTILL} --prior generator",
-        f"{DISTILL} --labels a,b,c,d --unit patient --records 2000",
+        f"{DISTILL} --labels a,b,c,d --unit bed --records 2000",
         "continual --preset pretrained --tasks 2 --spc 1 --steps 1 --eval-arch mlp",
     ],
 )

@@ -41,7 +41,7 @@ def shapes(count, seed=0):
 def findings(tmp_path_factory):
     path = tmp_path_factory.mktemp("findings") / "a.npz"
     (x, y), (x_test, y_test) = shapes(900), shapes(120, 1)
-    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, patient_train=np.arange(900) // 3)
+    np.savez(path, x_train=x, y_train=y, x_test=x_test, y_test=y_test, bed_train=np.arange(900) // 3)
     return path
 
 
@@ -125,7 +125,7 @@ def test_exports_keep_the_labels_and_verify_checks_them(cli, several, tmp_path):
 
 @pytest.mark.parametrize("arch", ["scattering", "convnet-8"])
 def test_a_published_model_scores_each_label(cli, findings, tmp_path, monkeypatch, arch):
-    model = privateset.publish(findings, 8, arch=arch, labels=NAMES, unit="patient", epochs=10, out=tmp_path / "m")
+    model = privateset.publish(findings, 8, arch=arch, labels=NAMES, unit="bed", epochs=10, out=tmp_path / "m")
     [found] = privateset.evaluate(tmp_path / "m", findings, labels=NAMES)
     x, marks = shapes(120, 1)
     logits = model.logits(x[:, None]).numpy()

@@ -57,7 +57,7 @@ def test_releases_add_up_and_overwriting_refunds_nothing(cli, data, tmp_path):
     before = (out / "coreset.npz").read_bytes()
     run("--eps", 0.25).refused("--eps 0.2 or less")
     run("--eps", 0.25, "--total-eps", 9).refused("cannot raise")
-    run("--eps", 0.1, "--unit", "patient").refused("same --unit")
+    run("--eps", 0.1, "--unit", "bed").refused("same --unit")
     run("--eps", "inf").refused("--eps inf")
     run("--eps", 0.1, "--classes", "0,1").refused("not in --classes")
     assert (spent(ledger), (out / "coreset.npz").read_bytes()) == ([0.1], before)

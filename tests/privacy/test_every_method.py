@@ -50,7 +50,7 @@ class PrivacyTests:
         assert done.status == 0, done.err
         return found
 
-    @pytest.mark.parametrize("unit", ["", "--unit patient"], ids=["records", "people"])
+    @pytest.mark.parametrize("unit", ["", "--unit bed"], ids=["records", "people"])
     def test_other_data_with_the_same_answers_gives_identical_files_and_logs(
         self, cli, tmp_path, monkeypatch, method, unit
     ):

@@ -20,20 +20,20 @@ CONTINUAL = "continual --tasks 2 --spc 1 --steps 2 --eval-arch mlp --baselines d
 PUBLISH = "publish --epochs 3"
 METHODS = {
     "fast": DISTILL,
-    "fast by person": f"{DISTILL} --unit patient",
+    "fast by person": f"{DISTILL} --unit bed",
     "fast, declared": f"{DISTILL} --records 200 --classes 0,1,2,3",
     "fast, user's network": f"{DISTILL} --arch {EXAMPLE},mlp",
     "fast, with the MLP": f"{DISTILL} --spc 13 --records 100000",
     "fast, many": f"{DISTILL} --spc 125 --records 100000",
     "fast, generator": f"{DISTILL} --prior generator",
     "paper": f"{DISTILL} --preset paper --arch lenet --batch-size 16 --steps 12 --shared-augment",
-    "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit patient --arch {EXAMPLE}",
+    "paper by person, user's network": f"{DISTILL} --preset paper --batch-size 4 --unit bed --arch {EXAMPLE}",
     "paper, generator": f"{DISTILL} --preset paper --prior generator --arch convnet-4 --batch-size 8",
     "continual": CONTINUAL,
-    "continual by person": f"{CONTINUAL} --unit patient",
+    "continual by person": f"{CONTINUAL} --unit bed",
     "publish": PUBLISH,
-    "publish by person, shuffled": f"{PUBLISH} --unit patient --batching shuffle --batch-size 30 --schedule time",
-    "publish, several labels": f"{PUBLISH} --labels a,b,c,d --unit patient",
+    "publish by person, shuffled": f"{PUBLISH} --unit bed --batching shuffle --batch-size 30 --schedule time",
+    "publish, several labels": f"{PUBLISH} --labels a,b,c,d --unit bed",
     "publish, user's network": f"{PUBLISH} --arch {EXAMPLE} --schedule exponential",
     "publish, validation": "publish --arch mlp --batching shuffle --epochs 11 --schedule validation",
 }
@@ -65,7 +65,7 @@ def replay(cli, tmp_path, monkeypatch, method):
 
     def prepare(seed, count, out):
         x, y = stripes(count, seed, (8, 8), 4)
-        np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=labels(y), patient=np.arange(count) // (2 + 2 * seed))
+        np.savez(tmp_path / "data.npz", x=x // (seed + 1), y=labels(y), bed=np.arange(count) // (2 + 2 * seed))
         return command(method, tmp_path / "data.npz", out, tmp_path / "test.npz")
 
     return replayed(cli, tmp_path, monkeypatch, prepare)

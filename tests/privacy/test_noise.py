@@ -116,7 +116,7 @@ def test_one_seed_gives_two_noises(data, preset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("unit", [None, "patient"])
+@pytest.mark.parametrize("unit", [None, "bed"])
 def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, monkeypatch, unit):
     source, journals = SeededSource(), []
     monkeypatch.setattr(door_module, "Source", lambda: source)

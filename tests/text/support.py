@@ -18,7 +18,8 @@ TOPICS = {
     "k3": ("password", "login", "website", "browser", "username"),
 }
 MOODS = {"m1": ("wonderful", "excellent", "lovely"), "m2": ("terrible", "awful", "dreadful")}
-HEADER = ["text", "label", "mood", "customer"]
+# The ids are in `seat`. Under a name such as `customer`, every run would have to say what its unit is.
+HEADER = ["text", "label", "mood", "seat"]
 
 
 def ticket(chance, topic, mood):
@@ -27,7 +28,9 @@ def ticket(chance, topic, mood):
 
 def tickets(count, seed=0, each=2):
     chance, kinds = random.Random(seed), [(topic, mood) for topic in TOPICS for mood in MOODS]
-    return [[ticket(chance, *kinds[i % 6]), *kinds[i % 6], f"c{i // each}"] for i in range(count)]
+    # The number keeps the tickets from being copies, which count once.
+    texts = [f"{ticket(chance, *kinds[i % 6])} {seed}{i}" for i in range(count)]
+    return [[text, *kinds[i % 6], f"c{i // each}"] for i, text in enumerate(texts)]
 
 
 def write_tickets(path, count, seed=0, each=2):

@@ -42,9 +42,7 @@ def test_no_record_reaches_the_server_and_the_calls_are_as_announced(evolve, tmp
     rows = [[f"{text} zebraquartz", topic, "zebraquartz", f"zebraquartz{who}"] for text, topic, _, who in tickets(600)]
     (path := tmp_path / "zebraquartz.csv").write_bytes(table([HEADER, *rows]))
     with serving() as server:
-        run = evolve(
-            server, "--variation", variation, "--unit", "customer", "--template", "About {Label} {{}}", data=path
-        )
+        run = evolve(server, "--variation", variation, "--unit", "seat", "--template", "About {Label} {{}}", data=path)
     assert run.status == 0, run.err
     assert "zebra" not in server.heard.lower()
     assert "makes 84 calls" in run.err

@@ -24,7 +24,7 @@ def command(method, data, out, *more):
     return [method[0], data, "--eps", 2, "--out", out, *method[1:], *more]
 
 
-@pytest.mark.parametrize("flags", [[], ["--unit", "customer", *BOTH]], ids=["records", "people and two columns"])
+@pytest.mark.parametrize("flags", [[], ["--unit", "seat", *BOTH]], ids=["records", "people and two columns"])
 @pytest.mark.parametrize("name", SUMS)
 def test_other_data_with_the_same_answers_gives_identical_files_and_logs(
     cli, methods, tmp_path, monkeypatch, name, flags
@@ -49,7 +49,7 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
     if name in FIND_WORDS:  # A word that everyone uses is rightly found. Here one person has it, in 200 records.
         rows = [[text.replace(marker, ""), *rest] for text, *rest in rows] + [rows[0]] * 200
     (path := tmp_path / f"{marker}.csv").write_bytes(table([[marker], HEADER, *rows, [marker]]))
-    flags = ["--unit", "customer", "--skip-bad"]
+    flags = ["--unit", "seat", "--skip-bad"]
     assert cli(*command(methods[name], path, out, *flags)).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", path, *flags, "--json").json["digest"])
     # The histogram of the fast preset has one sum, where its other queries have two.

@@ -119,7 +119,7 @@ def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_re
     (tmp_path / "e.txt").write_text("Good day, my lamp is broken.\n")
     (tmp_path / "b.txt").write_text("okonkwo, hub")
     command = ["generate", jargon, "--method", "keywords", "--eps", 8, "--out", tmp_path / "r", "--encoder", shallow]
-    command += ["--samples", 15, "--unit", "customer", *given]
+    command += ["--samples", 15, "--unit", "seat", *given]
     with serving(lambda request, n: with_its_words(request, n) if n <= 1 + 15 else (401, {})) as server:
         assert cli(*command, "--endpoint", server.url).status == 3
     with serving(with_its_words) as moved:

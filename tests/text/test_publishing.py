@@ -37,7 +37,7 @@ def test_a_text_model_learns_each_column_and_loads_from_its_card(cli, desk, shal
 
 def test_the_validation_schedule_reads_public_texts(cli, desk, shallow, tmp_path):
     (public := tmp_path / "public.csv").write_text("text,label\nWhere is my refund?,k1\nThe courier is late,K2\n")
-    command = ["publish", desk, "--eps", 4, "--model", shallow, "--schedule", "validation", "--unit", "customer"]
+    command = ["publish", desk, "--eps", 4, "--model", shallow, "--schedule", "validation", "--unit", "seat"]
     assert cli(*command, "--public-validation", public, "--epochs", 2, "--out", tmp_path / "a").status == 0
     again = write_tickets(tmp_path / "again.csv", 40)
     cli(*command, "--public-validation", again, "--out", tmp_path / "b").refused("40 of the 40")
