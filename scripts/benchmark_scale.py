@@ -4,7 +4,6 @@ With `--beside FOLDER`, a checkout of another version reads the same files in tu
 """
 
 import argparse
-import io
 import json
 import os
 import re
@@ -33,16 +32,17 @@ print(time.perf_counter() - began)
 
 
 def write(folder: Path, count: int, side: int, kind: str, mode: str) -> None:
-    """Invented images with detail at every scale, in four classes. They repeat, as drawing them takes long."""
-    random, files = np.random.default_rng(0), []
+    """Invented images with detail at every scale, in four classes. Drawing takes long, so most are shifted repeats."""
+    random, images = np.random.default_rng(0), []
     for _ in range(DISTINCT):
         levels = (Image.fromarray(random.integers(0, 256, (2**n, 2**n, 3), np.uint8)) for n in range(1, 8))
         x = np.average([level.resize((side, side)) for level in levels], 0, 0.6 ** np.arange(7))
-        Image.fromarray(x.astype(np.uint8)).convert(mode).save(file := io.BytesIO(), kind)
-        files.append(file.getvalue())
+        images.append(x.astype(np.uint8))
     for index in range(count):
         (folder / str(index % 4)).mkdir(exist_ok=True)
-        (folder / str(index % 4) / f"{index}.{kind}").write_bytes(files[index % DISTINCT])
+        shift = divmod(index // DISTINCT, side)
+        shifted = np.roll(images[index % DISTINCT], shift, axis=(0, 1))
+        Image.fromarray(shifted).convert(mode).save(folder / str(index % 4) / f"{index}.{kind}")
 
 
 def seconds_to_inspect(checkout: Path, folder: Path, flags: list[str]) -> float:
@@ -76,7 +76,7 @@ def measure(path: str) -> dict[str, float]:
     threading.Thread(target=watch, daemon=True).start()
     privateset.inspect(path)
     marks.append(time.perf_counter())
-    privateset.distill(path, 10, spc=1, steps=STEPS, batch_size=32, progress=False)
+    privateset.distill(path, 10, delta=1e-7, spc=1, steps=STEPS, batch_size=32, progress=False)
     done.set()
     inspect, distill = np.diff([*marks, time.perf_counter()]).round(1)
     return {"inspect_seconds": inspect, "distill_seconds": distill, "anonymous_mb": round(max(anonymous) * 1024 / 1e6)}

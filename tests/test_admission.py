@@ -63,7 +63,9 @@ def test_images_that_would_be_black_stop_a_run_until_their_range_is_given(cli, t
 def test_ct_with_no_window_stops_a_run_if_its_tissue_would_be_flat(cli, tmp_path):
     hounsfield = (X // 2).astype("i2") - 50
     hounsfield[:, :4], hounsfield[:, -1] = -1000, 1500  # Air and bone span over half of the scale.
-    write_files(tmp_path, {f"{Y[n]}/{n}.dcm": dicom(hounsfield[n], f"p{n}", bits=16, Modality="CT") for n in range(120)})
+    write_files(
+        tmp_path, {f"{Y[n]}/{n}.dcm": dicom(hounsfield[n], f"p{n}", bits=16, Modality="CT") for n in range(120)}
+    )
     assert "--window 40,400" in privateset.inspect(tmp_path)["questions"][0]
     assert privateset.inspect(tmp_path, window=(40, 400))["questions"] == []
 
@@ -147,7 +149,7 @@ def test_public_validation_may_hold_no_training_unit(tmp_path, shared):
         people[0] = 7
     np.savez(tmp_path / "shared.npz", x=x, y=y, patient=people)
     given = {"unit": "patient", "schedule": "validation", "batching": "shuffle", **BRIEF}
-    with pytest.raises(privateset.InputError, match="^1 .* --public-validation"):
+    with pytest.raises(privateset.InputError, match=r"^1 .* --public-validation"):
         privateset.publish(tmp_path / "train.npz", 8, public_validation=tmp_path / "shared.npz", **given)
     model = privateset.publish(tmp_path / "train.npz", 8, public_validation=tmp_path / "apart.npz", **given)
     assert "--public-validation steered the training, and is not protected" in model.guarantee

@@ -103,8 +103,10 @@ def test_too_little_signal_and_a_large_delta_are_called_out_before_spending(cli,
         raise KeyboardInterrupt
 
     monkeypatch.setattr(door.PrivateData, "plan", interrupt)
-    warned = cli("distill", data, *flags, "--records", 600, "--out", tmp_path / "out").err
-    assert all(words in warned for words in ("too little signal", "What would help", "Use --delta 0.0001"))
+    command = ["distill", data, *flags, "--records", 600, "--out", tmp_path / "out"]
+    cli(*command).refused("Use --delta 0.0001")  # A warning let the run go on, with a guarantee that said little.
+    warned = cli(*command, "--delta", 0.0001).err
+    assert all(words in warned for words in ("too little signal", "What would help"))
 
 
 @pytest.mark.parametrize(

@@ -47,25 +47,35 @@ def test_evaluate_and_audit_warn_of_overlap_and_only_then(cli, release, data, sc
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("people", [["--unit-pattern", r"patient(\d+)"], []], ids=["people", "records"])
-def test_a_split_has_every_record_once_and_nothing_on_both_sides(cli, scans, tmp_path, people, seed):
+@pytest.mark.parametrize("unit", [["--unit-pattern", r"patient(\d+)"], ["--unit", "record"]], ids=["people", "records"])
+def test_a_split_has_every_record_once_and_nothing_on_both_sides(cli, scans, tmp_path, unit, seed):
+    """The classes' shares are not exact, since balancing them let one unit move others between the sides."""
     out = tmp_path / "split"
-    flags = shlex.split(cli("split", scans, *people, "--out", out, "--seed", seed, "--json").json["flags"])
-    found = cli("inspect", out, "--test", out, *flags, "--json").json
-    assert (found["overlap"], found.get("unit_overlap", 0), found["records"] + found["test_records"]) == (0, 0, 304)
-    assert all(78 <= count <= 84 for count in found["classes"].values())
+    made = cli("split", scans, *unit, "--out", out, "--seed", seed, "--json").json
+    found = cli("inspect", out, "--test", out, *shlex.split(made["flags"]), "--json").json
+    assert (found["overlap"], found.get("unit_overlap", 0)) == (0, 0)
+    assert found["records"] + found["test_records"] + made["dropped"] == 304
     listed = [row for side in ("train", "test") for row in csv.DictReader((out / f"{side}.csv").open())]
-    assert sorted((out / row["path"]).resolve() for row in listed) == sorted(scans.rglob("*.png"))
-    assert all(f"/{row['label']}/patient{row.get('person', '')}" in row["path"] for row in listed)
+    files = [(out / row["path"]).resolve() for row in listed]
+    assert len(set(files)) == 304 - made["dropped"]
+    assert {file.read_bytes() for file in files} == {file.read_bytes() for file in scans.rglob("*.png")}
+    assert all(
+        f"/{row['label']}/patient{row.get('person', '').removeprefix('patient')}_" in row["path"] for row in listed
+    )
     assert stat.S_IMODE(out.stat().st_mode) == 0o700
     cli("split", scans, "--out", out).refused("already exists")
 
 
-def test_dropping_copies_keeps_one_or_if_they_disagree_none(cli, tmp_path):
-    np.savez(tmp_path / "a.npz", x=X[ROWS], y=LABELS)
-    assert cli("split", tmp_path / "a.npz", "--drop-copies", "--out", tmp_path / "s", "--json").json["dropped"] == 5
-    both = [read_any(tmp_path / "s", ReadOptions(test=test)).x.numpy() for test in (False, True)]
-    assert sorted(x.tobytes() for x in np.concatenate(both)) == sorted(x.tobytes() for x in np.delete(X, 2, 0))
+def test_scores_and_attacks_leave_out_what_was_trained_on(cli, release, brief, tmp_path):
+    x, y = stripes(400)
+    np.savez(train := tmp_path / "train.npz", x=x[:300], y=y[:300], patient=np.arange(300) // 2)
+    # Ten records are copies, and twenty more are of training patients.
+    rows, patients = np.r_[:10, 300:400], np.r_[1000:1010, :20, 2000:2080]
+    np.savez(test := tmp_path / "test.npz", x=x[rows], y=y[rows], patient=patients)
+    [score] = privateset.evaluate(release, test, real=train, arch="mlp", unit="patient")
+    assert np.sum(score.confusion, axis=1).tolist() == np.bincount(y[320:]).tolist()
+    sides = ["--members", train, "--non-members", test, "--unit", "patient", "--plot", tmp_path / "a.png"]
+    assert cli("audit", release, *sides, "--json").json["non_members"] == 80
 
 
 def test_a_split_of_texts_is_safe_in_a_spreadsheet_and_reads_back_unchanged(cli, tmp_path):
@@ -75,7 +85,8 @@ def test_a_split_of_texts_is_safe_in_a_spreadsheet_and_reads_back_unchanged(cli,
     assert cli("split", tmp_path / "a.csv", *given, "--out", tmp_path / "s").status == 0
     sides = [read_any(tmp_path / "s", ReadOptions(unit="who", test=test)) for test in (False, True)]
     found = [[t, s.classes[y], s.unit_ids[o]] for s in sides for t, y, o in zip(s.texts, s.y, s.owner, strict=True)]
-    assert (sorted(found), sides[1].units) == (sorted([text.strip(), *rest] for text, *rest in rows), 25)
+    assert sorted(found) == sorted([text.strip(), *rest] for text, *rest in rows)
+    assert sides[1].units == pytest.approx(25, abs=13)  # Three deviations: each is held out by its own hash.
     assert not any(cell[0] in "=+-@" for row in csv.reader((tmp_path / "s" / "train.csv").open()) for cell in row)
 
 

@@ -25,7 +25,7 @@ def test_counts_have_laplace_noise_of_scale_one_over_epsilon(source):
 def test_a_person_counts_once_in_any_container(cli, data, tmp_path):
     (path := tmp_path / "visits.csv").write_bytes(table(VISITS))
     options = {"eps": math.inf, "label_column": "ward"}
-    assert privateset.histogram(path, **options) == pytest.approx({"a": 90, "b": 30})
+    assert privateset.histogram(path, unit="record", **options) == pytest.approx({"a": 90, "b": 30})
     assert privateset.histogram(path, unit="patient", **options) == pytest.approx({"a": 22.5, "b": 7.5})
     assert privateset.count(path, unit="patient", **options) == pytest.approx(30)
     assert privateset.histogram(np.arange(60) % 2, math.inf) == pytest.approx({"0": 30, "1": 30})

@@ -57,11 +57,15 @@ def test_what_cannot_fit_is_refused_at_once_with_its_size(cli, command, data, tm
     large = ["--size", 256, "--channels", 3]
     monkeypatch.setattr(Matching, "run", Mock(side_effect=AssertionError))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**10))
-    cli(*command, *large, "--spc", 3000).refused("needs 56.6 GB", "10.0 GB are free")  # 32 bytes a value.
+    cli(*command, *large, "--preset", "fast", "--spc", 3000).refused(
+        "needs 56.6 GB", "10.0 GB are free"
+    )  # 32 bytes a value.
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": 100_000}.get)
     assert memory.memory_limit() == 10**8
     assert cli("inspect", data, *large).status == 0  # Records that do not fit, here 118 MB, go to a file.
-    cli(*command, "--size", 64, "--spc", 1000).refused("at least 197 MB of memory")  # 16 bytes a value.
+    cli(*command, "--size", 64, "--preset", "fast", "--spc", 1000).refused(
+        "at least 197 MB of memory"
+    )  # 16 bytes a value.
     assert list(tmp_path.iterdir()) == []
 
 

@@ -68,7 +68,12 @@ FAULTS = {
     "another model": (PRETRAINED, "recipe.json", first_encoder(name="stranger/model"), "stranger/model"),
     "another text model": ("embeddings-release-1", "recipe.json", settings(model="stranger/model"), "stranger/model"),
     "a deep recipe": (PRETRAINED, "recipe.json", settings(seed=nested(100)), "nested"),
-    "a billion classes": ("text-release-1", "recipe.json", lambda recipe: recipe.update(labels=BILLION), "combinations"),
+    "a billion classes": (
+        "text-release-1",
+        "recipe.json",
+        lambda recipe: recipe.update(labels=BILLION),
+        "combinations",
+    ),
     "a huge network": ("model-1", "recipe.json", lambda recipe: recipe.update(shape=[3, 999, 999]), "pixels a side"),
     "many clusters": (PRETRAINED, "statistics.npz", many_clusters, "clusters"),
     "big-endian": (PRETRAINED, "coreset.npz", lambda arrays: arrays.update(x=arrays["x"].astype(">f4")), "fit"),
@@ -139,7 +144,9 @@ def test_a_model_is_named_before_it_is_fetched(cli, tmp_path, monkeypatch, capsy
 @pytest.mark.parametrize("name", ["release/model", "../model", "/tmp", "~"])
 def test_a_release_cannot_have_a_folder_read(cli, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    release = edited(tmp_path, "embeddings-release-1", {"recipe.json": settings(model=name), "privacy.json": listing(name)})
+    release = edited(
+        tmp_path, "embeddings-release-1", {"recipe.json": settings(model=name), "privacy.json": listing(name)}
+    )
     (release / "model").mkdir()
     (tmp_path / "a.csv").write_text("text,label\nhello,k1\n")
     cli("evaluate", release, "--test", "a.csv").refused("from this machine", "--model")

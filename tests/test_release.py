@@ -31,7 +31,7 @@ def test_a_release_is_read_with_numpy_and_json_alone(release, monkeypatch):
     privacy = json.loads(files.pop("privacy.json"))
     assert set(files) == {"coreset.npz", "recipe.json", "README.md", "preview.png"}
     assert privacy["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert [privacy[key] for key in ("format", "epsilon", "delta", "unit")] == [1, 8, 1e-5, "record"]
+    assert [privacy[key] for key in ("format", "epsilon", "delta", "unit")] == [2, 8, 1e-5, "record"]
     assert [stage["accountant"] for stage in privacy["stages"]] == ["pure", "pld"]
     assert privacy["public"]["classes"] == ["0", "1", "2"]
     monkeypatch.chdir(release)
@@ -51,7 +51,8 @@ def test_a_release_of_format_1_opens_whole(cli, tmp_path):
     coreset.save(tmp_path / "again")
     for name in ("privacy.json", "recipe.json"):
         old, new = (
-            json.loads((folder / name).read_text()) | {"files": None} for folder in (fixture, tmp_path / "again")
+            json.loads((folder / name).read_text()) | {"files": None, "format": None}
+            for folder in (fixture, tmp_path / "again")
         )
         assert old == new
 
@@ -96,7 +97,7 @@ def test_verify_fails_changed_missing_and_added_files(cli, copy):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda v: v.update(format=2), "Upgrade"),
+        (lambda v: v.update(format=3), "Upgrade"),
         (lambda v: v.pop("stages"), "damaged"),
         (lambda v: v.update(epsilon="small"), "damaged"),
         (lambda v: v.update(epsilon=float("nan")), "damaged"),
@@ -276,9 +277,9 @@ def test_a_weak_signal_is_in_the_release(cli, data, release, tmp_path, command):
 def test_the_spelling_of_classes_is_public_unless_they_are_declared(cli, tmp_path):
     x, y = stripes(60, classes=2)
     np.savez(path := tmp_path / "a.npz", x=x, y=["CAT", *np.array(["Cat", "Dog"])[y[1:]]])
-    assert "--classes avoids this" in cli("inspect", path).err
+    assert "were read as one class, 'Cat'" in cli("inspect", path).err
     found, declared = (privateset.distill(path, 8, spc=1, steps=1, classes=names) for names in (None, "Cat,Dog"))
-    assert (found.classes, "their spelling" in found.guarantee) == (["Dog", "cat"], True)
+    assert (found.classes, "their spelling" in found.guarantee) == (["Cat", "Dog"], True)  # One CAT changes nothing.
     assert (declared.classes, "their spelling" in declared.guarantee) == (["Cat", "Dog"], False)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import shlex
 import stat
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import privateset
@@ -88,8 +89,6 @@ def units_at_the_door(container, rows, by_person, drop_copies, through_split):
 
 
 def check_neighbours(container, through_split=True):
-    @settings(max_examples=20, phases=[Phase.generate])
-    @given(st.randoms(use_true_random=True), st.booleans(), st.booleans())
     def check(chance, by_person, drop_copies):
         before = [Row(n, "ab"[n % 2], f"p{n // 2}") for n in range(30)]
         before += [before[0], before[5]]
@@ -106,7 +105,8 @@ def check_neighbours(container, through_split=True):
             assert (more - fewer).total() <= 1
 
     accepted = []
-    check()
+    for seed in range(20):
+        check(random.Random(seed), by_person=seed % 2 == 0, drop_copies=seed % 4 < 2)
     assert sum(accepted) >= 3  # A command that refuses everything must not pass.
 
 
@@ -180,7 +180,9 @@ def test_dropping_copies_keeps_one_for_each_label_in_training_and_none_that_disa
     cells = [[f"note {row.content}", row.label] for row in rows]
     write_files(tmp_path, {"a.csv": table([["text", "label"], *cells])})
     assert cli("split", tmp_path / "a.csv", "--drop-copies", "--out", tmp_path / "s").status == 0
-    train, test = ([(row["text"], row["label"]) for row in rows_of(tmp_path / "s" / f"{n}.csv")] for n in ("train", "test"))
+    train, test = (
+        [(row["text"], row["label"]) for row in rows_of(tmp_path / "s" / f"{n}.csv")] for n in ("train", "test")
+    )
     in_training = {text for text, _ in train}
     assert sorted(train) == sorted({(text, label) for text, label in cells if text in in_training})
     assert sorted(test) == sorted((f"note {n}", "a") for n in range(0, 100, 2) if f"note {n}" not in in_training)

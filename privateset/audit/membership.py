@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy.stats import binom, binomtest
 from torch import Tensor
 
-from privateset.datasets.copies import warn_of_overlap
+from privateset.datasets.copies import without_overlap
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.datasets.result import ReadRecords
@@ -152,9 +152,9 @@ class Membership:
             read_for(released, side, replace(options, test=test), flag)
             for side, test, flag in zip(sides, (False, True), ("--members", "--non-members"), strict=True)
         )
+        others = without_overlap(members, others, "--members", "--non-members")
         if min(members.units, others.units) < LEAST:
             raise InputError(f"--members and --non-members need at least {LEAST} records or people each. Give more.")
-        warn_of_overlap(members, others, "--members", "--non-members")
         rows = [_independent_rows(side)[:MOST] for side in (members, others)]
         self._inside, self._y = len(rows[0]), torch.cat([members.y[rows[0]], others.y[rows[1]]])
         self._embed: Callable[..., Tensor]

@@ -87,14 +87,32 @@ def overlap_in_words(found: dict[str, int], train: str, test: str) -> str | None
     if not shared:
         return None
     return (
-        f"The sets overlap: {' and '.join(shared)} of {test} are also in {train}. Scores then flatter, and attacks "
-        "look weaker than they are. `privateset split` makes two sets with no person or copy in both."
+        f"The sets overlap: {' and '.join(shared)} of {test} are also in {train}. `privateset split` makes two sets "
+        "with no person or copy in both."
     )
 
 
-def warn_of_overlap(train: Records | None, test: Records, train_flag: str, test_flag: str) -> None:
-    if train is not None and (text := overlap_in_words(count_overlap(train, test), train_flag, test_flag)):
-        holder_log.warning(text)
+def without_overlap(train: Records | None, test: ReadRecords, train_flag: str, test_flag: str) -> ReadRecords:
+    """The test records that are neither training records nor a training unit's. If there are none, all are kept."""
+    if train is None:
+        return test
+    overlap = overlap_in_words(count_overlap(train, test), train_flag, test_flag)
+    if overlap is None:
+        return test
+    known_contents = set(hashes(train))
+    rows = [row for row, content in enumerate(hashes(test)) if content not in known_contents]
+    if test.unit_ids:
+        known_units = set(train.unit_ids)
+        units = owners(test).tolist()
+        rows = [row for row in rows if test.unit_ids[units[row]] not in known_units]
+    if not rows:
+        holder_log.warning(
+            f"{overlap} Nothing is held out, so these are results on the training data: scores flatter, and attacks "
+            "look weaker than they are."
+        )
+        return test
+    holder_log.warning(f"{overlap} Only the other {len(rows):,} records are used.")
+    return test.select(rows)
 
 
 def copies_in_words(found: Mapping[str, int], by_record: bool) -> str:

@@ -30,12 +30,19 @@ class ReadRecords(Records):
     cells: Sequence[Mapping[str, str]] = ()
 
     def select(self, rows: Sequence[int]) -> "ReadRecords":
-        """These rows of records that have no unit."""
-        assert self.owner is None
+        """These rows, in this order. Units that lose all their records are left out of the numbering."""
         index = torch.tensor(rows, dtype=torch.int64)
         x = torch.index_select(self.x, 0, index, out=room_for(len(rows), self.x))
         texts = [self.texts[row] for row in rows] if self.texts else ()
-        return replace(self, x=x, y=self.y[index], texts=texts, files=(), sign=None, cells=())
+        sign = self.sign
+        if sign and sign.ids:
+            sign = replace(sign, ids=[sign.ids[row] for row in rows])
+        selected = replace(self, x=x, y=self.y[index], texts=texts, files=(), sign=sign, cells=())
+        if self.owner is None:
+            return selected
+        units, owner = self.owner[index].unique(return_inverse=True)
+        unit_ids = [self.unit_ids[unit] for unit in units.tolist()] if self.unit_ids else ()
+        return replace(selected, owner=owner, unit_ids=unit_ids)
 
     def with_classes(self, classes: tuple[str, ...]) -> "ReadRecords":
         """Under another spelling and order of the same classes. With other classes, the records stay as they are."""

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from privateset.datasets.copies import warn_of_overlap
+from privateset.datasets.copies import without_overlap
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import Columns, LayoutKeywords, ReadOptions
 from privateset.datasets.reading import Data, read_like
@@ -225,11 +225,10 @@ def evaluate(
             candidate.check((shape[0], shape[1], shape[2]), len(coreset.classes))
     encoders = encoders_for(recorded, encoder, encoder_size, device) if ways else []
 
-    trial = Trial(
-        read_like(shape, test, replace(reading, test=True), "--test"), recipe, normaliser, runs, device, seed, progress
-    )
+    held_out = read_like(shape, test, replace(reading, test=True), "--test")
     held = None if real is None else read_like(shape, real, reading, "--real")
-    warn_of_overlap(held, trial.test, "--real", "--test")
+    held_out = without_overlap(held, held_out, "--real", "--test")
+    trial = Trial(held_out, recipe, normaliser, runs, device, seed, progress)
 
     scores, transfer = [], TransferTrial(trial.test, held, runs, seed, progress)
     for public in encoders:

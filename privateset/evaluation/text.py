@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from privateset.datasets.copies import warn_of_overlap
+from privateset.datasets.copies import without_overlap
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
@@ -229,7 +229,7 @@ class TextTrial:
         columns, options = scored_columns(labelling_of(coreset), options)
         held_out = read_text(test, replace(options, test=True))
         held = None if real is None else read_text(real, options)
-        warn_of_overlap(held, held_out, "--real", "--test")
+        held_out = without_overlap(held, held_out, "--real", "--test")
         own = [name for name in archs if name != TFIDF]
         encoder = self.load_encoder(self.model) if columns and own else None
         scores = self._classify(encoder, own, columns, held_out, held) if encoder else []

@@ -85,17 +85,20 @@ def _ask_to_go_on() -> None:
         raise InputError("The run was not started, and nothing was spent.")
 
 
-def check_signal(census: Census, needed: float, least: float, budget: Budget, team: Team) -> None:
-    """Refuse fewer units than the `least`. Name the classes with fewer than are `needed`, and ask at a terminal."""
-    if not budget.private:
-        return
-    if census.units < least:
+def check_min_units(census: Census, declared: int | None, least: float, budget: Budget) -> None:
+    """Refuse fewer units than the `least`, whether they were counted or `declared`."""
+    units = min(census.units, declared or census.units)
+    if budget.private and units < least:
         raise InputError(
             f"At --eps {budget.epsilon:g} this method needs at least {math.ceil(least):,} units to find anything, and "
-            f"there are {census.units:,}. Every class is too small: {listed(list(census.by_class))}. Use more "
+            f"there are {units:,}. Every class is too small: {listed(list(census.by_class))}. Use more "
             "records or a larger --eps."
         )
-    if team.leads and (warning := small_classes(census.by_class, needed, budget)):
+
+
+def check_signal(census: Census, needed: float, budget: Budget, team: Team) -> None:
+    """Name the classes with fewer units than are `needed`, and at a terminal ask whether to go on."""
+    if budget.private and team.leads and (warning := small_classes(census.by_class, needed, budget)):
         holder_log.warning(f"{warning} Nothing is spent yet.")
         _ask_to_go_on()
 

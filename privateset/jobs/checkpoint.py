@@ -83,7 +83,7 @@ class RunFolder:
     def check_same_data(self, journal: Journal, location: Path | None) -> None:
         """A journal of format 1 does not know where its data was."""
         before = journal.facts.get("data")
-        if before and set(before).isdisjoint(location_hashes(location, self.out.parent, journal.run)):
+        if before and set(before).isdisjoint(location_hashes(location, self.out.parent)):
             raise InputError(
                 f"The stopped run for {self.out} read other data than {location or 'what is given in Python'}, and one "
                 "release must come from one dataset. Give the same data or, if it has only moved, add --data-moved."
@@ -118,7 +118,7 @@ class RunFolder:
             with writing(self.path):
                 journal = self._stopped() or Journal(self._journal, {"settings": settings})
                 check_unchanged(journal, settings)
-                journal.note(data=location_hashes(location, self.out.parent, journal.run))
+                journal.note(data=location_hashes(location, self.out.parent))
             yield journal
             finished = True
         finally:

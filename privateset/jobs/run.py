@@ -17,7 +17,7 @@ from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
 from privateset.datasets.result import ReadRecords, refuse_questions
-from privateset.jobs.admission import Census, check_signal, questions, tell_of_names
+from privateset.jobs.admission import Census, check_min_units, check_signal, questions, tell_of_names
 from privateset.jobs.checkpoint import RunFolder, check_unchanged
 from privateset.jobs.encoding import encoded
 from privateset.jobs.failures import explained
@@ -145,7 +145,8 @@ class Run:
         """Tell the holder of classes that are too small for this method and budget."""
         self._units_needed = method.units_needed()
         if not self._resumed:
-            check_signal(self._census, self._units_needed, method.min_units(), self.budget, self.team)
+            check_min_units(self._census, self.options.records, method.min_units(), self.budget)
+            check_signal(self._census, self._units_needed, self.budget, self.team)
 
     def call_it(self, method: str) -> None:
         """Name the method in the ledger, in place of the command."""

@@ -86,12 +86,13 @@ def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
 
 def _add_several_labels(table: _Table, records: ReadRecords) -> None:
     classes = records.classes
-    if not any("," in name or folded(name) in ("text", *IMAGE_COLUMNS) for name in classes):
+    given = records.options.label_separator
+    if not given and not any("," in name or folded(name) in ("text", *IMAGE_COLUMNS) for name in classes):
         for name, marks in zip(classes, records.y.T.tolist(), strict=True):
             table.add(name, list(map(str, marks)))
         table.keywords["labels"] = ",".join(classes)
         return
-    separator = next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
+    separator = given or next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
     table.add("label", [separator.join(names) for names in names_of(records)])
     table.keywords["label_separator"] = separator
 

@@ -63,7 +63,7 @@ class _Reply:
 
 def _reply_of(answer: Any) -> _Reply:
     """Without reasoning. It is empty if the model refused, or if a filter ended it."""
-    if not answer.choices:
+    if len(answer.choices) == 0:
         return _Reply()
     choice = answer.choices[0]
     message = choice.message

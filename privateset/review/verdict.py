@@ -161,7 +161,11 @@ def _of_train(release: Described, holder: Holder, ledger: LedgerState | None) ->
 def _of_overlap(release: Described, holder: Holder) -> Iterator[_Finding]:
     near = holder.nearest
     if holder.overlap["overlap"] or holder.overlap.get("unit_overlap"):
-        yield LOOK, "The held-out set overlaps the training set, so the scores flatter and the attack is weakened."
+        yield (
+            LOOK,
+            "The held-out set overlaps the training set. The scores and the attack leave out what is in both, unless "
+            "that is everything, in which case they flatter.",
+        )
     elif near and not release.text and near.held_out_flagged > NEAR_COPIES * near.held_out:
         yield (
             LOOK,

@@ -22,7 +22,7 @@ def location_of(data: object) -> Path | None:
     return path.parent if path.name in _TRAINING_SPLITS else path
 
 
-def location_hashes(location: Path | None, beside: Path, salt: str) -> list[str]:
+def location_hashes(location: Path | None, beside: Path, salt: str = "") -> list[str]:
     """Hashes of the whole path, and of the way to it from the folder `beside`. Either match is the same place."""
     if location is None:
         return [IN_MEMORY]

@@ -18,7 +18,8 @@ from tests.support import dicom, write_files
         (GREY, lambda x: dicom(255 - x, kind="MONOCHROME1")),
         (GREY, lambda x: dicom(np.rint((255 - x) / 255 * 4095).astype("u2"), kind="MONOCHROME1", bits=12)),
         (GREY, lambda x: dicom((x.astype("i4") * 257 - 32768).astype("i2"), bits=16)),
-        (GREY, lambda x: dicom(x.astype("u2") + 2, bits=16, RescaleSlope=257, RescaleIntercept=-514)),
+        # A rescale moves the file's whole range with its pixels. It was once read against the unscaled range.
+        (GREY, lambda x: dicom(x.astype("u2") * 257, bits=16, RescaleSlope=0.01, RescaleIntercept=-514)),
         (COLOUR, lambda x: dicom(x, kind="RGB")),
     ],
 )
@@ -33,7 +34,7 @@ def test_a_range_is_in_rescaled_units_whatever_each_scanner_stored(cli, tmp_path
         return dicom(stored.astype("u2"), bits=12, RescaleSlope=slope, RescaleIntercept=intercept)
 
     write_files(tmp_path, tree(map(encode, range(66), GREY), name="a.dcm"))
-    cli("inspect", tmp_path).refused("--range")
+    cli("distill", tmp_path, "--eps", 1, "--out", tmp_path.parent / "release").refused("--range")
     assert_holds(read_as(tmp_path, value_range=(-1000, 20)), GREY, NAMES)
 
 
@@ -43,7 +44,7 @@ def test_patient_id_is_the_unit_in_folders_and_in_manifests(cli, tmp_path):
     write_files(tmp_path, files | {"index.csv": "\n".join(["path,label", *rows]).encode()})
     assert_holds(read_as(tmp_path, unit="PatientID"), GREY, NAMES, PEOPLE)
     assert_holds(read_as(tmp_path / "index.csv", unit="patientid"), GREY, NAMES, PEOPLE)
-    assert "--unit PatientID" in cli("inspect", tmp_path).err
+    assert_holds(read_as(tmp_path), GREY, NAMES, PEOPLE)
     cli("inspect", tmp_path, "--unit", "Patient").refused("not a DICOM keyword")
 
 
@@ -121,3 +122,38 @@ def test_a_window_gives_one_result_however_a_slice_is_stored(tmp_path, stored):
     large = HOUNSFIELD.repeat(4, 1).repeat(4, 2)  # JPEG 2000 needs room for its levels.
     write_files(tmp_path, tree((ct(x, **stored) for x in large), name="a.dcm"))
     assert_holds(read_as(tmp_path, window=(40, 400)), SOFT_TISSUE.repeat(4, 1).repeat(4, 2), NAMES)
+
+
+SIGNAL = GREY.astype("u2") * 3
+
+
+@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT"])
+def test_each_files_own_window_is_applied_as_pydicom_applies_it(tmp_path, function):
+    windows = [{"WindowCenter": [300 + index, 9], "WindowWidth": [500 + 2 * index, 9]} for index in range(66)]
+    files = [
+        dicom(x, bits=16, Modality="MR", VOILUTFunction=function, **window)
+        for x, window in zip(SIGNAL, windows, strict=True)
+    ]
+    datasets = [pydicom.dcmread(io.BytesIO(file)) for file in files]
+    expected = np.stack([pydicom.pixels.apply_windowing(own.pixel_array, own) / 257 for own in datasets])
+    found = read_as(write_files(tmp_path, tree(files, name="a.dcm")), unit="record")
+    by_class = np.argsort(NAMES, kind="stable")
+    assert np.abs(found.x[:, 0].numpy() - expected[by_class]).max() <= 0.51
+    assert not found.questions
+
+
+def test_pet_is_read_against_the_range_that_its_slope_gives(tmp_path):
+    stored = np.rint(GREY / 255 * 32767).astype("i2")
+    files = (
+        dicom(x, bits=16, Modality="PT", RescaleSlope=0.001 * (1 + n), RescaleIntercept=0) for n, x in enumerate(stored)
+    )
+    assert_holds(read_as(write_files(tmp_path, tree(files, name="a.dcm")), unit="record"), GREY, NAMES)
+
+
+def test_12_bits_in_16_with_a_hot_pixel_are_not_spent_on(cli, tmp_path, source):
+    deep = GREY.astype("u2") * 16
+    deep[:, 0, 0] = 65535
+    data = write_files(tmp_path / "data", tree(map(lambda x, who: dicom(x, who, bits=16), deep, PEOPLE), name="a.dcm"))
+    cli("distill", data, "--eps", 1, "--out", tmp_path / "release").refused("Nothing was spent", "--range")
+    assert source.draws == []
+    assert not read_as(data, value_range=(0, 4095)).questions

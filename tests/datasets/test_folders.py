@@ -79,11 +79,11 @@ def test_exif_orientation_is_applied(tmp_path, orientation, kind):
 
 
 @pytest.mark.parametrize("order", ["<u2", ">u2"])
-def test_12_bit_data_is_scaled_by_its_type_unless_a_range_is_declared(tmp_path, caplog, order):
+def test_12_bit_data_is_scaled_by_its_type_unless_a_range_is_declared(tmp_path, order):
     deep = GREY.astype(int) * 16 + 5
     write_files(tmp_path, tree((picture(x.astype(order), "TIFF") for x in deep), name="a.tif"))
     assert_holds(read_as(tmp_path), np.rint(deep / 257), NAMES)
-    assert "--range 0,4095" in caplog.text
+    assert "--range 0,4095" in read_as(tmp_path).questions[0]
     assert_holds(read_as(tmp_path, value_range=(0, 4095)), np.rint(deep / 4095 * 255), NAMES)
 
 

@@ -161,7 +161,8 @@ def test_the_flags_that_a_refusal_suggests_settle_it(cli, tmp_path, monkeypatch,
 def test_names_that_repeat_an_id_get_a_pattern_that_finds_it(cli, tmp_path, name):
     pairs = enumerate(zip(NAMES, PEOPLE, strict=True))
     write_files(tmp_path, files(f"{label}/{name.format(p=int(p[1:]) * 4099, n=n)}" for n, (label, p) in pairs))
-    [_, pattern] = shlex.split(re.search("--unit-pattern .*", cli("inspect", tmp_path).err)[0])
+    [question] = cli("inspect", tmp_path, "--json").json["questions"]
+    [_, pattern] = shlex.split(re.search("(--unit-pattern .*) to protect", question)[1])
     assert_holds(read_as(tmp_path, unit_pattern=pattern), GREY, NAMES, PEOPLE)
 
 

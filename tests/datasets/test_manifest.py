@@ -81,9 +81,9 @@ def test_a_missing_or_doubled_column_is_refused(cli, index, header, flags, words
     cli("inspect", index, *flags).refused(*words)
 
 
-def test_an_unused_column_gets_a_hint_about_units(cli, index):
+def test_inspect_says_that_a_run_will_ask_about_a_column_of_people(cli, index):
     index.write_bytes(VARIANTS["clean"])
-    assert "patient. If one says whose record it is, name it with --unit" in cli("inspect", index).err
+    assert "Add --unit patient to protect people, or --unit record" in " ".join(cli("inspect", index).out.split())
 
 
 def test_an_unclosed_quote_cannot_swallow_rows(cli, index):

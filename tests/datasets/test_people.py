@@ -79,7 +79,9 @@ def test_paths_that_name_people_stop_a_run(cli, tmp_path, path):
     assert_asks(cli, with_paths(tmp_path / "scans", path), tmp_path / "out")
 
 
-@pytest.mark.parametrize("path", ["{y}/{n}.png", "{y}/img_{n:04}.png", "{y}/images/{y}_{n}.png", "train/{y}/scan {n}.png"])
+@pytest.mark.parametrize(
+    "path", ["{y}/{n}.png", "{y}/img_{n:04}.png", "{y}/images/{y}_{n}.png", "train/{y}/scan {n}.png"]
+)
 def test_other_paths_do_not(tmp_path, path):
     assert privateset.inspect(with_paths(tmp_path, path))["questions"] == []
 
@@ -146,7 +148,9 @@ def test_a_study_is_not_called_a_person(tmp_path):
     assert "one person" not in guarantee
 
 
-@pytest.mark.parametrize("patients", [[""] * 120, ["anonymous"] * 120, ["", *WHO[1:]]], ids=["none", "one", "nearly all"])
+@pytest.mark.parametrize(
+    "patients", [[""] * 120, ["anonymous"] * 120, ["", *WHO[1:]]], ids=["none", "one", "nearly all"]
+)
 def test_dicom_whose_ids_do_not_tell_people_apart_stops_a_run(cli, tmp_path, patients):
     assert privateset.inspect(scans(tmp_path, patients))["records"] == 120
     cli("count", tmp_path, "--eps", 1, "--skip-bad").refused("PatientID", "--unit record")

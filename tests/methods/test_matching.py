@@ -12,6 +12,7 @@ from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.priors import Pixels
 from privateset.methods.matching.recipes import STEPS, Recipe, cautions, choose_recipe
+from privateset.methods.signal import units_needed
 from privateset.models.architecture import Architecture
 from privateset.privacy import door
 from privateset.privacy.ledger import Budget, Event
@@ -78,7 +79,8 @@ def test_a_rare_class_is_learnt_at_20_to_1():
 
 
 def test_blank_images_an_absent_class_and_the_least_epsilon_give_finite_samples():
-    coreset = privateset.distill((np.zeros((3, 8, 8), np.uint8), [0, 0, 1]), 0.01, classes=[0, 1, 2], spc=2, steps=3)
+    blank = np.zeros((3, 8, 8), np.uint8), [0, 0, 1]
+    coreset = privateset.distill(blank, 0.01, classes=[0, 1, 2], spc=2, steps=3, range=(0, 255))
     assert coreset.x.isfinite().all()
     assert coreset._statement.faults() == []
 
@@ -232,9 +234,13 @@ def test_only_a_cpu_cuts_the_steps_for_large_images():
 
 
 def test_the_epsilon_that_a_warning_suggests_ends_it():
-    [warning] = cautions(Size(2000), 10, 0.5, 1e-5)
+    def warnings(eps):
+        budget = Budget(eps, 1e-5)
+        return cautions(Size(2000), 10, units_needed(budget, text=False, pretrained=False), budget)
+
+    [warning] = warnings(0.5)
     assert "such as 2." in warning
-    assert cautions(Size(2000), 10, 2, 1e-5) == []
+    assert warnings(2) == []
 
 
 def test_the_prior_damps_only_the_colour_of_a_gradient():

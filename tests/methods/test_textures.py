@@ -128,7 +128,7 @@ def test_a_process_takes_the_leaders_start_and_not_its_own(monkeypatch, make, le
 @pytest.mark.parametrize("shape", [(8, 8), (70, 20, 3)])
 @pytest.mark.parametrize(("make", "textured"), [(grains, True), (stripes, False)])
 def test_the_release_says_which_start_it_had(make, textured, shape):
-    coreset = privateset.distill(make(900, shape=shape), 10, spc=2, steps=1, progress=False)
+    coreset = privateset.distill(make(900, shape=shape), 10, preset="fast", spc=2, steps=1, progress=False)
     assert coreset.recipe["settings"]["textures"] is textured
     assert 0 <= coreset.x.min() < coreset.x.max() <= 1
 

@@ -110,7 +110,10 @@ def test_synthesise_refuses_what_it_cannot_use(cli, made, release, folders, tiny
     cli("synthesise", made, *out, *own, "--spc", 0).refused("--spc")
     cli("synthesise", made, *own, "--out", made, "--overwrite").refused("the release itself")
     damaged, arrays = shutil.copytree(made, tmp_path / "damaged"), dict(np.load(made / "statistics.npz"))
-    for change, words in (({"radii": arrays["radii"][1:]}, "does not fit"), ({"radii": np.nan}, "NaN")):
+    for change, words in (
+        ({"radii": arrays["radii"][1:]}, "does not fit"),
+        ({"radii": arrays["radii"] * np.nan}, "NaN"),
+    ):
         np.savez(damaged / "statistics.npz", **arrays | change)
         (damaged / "privacy.json").unlink()
         seal(damaged, privateset.load(made)._statement)
@@ -165,7 +168,7 @@ def test_an_encoder_that_mixes_images_is_refused(folders, monkeypatch):
 
 
 def test_flags_for_other_data_or_networks_are_refused(cli, data, release, folders, tmp_path):
-    (table := tmp_path / "t.csv").write_text("text,label\n" + "one thing,a\nanother,b\n" * 30)
+    (table := tmp_path / "t.csv").write_text("text,label\n" + "".join(f"thing {n},{'ab'[n % 2]}\n" for n in range(60)))
     out, encoder = ["--out", tmp_path / "release"], ["--encoder", folders[0]]
     cli("distill", table, *PRESET, *out).refused("The data is text")
     cli("publish", table, "--eps", 1, *out, *encoder).refused("The data is text")
@@ -174,13 +177,14 @@ def test_flags_for_other_data_or_networks_are_refused(cli, data, release, folder
     cli("evaluate", release, "--test", data, "--protocol", "dsa", *encoder).refused("from scratch")
 
 
-def test_large_images_are_pointed_to_the_preset(cli, data, release, made, flags, tmp_path):
-    assert "advice" not in cli("inspect", data, "--size", 32, "--json").json
-    assert "--preset pretrained" in cli("inspect", data, "--size", 33, "--json").json["advice"]
-    found = cli("inspect", data, "--size", 33, *PRESET, *flags, "--json").json
-    assert ("advice" in found, found["plan"]["samples"], found["plan"]["seconds"] > 0) == (False, 3, True)
-    done = cli("distill", data, "--size", 33, "--eps", 4, "--spc", 1, "--steps", 1, "--out", tmp_path / "release")
-    assert "--preset pretrained" in done.err
+def test_large_images_get_the_preset_unasked(cli, data, release, made, flags, tmp_path):
+    """A notice once pointed to it, and the run went on with the other."""
+    plans = [
+        cli("inspect", data, "--size", 33, "--eps", 4, *preset, *flags, "--json").json["plan"]
+        for preset in ([], PRESET)
+    ]
+    assert plans[0] | {"seconds": 0} == plans[1] | {"seconds": 0}
+    assert (plans[0]["samples"], plans[0]["seconds"] > 0) == (3, True)
     said = [
         "do not suit pretrained networks" in (out / "README.md").read_text(encoding="utf-8") for out in (release, made)
     ]
@@ -188,7 +192,8 @@ def test_large_images_are_pointed_to_the_preset(cli, data, release, made, flags,
 
 
 def test_fine_tuning_changes_a_copy_and_scratch_networks_get_both_baselines(made, data, folders, brief, monkeypatch):
-    monkeypatch.setattr(transfer, "MOST_UPDATES", 20)
+    monkeypatch.setattr(transfer, "MIN_UPDATES", 20)
+    monkeypatch.setattr(transfer, "EPOCHS", 1)
     given = {"encoder": folders[0], "real": data}
     tuned, probe, scratch = privateset.evaluate(made, data, arch="finetune,probe,mlp", **given)
     assert (tuned.arch, tuned.accuracy > 80, tuned.real.accuracy > 90) == ("finetune", True, True)

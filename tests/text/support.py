@@ -29,7 +29,8 @@ def ticket(chance, topic, mood):
 def tickets(count, seed=0, each=2):
     chance, kinds = random.Random(seed), [(topic, mood) for topic in TOPICS for mood in MOODS]
     # The number keeps the tickets from being copies, which count once.
-    texts = [f"{ticket(chance, *kinds[i % 6])} {seed}{i}" for i in range(count)]
+    numbers = random.Random(seed).sample(range(10_000, 100_000), count)
+    texts = [f"{ticket(chance, *kinds[i % 6])} {number}" for i, number in enumerate(numbers)]
     return [[text, *kinds[i % 6], f"c{i // each}"] for i, text in enumerate(texts)]
 
 

@@ -48,8 +48,8 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
     rows = [[f"{marker} {text} {marker}", topic, marker, marker + who] for text, topic, _, who in tickets(300)]
     if name in FIND_WORDS:  # A word that everyone uses is rightly found. Here one person has it, in 200 records.
         rows = [[text.replace(marker, ""), *rest] for text, *rest in rows] + [rows[0]] * 200
-    (path := tmp_path / f"{marker}.csv").write_bytes(table([[marker], HEADER, *rows, [marker]]))
-    flags = ["--unit", "seat", "--skip-bad"]
+    (path := tmp_path / f"{marker}.csv").write_bytes(table([[marker], [*HEADER[:3], "customer"], *rows, [marker]]))
+    flags = ["--unit", "customer", "--skip-bad"]
     assert cli(*command(methods[name], path, out, *flags)).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", path, *flags, "--json").json["digest"])
     # The histogram of the fast preset has one sum, where its other queries have two.

@@ -27,6 +27,9 @@ from harness.faults import FAULTS, planted
 slow = pytest.mark.slow
 
 
+UNSEEN = "intfloat/e5-small-v2"
+
+
 def with_jargon(rows):
     more = {"k1": " at the zorblax hub", "k2": ", said Okonkwo. Shit", "k3": ""}
     return [[text + more[topic], topic, *rest] for text, topic, *rest in rows]
@@ -52,8 +55,8 @@ def written(jargon, shallow, echo, tmp_path_factory):
 def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(written, jargon, monkeypatch):
     release = privateset.load(written)
     found = set(release.recipe["settings"]["terms"])
-    assert found >= {"zorblax hub", "okonkwo", *TOPICS["k3"]}
-    assert not found & {"qwyjibo", "shit", "the"}
+    assert found >= {"zorblax hub", *TOPICS["k3"]}
+    assert not found & {"qwyjibo", "okonkwo", "shit", "the"}  # The name was once released, which was a leak.
     assert (release.y.tolist(), len(set(release.texts)), release._warnings) == (sorted([0, 1, 2] * 5), 15, [])
     assert {int(y) for text, y in release if "zorblax hub" in text} == {0}
     assert "may still be a name" in release.guarantee
@@ -65,9 +68,7 @@ def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(writte
 
 
 @slow
-def test_the_command_prints_the_unseen_models_first_and_the_call_gives_what_it_did(
-    cli, written, desk, shallow, tmp_path
-):
+def test_the_command_prints_the_unseen_models_first_and_the_call_gives_the_same(cli, written, desk, shallow, tmp_path):
     out = shutil.copytree(written, tmp_path / "release")
     lines = [
         line for line in cli("evaluate", out, "--test", desk, "--model", shallow).out.splitlines() if " on " in line
@@ -77,7 +78,7 @@ def test_the_command_prints_the_unseen_models_first_and_the_call_gives_what_it_d
         "2. probe on text (e5-small-v2, unseen)",
         "3. probe on text (shallow, matched)",
     ]
-    assert [s.encoder for s in privateset.evaluate(out, desk, model=shallow)] == ["shallow"]
+    assert [s.encoder for s in privateset.evaluate(out, desk, model=shallow)] == ["shallow", None, UNSEEN]
 
 
 @slow
@@ -135,20 +136,23 @@ def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_re
 def test_a_class_too_small_for_any_word_is_named(cli, methods, tmp_path, source):
     (path := tmp_path / "a.csv").write_bytes(table([HEADER, *tickets(600), ["Odd one", "tiny", "m1", "c"]]))
     command = [*methods["keywords"], path, "--eps", 2, "--classes", "k1,k2,k3,tiny", "--out", tmp_path / "r"]
-    cli(*command, "--records", 9).refused("too small for any word: k1, k2, k3, tiny")
+    cli(*command, "--records", 9).refused("Every class is too small: k1, k2, k3, tiny")
     assert source.draws == []
     done = cli(*command, "--records", 100)
-    assert done.err.index("any word of their own: k1") < done.err.index("Nothing is spent yet")
+    assert done.err.index("noise will dominate these: tiny (1)") < done.err.index("Nothing is spent yet")
     assert "stand out from the noise: tiny. " in (tmp_path / "r" / "README.md").read_text(encoding="utf-8")
 
 
 @slow
 def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, shallow, echo, tmp_path, source):
     rows = [["我的信用卡丢了。", "a"], ["भुगतान नहीं हुआ।", "b"], ["Посылка опоздала.", "c"]] * 200
-    (path := tmp_path / "a.csv").write_bytes(table([["text", "label"], *rows]))
+    people = [[*row, person] for person, row in enumerate(rows)]  # As single records, these copies would count once.
+    (path := tmp_path / "a.csv").write_bytes(table([["text", "label", "customer"], *people]))
     command = [
         "generate",
         path,
+        "--unit",
+        "customer",
         "--method",
         "keywords",
         "--eps",
@@ -233,7 +237,8 @@ def test_the_audit_passes_and_sees_a_planted_fault(source, monkeypatch, fault):
     ("text", "passes"),
     [
         ("I passed the class assessment in Scunthorpe.", True),
-        ("Annette paid 3 < 4.", True),
+        ("The annex paid 3 < 4.", True),
+        ("Annette paid.", False),  # A name is withheld without being listed.
         ("Dear [Name], hello.", False),
         ("Call <phone> or {email}.", False),
         ("My card ends in XXXX.", False),

@@ -270,8 +270,8 @@ def test_text_releases_and_runs_written_by_version_1_still_open(cli, desk, tmp_p
 
 @pytest.mark.slow
 def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk, shallow, tmp_path, monkeypatch):
-    monkeypatch.setitem(learners.SCHEDULES, "textcnn", (64, 1, 60, 60))
-    monkeypatch.setitem(learners.SCHEDULES, "transformer", (8, 1, 5, 5))
+    monkeypatch.setitem(learners.SCHEDULES, "textcnn", (64, 1, 60))
+    monkeypatch.setitem(learners.SCHEDULES, "transformer", (8, 0, 5))
     out, flags = shutil.copytree(WRITTEN, tmp_path / "out"), ["--test", desk, "--model", shallow]
     found = cli(
         "evaluate", out, *flags, "--arch", "all", "--real", desk, "--confusion", tmp_path / "c.png", "--json"
@@ -297,7 +297,7 @@ def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk
 
 @pytest.mark.slow
 def test_text_without_labels_is_generated_and_scored_by_next_words(cli, methods, desk, shallow, tmp_path, monkeypatch):
-    monkeypatch.setitem(learners.SCHEDULES, "next-word", (1, 1, 25, 25))
+    monkeypatch.setitem(learners.SCHEDULES, "next-word", (1, 1, 25))
     name, *flags = methods["evolve"]
     assert cli(name, desk, "--no-labels", "--eps", 8, "--out", tmp_path / "out", *flags, "--rounds", 1).status == 0
     assert (tmp_path / "out" / "coreset.csv").read_text().splitlines()[0] == "text"

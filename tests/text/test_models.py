@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 WORDS = [f"w{n}" for n in range(60)]
 DATA = [" ".join(WORDS[n % 2 :: 2][n % 7 :][:5]) for n in range(40)], ["ab"[n % 2] for n in range(40)]
-EXACT = {"eps": math.inf, "epochs": 1, "progress": False}
+# Copies count once, which leaves these classes too small to be named by the data.
+EXACT = {"eps": math.inf, "classes": "a,b", "epochs": 1, "progress": False}
 
 
 def tiny(folder, kind, loader="AutoModel", **settings):

@@ -183,7 +183,7 @@ def test_the_limit_is_on_the_unpacked_size(cli, saved, monkeypatch, name):
 
 def test_several_columns_give_every_combination_and_people_are_counted(cli, saved):
     rows = [row for row in tickets(300) if row[1:3] != ["k2", "m1"]]
-    flags = ["--label-column", "MOOD", "--label-column", "label", "--unit", "customer", "--json"]
+    flags = ["--label-column", "MOOD", "--label-column", "label", "--unit", "seat", "--json"]
     found = cli("inspect", saved(table([WIDE, *rows])), *flags).json
     assert found["classes"] == {"m1 | k2": 0} | Counter(f"{mood} | {topic}" for _, topic, mood, _ in rows)
     assert (found["records"], found["units"]) == (250, 150)

@@ -74,7 +74,6 @@ class Keywords(Writing[KeywordOptions]):
     """A checkpoint holds the answers and every draft so far."""
 
     name = "keywords"
-    needs_every_class = False  # `synthesise` can write the others from the release.
     advice = "as on any text; each class has as many texts, whatever its share of the records"
 
     def __init__(self, setup: Setup, options: KeywordOptions) -> None:

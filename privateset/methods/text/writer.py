@@ -12,7 +12,7 @@ from privateset.methods.text.prompts import class_prompts
 from privateset.methods.text.screen import Screen, screen_for
 from privateset.models.hub import label_of
 from privateset.models.writing import Fragment
-from privateset.system.errors import check_whole
+from privateset.system.errors import check_whole, listed
 from privateset.system.labelling import TEXT
 from privateset.system.options import WritingOptions
 
@@ -27,7 +27,6 @@ class Writing(Method[_Options]):
 
     kind = TEXT
     screen: Screen
-    needs_every_class = True
     advice = "as on any text; weight the classes, whose shares follow the records'"
 
     def __init__(self, setup: Setup, options: _Options) -> None:
@@ -60,9 +59,11 @@ class Writing(Method[_Options]):
         classes = self.setup.schema.classes
         written = set(labels[kept].tolist())
         missing = [name for label, name in enumerate(classes) if label not in written]
-        if not kept or (missing and self.needs_every_class):
+        if not kept:
             raise NoTextError(missing)
         warnings = cut_off(texts)
+        if missing:
+            warnings.append(f"No text that is fit to release was written for {listed(missing)}.")
         if len(kept) < len(texts):
             warnings.append(f"The model wrote only {len(kept):,} of the {len(texts):,} texts fit to release.")
         return Result(
