@@ -25,7 +25,7 @@ VARIANTS = {
     "The untuned model": tuned(8, 1000, epochs=0),
 }
 KINDS = ("accuracy", "distance", "real distance", "seconds")
-# The accuracy of the release whose command docs/results.md gives under "Time on two cores".
+# One release from the command line, on 1,000 other records.
 TIMED_RUN = 61.7
 ROWS: list[list[Entry]] = [[name, *(figure(release, kind) for kind in KINDS)] for name, release in VARIANTS.items()]
 TABLES = [
