@@ -78,7 +78,7 @@ def title_of(found: Score) -> str:
         made = "which the release was made with" if found.matched else "which the release never saw"
         title = f"{found.arch.capitalize()} on {found.encoder}, {made}"
     else:
-        title = "Word counts (TF-IDF)" if found.arch == "tfidf" else f"A {found.arch} network"
+        title = "Word counts (TF-IDF)" if found.arch == "tfidf" else f"The network {found.arch}"
     return (
         title
         + ", from the embeddings" * (found.trained_on == "embeddings")
