@@ -41,7 +41,8 @@ def test_the_page_to_send_follows_from_the_release_alone(cli, data, tmp_path):
     found = cli("report", out, "--out", tmp_path / "a.html", "--json").json
     fingerprint, said = hashlib.sha256((out / "privacy.json").read_bytes()).hexdigest(), words(tmp_path / "a.html")
     assert (found["safe_to_send"], found["fingerprint"]) == (True, fingerprint)
-    expected = [fingerprint, "one bed", "St Mary's & Co", "could not check", "nn.Conv2d", "not for diagnosis"]
+    unit = 'all the records that have one "bed"'
+    expected = [fingerprint, unit, "St Mary's & Co", "could not check", "nn.Conv2d", "not for diagnosis"]
     assert [text for text in (*expected, f"at most {math.ceil(10 * math.exp(2)) / 10}%") if text not in said] == []
     assert re.findall(r"(?i)anonym|complian|PRIVATE\.|ZEBRAQUARTZ", said) == []
     privateset.report(shutil.copytree(out, tmp_path / "elsewhere"), tmp_path / "b.html")
@@ -109,7 +110,7 @@ def test_copies_overlap_a_stray_file_and_an_unlisted_release_are_in_the_verdict(
     assert all(text in said for text in ("notes.txt", "overlaps", "does not list", "too few"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("*-1")))
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("*-1") if (path / "privacy.json").exists()))
 def test_every_earlier_release_gets_a_page(tmp_path, name):
     privateset.report(FIXTURES / name, tmp_path / "a.html")
     assert "times more or less likely" not in (said := words(tmp_path / "a.html"))

@@ -5,7 +5,7 @@ A sign never changes how a record is read. It makes a run ask for `--unit`, and 
 
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -138,13 +138,26 @@ def _folder_sign(paths: Sequence[str], labels: Sequence[str]) -> Sign | None:
     return None
 
 
+def _counts_each_class(known: Sequence[tuple[str, str]]) -> bool:
+    """Whether these (id, label) pairs only number each class's files, from 0 or 1 and without a gap."""
+    numbers = defaultdict(list)
+    for found, label in known:
+        digits = re.search(r"\d{1,9}$", found)
+        if digits is None:
+            return False
+        numbers[label].append(int(digits[0]))
+    return all(min(own) <= 1 and len(own) == len(set(own)) == max(own) - min(own) + 1 for own in numbers.values())
+
+
 def _prefix_sign(paths: Sequence[str], labels: Sequence[str]) -> Sign | None:
-    """Starts of names that files of one class share. A counter that starts again in each class is no id."""
+    """Starts of names that several files share. A counter that starts again in each class is no id."""
     for pattern in _NAME_PREFIXES:
         ids = _first_groups(pattern, paths)
         known = [(found, label) for found, label in zip(ids, labels, strict=True) if found]
         groups = len({found for found, _ in known})
-        if 2 * len(known) >= len(paths) and groups >= max(MIN_GROUPS, 2 * len(set(labels)) + 1) and _is_shared(known):
+        if 2 * len(known) < len(paths) or groups < max(MIN_GROUPS, 2 * len(set(labels)) + 1):
+            continue
+        if _is_shared([found for found, _ in known]) and not _counts_each_class(known):
             return _pattern_sign(pattern, paths, ids, False)
     return None
 

@@ -27,14 +27,16 @@ def test_depth_rescale_and_inversion_are_applied(tmp_path, x, encode):
     assert_holds(read_as(write_files(tmp_path, tree(map(encode, x), name="a.dcm"))), x, NAMES)
 
 
-def test_a_range_is_in_rescaled_units_whatever_each_scanner_stored(cli, tmp_path):
+def test_a_range_is_in_rescaled_units_whatever_each_scanner_stored(tmp_path):
     def encode(index, x):
         slope, intercept = [(1, -1024), (2, -2000)][index % 2]
         stored = (4 * x.astype(int) - 1000 - intercept) // slope
         return dicom(stored.astype("u2"), bits=12, RescaleSlope=slope, RescaleIntercept=intercept)
 
     write_files(tmp_path, tree(map(encode, range(66), GREY), name="a.dcm"))
-    cli("distill", tmp_path, "--eps", 1, "--out", tmp_path.parent / "release").refused("--range")
+    # With no flag this was once refused, as rescaled values were held against the range of the stored ones.
+    stored = [(4 * x.astype(int) + (24, 1000)[index % 2]) // (1, 2)[index % 2] for index, x in enumerate(GREY)]
+    assert_holds(read_as(tmp_path), np.rint(np.array(stored) * 255 / 4095), NAMES)
     assert_holds(read_as(tmp_path, value_range=(-1000, 20)), GREY, NAMES)
 
 

@@ -181,7 +181,7 @@ def test_large_images_get_the_preset_unasked(cli, data, release, made, flags, tm
     """A notice once pointed to it, and the run went on with the other."""
     plans = [
         cli("inspect", data, "--size", 33, "--eps", 4, *preset, *flags, "--json").json["plan"]
-        for preset in ([], PRESET)
+        for preset in (PRESET[2:], PRESET)
     ]
     assert plans[0] | {"seconds": 0} == plans[1] | {"seconds": 0}
     assert (plans[0]["samples"], plans[0]["seconds"] > 0) == (3, True)

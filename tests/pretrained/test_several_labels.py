@@ -151,7 +151,13 @@ def test_a_score_counts_each_labels_answers():
 
 @pytest.mark.parametrize(
     "command",
-    ["distill", "distill --preset paper", "generate --method merf", "continual --test unread", "count --by-class"],
+    [
+        "distill --preset fast",
+        "distill --preset paper",
+        "generate --method merf",
+        "continual --test unread",
+        "count --by-class",
+    ],
 )
 def test_other_methods_refuse_and_name_one_that_takes_it(cli, findings, tmp_path, source, command):
     name, *rest = command.split()

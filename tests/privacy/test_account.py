@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from privateset.privacy.account import Account
+from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget
 from privateset.system.errors import InputError
 from tests.support import FIXTURES, SMALL
@@ -16,13 +17,14 @@ import sys, time
 from pathlib import Path
 from privateset.system.errors import InputError
 from privateset.privacy import account
+from privateset.privacy.journal import Journal
 from privateset.privacy.ledger import Budget
 write = account.write_json
 account.write_json = lambda *arguments: (time.sleep(0.3), write(*arguments))
 print(flush=True)
 input()
 try:
-    account.Account(Path(sys.argv[1]), 2.5, Budget(1, 1e-5), "record").reserve(sys.argv[2])
+    account.Account(Path(sys.argv[1]), 2.5, Budget(1, 1e-5), "record").reserve(Journal())
 except InputError:
     sys.exit(2)
 """
@@ -35,9 +37,7 @@ def spent(path):
 @pytest.mark.slow
 def test_runs_that_race_for_one_ledger_cannot_overspend_it(tmp_path):
     ledger, pipe = tmp_path / "ledger.json", subprocess.PIPE
-    racers = [
-        subprocess.Popen([sys.executable, "-c", RACER, ledger, str(n)], stdin=pipe, stdout=pipe) for n in range(5)
-    ]
+    racers = [subprocess.Popen([sys.executable, "-c", RACER, ledger], stdin=pipe, stdout=pipe) for _ in range(5)]
     for racer in racers:
         racer.stdout.readline()
     for racer in racers:
@@ -88,8 +88,8 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     ledger = shutil.copy(FIXTURES / "ledger-1.json", tmp_path / "ledger.json")
     before = json.loads(ledger.read_text())["releases"]
     with pytest.raises(InputError, match="has spent ε = 8 of its total of 10"):
-        Account(ledger, None, Budget(2.5, 1e-5), "record").reserve("new")
-    assert Account(ledger, None, Budget(2, 1e-5), "record").reserve("new") == (10, 2e-5)
+        Account(ledger, None, Budget(2.5, 1e-5), "record").reserve(Journal())
+    assert Account(ledger, None, Budget(2, 1e-5), "record").reserve(Journal()) == (10, 2e-5)
     assert json.loads(ledger.read_text())["releases"][:-1] == before
 
 

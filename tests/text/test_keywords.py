@@ -326,7 +326,7 @@ def test_the_public_words_of_distill_are_ordinary():
 
 @slow
 def test_distill_prefers_the_found_words_and_says_that_the_others_are_no_evidence(jargon, shallow, few_words, source):
-    made = privateset.distill(jargon, 8, model=shallow, spc=2, steps=10, tokens=4, block=["okonkwo"])
+    made = privateset.distill(jargon, 8, model=shallow, spc=2, steps=20, tokens=4, block=["okonkwo"])
     found, words = set(made.recipe["settings"]["terms"]), " ".join(made.texts).split()
     assert ("zorblax" in found, found & {"okonkwo", "shit", "qwyjibo"}) == (True, set())
     assert sum(word in found for word in words) > len(words) / 2

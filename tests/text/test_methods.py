@@ -287,10 +287,12 @@ def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk
     rows = [[f"Chapter {n} of the treaty", topic, mood] for n, (_, topic, mood, _) in enumerate(tickets(60))]
     (tmp_path / "far.csv").write_bytes(table([["Body", "Team", "Tone"], *rows]))
     columns = ["--text-column", "body", "--label-column", "team", "--label-column", "tone"]
-    assert (
-        cli("evaluate", out, *flags, "--test", tmp_path / "far.csv", *columns, "--json").json["distance"]
-        > 3 * found["distance"]
-    )
+    far = cli("evaluate", out, *flags, "--test", tmp_path / "far.csv", *columns, "--json").json["distance"]
+    # The release's texts have no ticket numbers, so those that are like them have none either.
+    rows = [[text.rpartition(" ")[0], topic, mood] for text, topic, mood, _ in tickets(60, seed=1)]
+    (tmp_path / "near.csv").write_bytes(table([["Body", "Team", "Tone"], *rows]))
+    near = cli("evaluate", out, *flags, "--test", tmp_path / "near.csv", *columns, "--json").json["distance"]
+    assert far > 3 * near
     shown = cli("evaluate", out, *flags, "--label-column", "Mood").out
     assert ("class names alone" in shown, "m1" in shown, "k1" in shown, "Fréchet" in shown) == (True, True, False, True)
 
