@@ -9,7 +9,7 @@ import privateset
 from privateset.cli import commands, flags
 from privateset.cli.console import Report, guarded, show
 from privateset.cli.scores import scored
-from privateset.system.options import MatchingOptions
+from privateset.system.method_options import MatchingOptions
 
 MNIST = Path(__file__).parent / "data" / "mnist"
 

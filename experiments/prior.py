@@ -3,7 +3,7 @@
 from harness.command import main
 from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 
-SPCS, MOST_SPC = (1, 10, 20), 50
+SPCS, MAX_SPC = (1, 10, 20), 50
 # Chen, Kerkouche and Fritz (2022).
 PUBLISHED = {
     "mnist": {"pixels": (81.4, 94.9, 95.6), "generator": (88.2, 92.2, 90.6)},
@@ -15,13 +15,13 @@ def table(data: str) -> Table:
     rows: list[list[Entry]] = []
     for prior, published in PUBLISHED[data].items():
         paper = [distilled(data, spc=spc, preset="paper", prior=prior) for spc in SPCS]
-        most = Cell(distilled(data, spc=MOST_SPC)) if prior == "pixels" else None
+        most = Cell(distilled(data, spc=MAX_SPC)) if prior == "pixels" else None
         rows += [
             [prior.title(), "`fast` preset", *(Cell(distilled(data, spc=spc, prior=prior)) for spc in SPCS), most],
             [None, "`paper` preset", *(Cell(release, "paper", heavy=True) for release in paper), None],
             [None, "Chen and others", *published, None],
         ]
-    return Table(f"prior: {data}", [NAMES[data], "Samples a class", *map(str, (*SPCS, MOST_SPC))], rows)
+    return Table(f"prior: {data}", [NAMES[data], "Samples a class", *map(str, (*SPCS, MAX_SPC))], rows)
 
 
 NARROW = Cell(distilled("mnist", spc=1, preset="paper", arch="convnet-16"), "paper")

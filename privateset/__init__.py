@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from privateset.jobs.generate import generate
     from privateset.jobs.inspect import inspect
     from privateset.jobs.publish import publish
+    from privateset.jobs.split import split
     from privateset.jobs.synthesise import synthesise
     from privateset.releases.combination import combine
     from privateset.releases.coreset import Coreset, load
@@ -47,6 +48,7 @@ __all__ = [
     "load_model",
     "publish",
     "report",
+    "split",
     "synthesise",
     "verify",
 ]
@@ -57,6 +59,7 @@ _HOMES = {
     "load": "releases.coreset",
     "distill": "jobs.distill",
     "synthesise": "jobs.synthesise",
+    "split": "jobs.split",
     "generate": "jobs.generate",
     "inspect": "jobs.inspect",
     "Course": "jobs.continual.course",

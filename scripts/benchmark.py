@@ -33,7 +33,7 @@ from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.recipes import STEPS, Recipe, choose_recipe
 from privateset.methods.pretrained.statistics import Statistics
-from privateset.methods.pretrained.synthesis import Order, Synthesis
+from privateset.methods.pretrained.synthesis import Synthesis, SynthesisConfig
 from privateset.methods.text.tuning import TunedModel
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.encoders.images import load_encoders
@@ -41,18 +41,19 @@ from privateset.models.language import LanguageModel
 from privateset.models.predictors import Network
 from privateset.models.pretrained import PAD
 from privateset.models.training import FIXED, Normaliser, protocol_for
-from privateset.privacy.door import PrivateData
 from privateset.privacy.gradients import gradient_query
-from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.records import Records
-from privateset.privacy.size import Size
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Budget, Event
 from privateset.system.devices import choose_device
 from privateset.system.labelling import Labelling
 from privateset.system.memory import keep_freed_memory
-from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, FinetuneOptions, MatchingOptions
+from privateset.system.method_options import FinetuneOptions, MatchingOptions
+from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
 
 Results = Iterator[dict[str, Any]]
-SHAPE, SIZE = (1, 28, 28), Size(60_000, (6000.0,) * 10)
+SHAPE, SIZE = (1, 28, 28), PublicSize(60_000, (6000.0,) * 10)
 # One image's three convolutions. A sample needs as much again for its gradient.
 FORWARD_FLOPS = 2 * 9 * (32 * 32 * 16 + 16 * 16 * 16 * 32 + 8 * 8 * 32 * 64)
 
@@ -144,8 +145,8 @@ def pretrained_step(device: torch.device) -> Results:
             given: dict[str, Any] = {"preset": "pretrained", "encoder": sources, "device": device, "progress": False}
             made = privateset.distill(_few_digits(folder), 10, spc=1, steps=1, **given)
         settings = made.recipe["settings"]
-        order = Order((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
-        measured, encoders = Statistics.of(made._statistics, settings, 4), load_encoders(sources, None, device)
+        order = SynthesisConfig((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
+        measured, encoders = Statistics.of(made.statistics, settings, 4), load_encoders(sources, None, device)
         work[name] = partial(next, Synthesis(measured, encoders, order, {}).run())
     with FlopCounterMode(display=False) as counter:
         plain()
@@ -284,7 +285,7 @@ _MEASURED = """
 import json, resource, sys
 from privateset.system import processes
 from privateset.cli.main import main
-from privateset.privacy.door import PrivateData
+from privateset.privacy.private_data import PrivateData
 sizes, release = [], PrivateData.release
 def counted(self, query, phase):
     answers = release(self, query, phase)

@@ -77,7 +77,7 @@ def _idx(kind: str, pack: Callable[[bytes], bytes]) -> Target:
     return target
 
 
-def _statement(folder: Path) -> tuple[Path, list[object]]:
+def statement(folder: Path) -> tuple[Path, list[object]]:
     return shutil.copytree(FIXTURES / "release-1", folder / "out") / "privacy.json", ["verify", folder / "out"]
 
 
@@ -101,7 +101,7 @@ TARGETS: dict[str, Target] = {
     "idx-images": _idx("images", bytes),
     "idx-labels": _idx("labels", bytes),
     "idx-gzip": _idx("images", gzip.compress),
-    "privacy.json": _statement,
+    "privacy.json": statement,
     "ledger": _ledger,
     "journal": _stopped("journal.json"),
     "checkpoint": _stopped("checkpoint.npz"),

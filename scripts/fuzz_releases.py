@@ -46,7 +46,7 @@ PLAUSIBLE: list[Any] = [
 ]
 _SLOW_IMPORTS = (
     *("privateset.review.page", "privateset.jobs.synthesise", "privateset.releases.export", "dp_accounting"),
-    *("privateset.releases.combination", "privateset.reports.pictures", "pyarrow.parquet"),
+    *("privateset.releases.combination", "privateset.rendering.pictures", "pyarrow.parquet"),
 )
 
 
@@ -142,9 +142,9 @@ def _test_data(original: Path, folder: Path) -> Path:
         return folder / "test.jsonl"
     classes = np.array(public["classes"])
     y = np.arange(12) % len(classes)
-    several = json.loads((original / "recipe.json").read_bytes()).get("multi_label")
+    multi_label = json.loads((original / "recipe.json").read_bytes()).get("multi_label")
     x = np.random.default_rng(0).integers(0, 255, (12, *public["shape"]), np.uint8)
-    np.savez(folder / "test.npz", x=x, y=np.eye(len(classes))[y] if several else classes[y])
+    np.savez(folder / "test.npz", x=x, y=np.eye(len(classes))[y] if multi_label else classes[y])
     return folder / "test.npz"
 
 

@@ -6,10 +6,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.support")
+
 import privateset
 from privateset.cli.main import main
-from privateset.privacy import door
-from tests.support import SeededSource, shorten, stripes
+from privateset.privacy import private_data
+from tests.support.data import SeededSource, shorten, stripes
+
+pytest_plugins = ["tests.support.text_models", "tests.support.image_encoders"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -77,5 +81,5 @@ def brief(monkeypatch):
 @pytest.fixture
 def source(monkeypatch):
     source = SeededSource()
-    monkeypatch.setattr(door, "Source", lambda: source)
+    monkeypatch.setattr(private_data, "Source", lambda: source)
     return source

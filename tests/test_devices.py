@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import privateset
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
@@ -15,15 +13,14 @@ from privateset.methods.matching.loop import Matching, for_images
 from privateset.methods.matching.recipes import STEPS
 from privateset.models.architecture import Architecture
 from privateset.models.predictors import Network, ScatteringHead
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Budget, Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Part
-from tests.privacy.test_noise import zeros_query
-from tests.privacy.test_queries import FAST, PAPER, PEOPLE, SHAPE, with_unit
-from tests.support import CPU, SeededSource, random_records
+from privateset.privacy.stages import Budget, Event
+from tests.support.data import CPU, SeededSource, random_records
+from tests.support.devices import GPU, META, Strict, needs_gpu, on_each
+from tests.support.oracles import FAST, PAPER, PEOPLE, SHAPE, with_unit
+from tests.support.queries import zeros_query
 
-META, GPU = torch.device("meta"), torch.device("cuda", 0)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 MATCHING = {
     "fast": (FAST, "convnet"),
     "fast, pupils": (replace(FAST, life=5, mlp_weight=1, blur=2), "convnet"),
@@ -51,17 +48,6 @@ def method(name, records, device, multiplier=1.0, rate=0.7):
     return data, Epochs(data, timetable, learner.network, lambda: predictor_query(learner), None, {}).run()
 
 
-class Strict(TorchDispatchMode):
-    """Fails an operation that mixes devices, or a copy that would wait. Reading a value fails on `meta` anyway."""
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        result = operation(*arguments, **(options or {}))
-        tensors = [value for value in tree_leaves((arguments, result)) if isinstance(value, torch.Tensor)]
-        if len({tensor.device for tensor in tensors if tensor.ndim}) > 1:
-            assert (options or {}).get("non_blocking"), operation
-        return result
-
-
 @pytest.mark.parametrize("owner", [None, PEOPLE], ids=["records", "people"])
 @pytest.mark.parametrize("name", METHODS)
 def test_a_step_keeps_every_tensor_on_the_device_and_never_waits_for_it(name, owner):
@@ -86,10 +72,6 @@ def first_sums(name, records, device):
     data.release = lambda query, phase: found.append((query, release(query, phase))) or found[0][1]
     next(steps)
     return found[0][0].parts, [value.cpu() for value in found[0][1]]
-
-
-# The CPU runs these too, so that a machine without a GPU still shows that the tests work.
-on_each = pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)], ids=str)
 
 
 @on_each

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import privateset
-from privateset.audit.one_run import audit
+from privateset.attacks.one_run import audit
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
 from privateset.releases.release import UNFINISHED
@@ -92,7 +92,7 @@ class Bench:
 
     def _of_model(self, out: Path, test: str) -> dict[str, Any]:
         model = privateset.load_model(out)
-        [score], [events] = privateset.evaluate(model, test, device=self.device), model._statement.stages[-1].branches
+        [score], [events] = privateset.evaluate(model, test, device=self.device), model.statement.stages[-1].branches
         figures = {"accuracy": round(score.accuracy, 2), "epochs": model.recipe["settings"]["epochs_run"]}
         return {"figures": figures, "noise": [(round(e.noise_multiplier, 3), e.count) for e in events if e.count]}
 

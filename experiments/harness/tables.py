@@ -88,8 +88,8 @@ def _text(entry: Entry, results: Results, with_protocol: bool) -> str:
     if not (values := entry.values(results)):
         return ""
     digits = _DIGITS.get(entry.figure or "", 1)
-    several = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
-    each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * several
+    multi_label = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
+    each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * multi_label
     if entry.figure:
         return f"{statistics.fmean(values):,.{digits}f}{each}"
     return f"**{statistics.fmean(values):.1f}**{each}" + f", `{entry.protocol}` protocol" * with_protocol

@@ -21,7 +21,7 @@ from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
 from privateset.privacy.records import Records
 from privateset.system.devices import choose_device, seeded
-from privateset.system.options import EvolutionOptions
+from privateset.system.method_options import EvolutionOptions
 
 from harness.tables import Release
 
@@ -56,7 +56,7 @@ class TextBench:
         self._first = self._options.pop("first", None)
 
     def _read(self, test: bool) -> Records:
-        texts = read_text(self._path, replace(ReadOptions.checked(**self._reading), test=test))
+        texts = read_text(self._path, replace(ReadOptions.of(self._reading), test=test))
         order = random.Random(0).sample(range(len(texts.texts)), len(texts.texts))
         return texts if test or self._first is None else _some(texts, order[: self._first])
 

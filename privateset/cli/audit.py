@@ -5,18 +5,18 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from privateset.audit import membership, one_run
+from privateset.attacks import membership, one_run
 from privateset.cli.console import Report, paragraphs, table
 from privateset.evaluation.evaluate import options_for
-from privateset.privacy.ledger import epsilon_to_json
+from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.model import Model, open_release
 from privateset.releases.release import free_picture, new_picture
-from privateset.reports.plots import save
+from privateset.rendering.plots import save
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import resolve
-from privateset.system.options import PEOPLE, READING
 from privateset.system.people import RECORD
+from privateset.system.reading_flags import PEOPLE, READING, ReadingFlags
 
 _OF_METHOD = ("method", "eps", "delta", "preset", "canaries")
 _OF_RELEASE = ("members", "non_members", "control", "plot", "arch", "model", "encoder", *READING, *PEOPLE)
@@ -64,7 +64,7 @@ def _release(args: Namespace) -> Report:
         if isinstance(model, Model):
             model._ready(args.arch, args.model, device, args.encoder)
     picture = new_picture(args.plot, "--plot") or free_picture(resolve(args.release), "membership")
-    options = options_for(released, **{name: getattr(args, name) for name in (*READING, *PEOPLE)})
+    options = options_for(released, ReadingFlags.of(vars(args)))
     with seeded(device, check_whole("--seed", args.seed, 0, 2**64), "sides"):
         sides = membership.Membership(
             released, (args.members, args.non_members), options, args.arch, args.model, device
@@ -82,7 +82,7 @@ def _release(args: Namespace) -> Report:
             " It found MORE than ε allows. Either the non-members differ from the members in another way, such as "
             "their source or date, or the guarantee is broken: run audit --method."
         )
-    if released._statement.unit != RECORD:
+    if released.statement.unit != RECORD:
         text += " The unit is a person, so the non-members must be other people's records."
     if picture:
         save(membership.curves_of(ours, theirs), picture)

@@ -8,11 +8,11 @@ from typing import Any
 
 from privateset.cli.console import Report, paragraphs
 from privateset.privacy import accounting
-from privateset.privacy.ledger import Budget, Event, check_delta
 from privateset.privacy.schedules import PUBLISHED, Schedule
+from privateset.privacy.stages import Budget, Event, check_delta
 from privateset.releases.release import new_picture
 from privateset.system.errors import InputError, check_number, check_whole
-from privateset.system.options import MOST_EPOCHS
+from privateset.system.options import MAX_EPOCHS
 
 # What a plot of shuffled batches compares with, unless --sample-rate is given.
 USUAL_RATE = 0.01
@@ -53,7 +53,7 @@ def _solve(args: Namespace) -> tuple[Schedule, int, float]:
     name, goal, rate = args.schedule or "uniform", _goal(args), 1.0 if args.batching == "shuffle" else args.sample_rate
     each, epochs = max(1, round(1 / rate)), args.epochs
     # Each level of noise is accounted apart, so only an even schedule can be very long.
-    limit = 10**9 if name == "uniform" and rate == 1 else MOST_EPOCHS
+    limit = 10**9 if name == "uniform" and rate == 1 else MAX_EPOCHS
     if args.steps is not None:
         each, epochs = check_whole("--steps", args.steps, most=10**7), 1
     elif epochs is not None and each * check_whole("--epochs", epochs, most=limit) > 10**7 and rate < 1:
@@ -77,7 +77,7 @@ def _sampled(schedule: Schedule, rate: float) -> Schedule:
 
 
 def _plot(schedule: Schedule, epochs: int, rate: float, delta: float, path: Path) -> None:
-    from privateset.reports.plots import draw_costs
+    from privateset.rendering.plots import draw_costs
 
     marks = sorted({math.ceil(epochs * (point / _POINTS) ** 2) for point in range(1, _POINTS + 1)})
     shuffled, sampled = _sampled(schedule, 1), _sampled(schedule, rate)

@@ -10,13 +10,14 @@ import privateset
 from privateset.cli.console import Report, paragraphs, table
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
-from privateset.privacy.ledger import epsilon_to_json
+from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.history import ADVICE
 from privateset.releases.release import Manifest, free_picture
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
-from privateset.system.labelling import TEXT
-from privateset.system.options import STRATEGIES, TRAIL
+from privateset.system.labelling import Modality
+from privateset.system.options import STRATEGIES
+from privateset.system.run_options import PROVENANCE
 
 if TYPE_CHECKING:
     from privateset import Coreset
@@ -40,10 +41,10 @@ def released(coreset: "Coreset", out: str) -> Report:
         "delta": coreset.delta,
         "samples": len(coreset),
     }
-    preview = "coreset.csv" if coreset.kind == TEXT else "preview.png"
+    preview = "coreset.csv" if coreset.modality == Modality.TEXT else "preview.png"
     text = f"{paragraphs(coreset.guarantee)}\n\nWrote {len(coreset)} samples to {out}. Its {preview} shows them."
-    data |= {"classes": coreset.classes, "guarantee": coreset.guarantee, "warnings": coreset._warnings}
-    return Report(data, "\n\n".join([*_warned(coreset._warnings), text]))
+    data |= {"classes": coreset.classes, "guarantee": coreset.guarantee, "warnings": coreset.warnings}
+    return Report(data, "\n\n".join([*_warned(coreset.warnings), text]))
 
 
 def distill(args: Namespace) -> Report:
@@ -65,9 +66,9 @@ def publish(args: Namespace) -> Report:
     data |= {
         "epochs": model.recipe["settings"]["epochs_run"],
         "guarantee": model.guarantee,
-        "warnings": model._warnings,
+        "warnings": model.warnings,
     }
-    return Report(data, "\n\n".join([*_warned(model._warnings), text]))
+    return Report(data, "\n\n".join([*_warned(model.warnings), text]))
 
 
 def continual(args: Namespace) -> Report:
@@ -119,7 +120,7 @@ def inspect(args: Namespace) -> Report:
 def split(args: Namespace) -> Report:
     from privateset.jobs.split import split
 
-    data = split(args.data, args.out, args.test_fraction, args.drop_copies, vars(args))
+    data = split(**keywords(args))
     rows = [["Class", "Train", "Test"]]
     rows += [
         [name, *(f"{data[side]['classes'][name]:,}" for side in ("train", "test"))] for name in data["train"]["classes"]
@@ -168,12 +169,14 @@ def report(args: Namespace) -> Report:
 
 
 def ledger(args: Namespace) -> Report:
-    from privateset.privacy.account import summary
+    from privateset.privacy.ledger import summary
 
     data, parts = summary(resolve(args.file)), []
     for entry in data["releases"]:
         head = f"{(entry['time'] or 'No date')[:10]}  {entry['method'] or 'A run'}"
-        notes = {name: entry[name] for name in TRAIL if entry[name]} | {"fingerprint": entry["fingerprint"] or "none"}
+        notes = {name: entry[name] for name in PROVENANCE if entry[name]} | {
+            "fingerprint": entry["fingerprint"] or "none"
+        }
         lines = (f"  {name.capitalize()}: {text}" for name, text in notes.items())
         parts.append("\n".join([f"{head}  ε = {entry['epsilon']:g}, δ = {entry['delta']:g}", *lines]))
     text = f"Spent for the unit {data['unit']}: ε = {data['epsilon']:g}, δ = {data['delta']:g}. "

@@ -9,18 +9,10 @@ from functools import cache
 from typing import Any, NoReturn
 
 from privateset.system.errors import InputError
-from privateset.system.options import (
-    GENERATORS,
-    LEDGER,
-    MACHINE,
-    PEOPLE,
-    PROTOCOLS,
-    READING,
-    UNITS,
-    Options,
-    RunOptions,
-    flag_of,
-)
+from privateset.system.method_options import GENERATORS
+from privateset.system.options import PROTOCOLS, Options, flag_of
+from privateset.system.reading_flags import PEOPLE, READING, UNITS
+from privateset.system.run_options import LEDGER, MACHINE, RunOptions
 
 DATA = (
     "class folders of images or texts, a table of either with labels (CSV, TSV, JSON Lines, Parquet, xlsx), an .npz, "
@@ -62,35 +54,17 @@ class _Classes(argparse.Action):
         setattr(found, self.dest, both if len({text.partition("=")[0] for text in both if "=" in text}) > 1 else value)
 
 
-def numbers(text: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, text.split(",")))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers between commas") from None
-
-
-def sides(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither one side, as in 64, nor HEIGHTxWIDTH")
-    return int(match[1]), int(match[2] or match[1])
-
-
-_PARSED: dict[str, dict[str, Any]] = {
-    "size": {"type": sides},
-    "range": {"type": numbers},
-    "window": {"type": numbers},
-    "classes": {"action": _Classes},
-}
+_PARSED: dict[str, dict[str, Any]] = {"classes": {"action": _Classes}}
 
 
 def add(parser: _Flags, kind: type[Options], *names: str, **changes: Any) -> None:
     """A flag for each of `names`, or else for every option of `kind`."""
     for known in fields(kind):
         if known.metadata and known.name in (names or kind.names()):
-            shown = f" (default: {known.default})" * (known.default is not None and known.default is not False)
-            shown *= changes.get("default", known.default) is not None
-            flag = {"default": known.default, "help": known.metadata["help"] + shown, **known.metadata["flag"]}
+            default = None if known.default == () else known.default
+            shown = f" (default: {default})" * (default is not None and default is not False)
+            shown *= changes.get("default", default) is not None
+            flag = {"default": default, "help": known.metadata["help"] + shown, **known.metadata["flag"]}
             parser.add_argument(flag_of(known.name), **flag | _PARSED.get(known.name, {}) | changes)
 
 

@@ -11,21 +11,17 @@ from privateset.cli import commands, flags
 from privateset.cli.console import guarded, show
 from privateset.cli.settings import with_settings
 from privateset.system.errors import InputError
-from privateset.system.options import (
-    AUDITED,
-    BASELINES,
-    EXPORTS,
+from privateset.system.method_options import (
     GENERATORS,
-    LEDGER,
-    MACHINE,
     PRESETS,
-    UNITS,
     DistillOptions,
     KeywordOptions,
     MatchingOptions,
     PublishOptions,
-    RunOptions,
 )
+from privateset.system.options import AUDITED, BASELINES, EXPORTS
+from privateset.system.reading_flags import UNITS, numbers, sides
+from privateset.system.run_options import LEDGER, MACHINE, RunOptions
 from privateset.system.version import VERSION
 
 
@@ -72,7 +68,7 @@ def _parser() -> flags.Parser:
     add("release", metavar="RELEASE")
     flags.add(synthesise, MatchingOptions, "spc")
     add("--steps", type=int, metavar="N", help="steps of synthesis (default: 120)")
-    add("--size", type=flags.sides, metavar="N", help="the samples' side, or HxW (default: the release's)")
+    add("--size", type=sides, metavar="N", help="the samples' side, or HxW (default: the release's)")
     flags.add(synthesise, MatchingOptions, "prior", default=None, help="what is optimised (default: the release's)")
     add("--encoder", metavar="A,B", help="where the release's encoders are, if they cannot be downloaded")
     flags.add(synthesise, RunOptions, "out", required=True)
@@ -133,7 +129,7 @@ def _parser() -> flags.Parser:
     add("--runs", type=int, default=1, help="networks to train for each architecture (default: 1)")
     flags.add_protocol(evaluate)
     add("--augment", metavar="none|LIST", help="in place of the protocol's: colour,shift,cutout,scale,rotate,flip")
-    add("--normalise", type=flags.numbers, metavar="MEAN,STD", help="in place of the release's own")
+    add("--normalise", type=numbers, metavar="MEAN,STD", help="in place of the release's own")
     add(
         "--real",
         metavar="DATA",

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
-from privateset.datasets.options import MAX_ARCHIVE_BYTES, MAX_MEMBERS
+from privateset.datasets.limits import MAX_ARCHIVE_BYTES, MAX_MEMBERS
 from privateset.datasets.paths import SPLITS, listing
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import is_clutter, is_out_of_room

@@ -12,8 +12,9 @@ from privateset.datasets.collector import Collector
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import as_text
 from privateset.datasets.labels import Label
+from privateset.datasets.limits import MAX_ARRAY_BYTES
 from privateset.datasets.marks import from_marks
-from privateset.datasets.options import FOR_FILES, MAX_ARRAY_BYTES, ReadOptions
+from privateset.datasets.options import FOR_FILES, ReadOptions
 from privateset.datasets.pixels import Array, channels_last, check_sides, conform, to_bytes
 from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
@@ -96,7 +97,7 @@ def label_names(y: Array | list[Any]) -> list[str]:
 
 def labels_of(y: Array | list[Any], options: ReadOptions) -> Sequence[Label]:
     """As `label_names`, or by the names that `--labels` gives the columns."""
-    return [from_marks(_alone(row), options) for row in y] if options.marks else label_names(y)
+    return [from_marks(_alone(row), options) for row in y] if options.multi_hot_columns else label_names(y)
 
 
 def _label_names(y: Array) -> list[str]:

@@ -61,7 +61,7 @@ class ClassNames:
         declared = set(map(folded, options.classes or ()))
         # Classes that were declared by their numbers keep them.
         numbered = declared and declared.isdisjoint(map(folded, first.values())) and all(n == first for n in others)
-        self._wanted = bool(first) and not (numbered or options.marks)
+        self._wanted = bool(first) and not (numbered or options.multi_hot_columns)
 
     def __call__(self, label: Any, index: int) -> Any:
         """The name of the label of the item at `index`. A label that is no known number stays as it is."""

@@ -28,7 +28,7 @@ class Collector:
                 f"Text is needed here, and {findings.source} is not a table of texts (CSV, TSV, JSON Lines, Parquet "
                 "or xlsx) or a folder of them. Check the path. For images, leave out the flags for text."
             )
-        if len(options.label_columns) > 1:
+        if len(options.label_column) > 1:
             raise InputError("--label-column can be given only once for images. For 0/1 columns, use --labels a,b,c.")
         self.options = options
         self.findings = findings
@@ -117,7 +117,7 @@ class Collector:
                 "Most of the CT images have no window in their header, and their tissue would get only a few grey "
                 "levels. Choose one with --window, as in --window 40,400 for soft tissue, or with --range LOW,HIGH."
             )
-        elif band := faint_band(x.numpy(), trim=self.options.value_range is None):
+        elif band := faint_band(x.numpy(), trim=self.options.range is None):
             self.findings.ask(
                 f"Most of the images use under an eighth of the range from black to white (grey levels {band[0]} to "
                 f"{band[1]} of 255), so the budget would buy next to nothing. Say which values are black and white "

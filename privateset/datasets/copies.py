@@ -11,11 +11,15 @@ from torch import Tensor
 from privateset.datasets.findings import holder_log
 from privateset.datasets.result import ReadRecords
 from privateset.privacy.records import Records
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
 
 
 def contents(records: Records) -> Iterator[bytes]:
-    return map(str.encode, records.texts) if records.kind == TEXT else (row.tobytes() for row in records.x.numpy())
+    return (
+        map(str.encode, records.texts)
+        if records.modality == Modality.TEXT
+        else (row.tobytes() for row in records.x.numpy())
+    )
 
 
 def hashes(records: Records) -> list[bytes]:
@@ -24,7 +28,7 @@ def hashes(records: Records) -> list[bytes]:
 
 def names_of(records: Records) -> Iterator[str | tuple[str, ...]]:
     """Each record's class, or its several labels."""
-    if records.schema.several:
+    if records.schema.multi_label:
         return (tuple(compress(records.classes, row)) for row in records.y.numpy())
     return (records.classes[label] for label in records.y.tolist())
 

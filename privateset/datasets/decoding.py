@@ -27,7 +27,7 @@ from privateset.datasets.units import Origin
 from privateset.system.errors import InputError
 from privateset.system.processes import Team
 
-_AT_ONCE, _MOST_WORKERS = 128, 16
+_AT_ONCE, _MAX_WORKERS = 128, 16
 
 
 class Entry(NamedTuple):
@@ -56,7 +56,7 @@ def converted(image: Any, options: ReadOptions, findings: Findings) -> Bytes:
 
 
 def _decode(images: Sequence[Any], options: ReadOptions, source: str, tag: str | None) -> _Batch:
-    findings = Findings.unheard(source)
+    findings = Findings.silent(source)
     batch = _Batch([], findings.notices, findings.tallies)
     for image in images:
         try:
@@ -94,7 +94,7 @@ def _cores() -> int:
 
 def _decoded(entries: Iterator[Entry], collector: Collector, tag: str | None) -> Iterator[tuple[Entry, Any]]:
     options, findings = replace(collector.options, team=Team(), unit_ids=None), collector.findings
-    workers, first = max(1, min(_MOST_WORKERS, _cores() // findings.team.size)), list(islice(entries, _AT_ONCE))
+    workers, first = max(1, min(_MAX_WORKERS, _cores() // findings.team.size)), list(islice(entries, _AT_ONCE))
     # Some of DICOM's decoders end their process on a damaged file.
     fragile = any(isinstance(entry.image, str) and dicom.is_dicom(entry.image) for entry in first[:1])
     pool, waiting = _pool(workers, fragile or (workers > 1 and len(first) == _AT_ONCE)), deque[Any]()

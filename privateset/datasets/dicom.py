@@ -145,7 +145,7 @@ def read_dicom(file: IO[bytes], options: ReadOptions, findings: Findings, unit_t
             if int(dataset.get("NumberOfFrames") or 1) > 1:
                 raise BadRecordError("The file holds several frames. Save each as an image of its own.")
             check_sides(dataset.Rows, dataset.Columns, options)
-            values = _values(dataset, options.value_range is not None)
+            values = _values(dataset, options.range is not None)
             unit = str(dataset.get(keyword) or "") if keyword else ""
             patient = str(dataset.get(PATIENT_ID) or "")
     except BadRecordError:
@@ -156,7 +156,7 @@ def read_dicom(file: IO[bytes], options: ReadOptions, findings: Findings, unit_t
             "install the decoders with: pip install '.[dicom]'"
         ) from None
     x = to_bytes(np.atleast_3d(values.pixels)[None], options, findings, values.limits, values.cut)
-    if values.limits == HOUNSFIELD and options.value_range is None and _tissue_is_faint(values.pixels):
+    if values.limits == HOUNSFIELD and options.range is None and _tissue_is_faint(values.pixels):
         findings.tallies[CT_WITHOUT_CONTRAST] += 1
     if dataset.PhotometricInterpretation == "MONOCHROME1":
         x = 255 - x

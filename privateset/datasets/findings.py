@@ -12,7 +12,7 @@ from privateset.system.processes import Team
 # Messages on this logger depend on the records, so they are not covered by the guarantee.
 holder_log = logging.getLogger("privateset.input")
 # What keeps a message to a screenful.
-_MOST_CAUSES, _MOST_PLACES, _MOST_CHARACTERS = 8, 12, 160
+_MAX_CAUSES, _MAX_PLACES, _MAX_CHARACTERS = 8, 12, 160
 
 
 class BadRecordError(Exception):
@@ -36,7 +36,7 @@ class Findings:
         self._questions: list[str] = []
 
     @classmethod
-    def unheard(cls, source: str = "") -> "Findings":
+    def silent(cls, source: str = "") -> "Findings":
         """For work whose problems are reported elsewhere."""
         return cls(source, True, False, Team())
 
@@ -71,18 +71,18 @@ class Findings:
         return any(not (skippable and self.skip_bad) for _, skippable in self._problems)
 
     def _describe(self, problems: dict[str, list[str]]) -> str:
-        causes = list(problems.items())[: None if self._list_all else _MOST_CAUSES]
-        room, lines = _MOST_PLACES, []
+        causes = list(problems.items())[: None if self._list_all else _MAX_CAUSES]
+        room, lines = _MAX_PLACES, []
         for index, (cause, places) in enumerate(causes):
-            later = sum(min(len(theirs), _MOST_PLACES // len(causes)) for _, theirs in causes[index + 1 :])
-            shown = places if self._list_all else [place[:_MOST_CHARACTERS] for place in places[: room - later]]
+            later = sum(min(len(theirs), _MAX_PLACES // len(causes)) for _, theirs in causes[index + 1 :])
+            shown = places if self._list_all else [place[:_MAX_CHARACTERS] for place in places[: room - later]]
             room -= len(shown)
             lines += [f"- {cause}", *(f"    {place}" for place in shown)]
             if len(shown) < len(places):
                 lines[-1] += f", and {len(places) - len(shown):,} more"
         if len(causes) < len(problems):
             lines.append(f"- {len(problems) - len(causes):,} more causes.")
-        if not self._list_all and (len(causes) < len(problems) or sum(map(len, problems.values())) > _MOST_PLACES):
+        if not self._list_all and (len(causes) < len(problems) or sum(map(len, problems.values())) > _MAX_PLACES):
             lines.append("`privateset inspect --list-all` lists every place.")
         return "\n".join(lines)
 
@@ -94,7 +94,7 @@ class Findings:
             notices += noticed
             for key, places in theirs.items():
                 problems[key] = list(dict.fromkeys([*problems[key], *places]))
-        for text in list(dict.fromkeys(notices))[: None if self._list_all else _MOST_PLACES]:
+        for text in list(dict.fromkeys(notices))[: None if self._list_all else _MAX_PLACES]:
             holder_log.warning(text)
         skipped = {cause: places for (cause, skippable), places in problems.items() if skippable and self.skip_bad}
         standing = {

@@ -12,7 +12,8 @@ from privateset.datasets.delimited import as_unicode
 from privateset.datasets.dicom import is_dicom
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images import is_image
-from privateset.datasets.options import MAX_CELL, ReadOptions
+from privateset.datasets.limits import MAX_CELL
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.paths import PART_FOLDER, Listed, choose_split, matched, walk
 from privateset.datasets.result import ReadRecords
 from privateset.datasets.texts import TextCollector
@@ -111,7 +112,7 @@ def _entries(path: Path, root: Path, names: Sequence[str], options: ReadOptions,
 def _read_texts(entries: Iterator[Entry], options: ReadOptions, findings: Findings) -> ReadRecords:
     if options.unit and not options.unit_pattern and folded(options.unit) != "folder":
         raise InputError(f"Text files have no column {options.unit}. Use --unit folder or --unit-pattern.")
-    columns = [] if options.no_labels else list(options.label_columns[:1] or ["label"])
+    columns = [] if options.no_labels else list(options.label_column[:1] or ["label"])
     collector = TextCollector(options, findings, columns)
     for entry in entries:
         with findings.record(entry.place):

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from privateset.datasets.findings import BadRecordError
-from privateset.datasets.options import MAX_TABLE_BYTES
+from privateset.datasets.limits import MAX_TABLE_BYTES
 from privateset.system.labelling import folded
 
 # A row's number as an editor shows it, and its cells or why it has none.

@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 
 from privateset.datasets import dicom
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_IMAGE_PIXELS, ReadOptions
+from privateset.datasets.limits import MAX_IMAGE_PIXELS
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.pixels import Array, Bytes, Decoded, check_sides, conform, to_bytes
 from privateset.system.errors import InputError, is_out_of_memory, reason
 
@@ -81,7 +82,7 @@ def _decode(file: IO[bytes], options: ReadOptions, findings: Findings) -> Bytes:
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise BadRecordError("The file holds several frames. Save each as an image of its own.")
         white, deep = _stated_white(image), _is_deep(image)
-        if options.value_range and not deep and (white or any(";16" in str(tile[3]) for tile in image.tile)):
+        if options.range and not deep and (white or any(";16" in str(tile[3]) for tile in image.tile)):
             raise BadRecordError(
                 "Only the upper 8 bits of a 16-bit colour image can be read, so --range cannot apply. "
                 "Save the images as grey, or as arrays in an .npz file.",

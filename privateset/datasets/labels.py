@@ -180,9 +180,9 @@ class Labels:
         index = {name: label for label, name in enumerate(classes)}
         recode = np.array([index[names[folded(spelling)]] for spelling in self._spellings], np.int64)
         y = torch.from_numpy(recode[np.array(self._labels, np.int64)])
-        if not self._declared and (self._spellings or self._options.several):
+        if not self._declared and (self._spellings or self._options.multi_label):
             self._check_classes(classes, y, label_owner, "records" if owner is None else "people")
-        if not self._options.several or len(classes) > MAX_CLASSES:
+        if not self._options.multi_label or len(classes) > MAX_CLASSES:
             return classes, y
         self._findings.notice("{count} records have no label, and count as having none.", self._counts.count(0))
         marks = torch.zeros(len(self._counts), len(classes), dtype=torch.int64)

@@ -19,7 +19,7 @@ class Locator:
 
     @cached_property
     def _files(self) -> list[str]:
-        return [self._start + name for name in walk(self.base, Findings.unheard())]
+        return [self._start + name for name in walk(self.base, Findings.silent())]
 
     def _index(self, depth: int) -> dict[str, list[str]]:
         if depth not in self._by_depth:

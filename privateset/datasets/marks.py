@@ -30,19 +30,25 @@ def _mark(value: Any, name: str, uncertain: int | None) -> int:
 
 
 def from_marks(values: Any, options: ReadOptions) -> Label:
-    """`values` are in the order of `options.marks`."""
+    """`values` are in the order of `options.multi_hot_columns`."""
     row = np.ravel(np.asarray(values, object))
-    if len(row) != len(options.marks):
-        raise BadRecordError(f"The record does not have a mark for each of the {len(options.marks)} --labels.", False)
-    names = tuple(name for name, value in zip(options.marks, row, strict=True) if _mark(value, name, options.uncertain))
-    if not options.several and len(names) != 1:
+    if len(row) != len(options.multi_hot_columns):
+        raise BadRecordError(
+            f"The record does not have a mark for each of the {len(options.multi_hot_columns)} --labels.", False
+        )
+    names = tuple(
+        name
+        for name, value in zip(options.multi_hot_columns, row, strict=True)
+        if _mark(value, name, options.uncertain)
+    )
+    if not options.multi_label and len(names) != 1:
         raise BadRecordError("The row does not have exactly one of --labels. Correct it, or leave out --one-hot.")
-    return names if options.several else names[0]
+    return names if options.multi_label else names[0]
 
 
 def label_columns(options: ReadOptions) -> list[str]:
     """Those that a table needs."""
-    return [] if options.label_pattern else [*(options.marks or options.label_columns or ["label"])]
+    return [] if options.label_pattern else [*(options.multi_hot_columns or options.label_column or ["label"])]
 
 
 def _from_cell(cell: str, options: ReadOptions) -> Label:
@@ -50,7 +56,7 @@ def _from_cell(cell: str, options: ReadOptions) -> Label:
         return cell
     if cell.value is None or isinstance(cell.value, bytes | dict) or not hasattr(cell.value, "__len__"):
         raise BadRecordError(f"The label is {cell}. Give it one plain value.")
-    if not options.several:
+    if not options.multi_label:
         raise BadRecordError(
             "The label is a list. Give it one plain value or, for several labels, add --label-separator ,"
         )
@@ -63,4 +69,8 @@ def _from_cell(cell: str, options: ReadOptions) -> Label:
 def labels_in(cells: Mapping[str, str], columns: Iterable[str], options: ReadOptions) -> list[Label]:
     """One for each label column, or one for all the marks."""
     values = [cells[folded(name)] for name in columns]
-    return [from_marks(values, options)] if options.marks and values else [_from_cell(v, options) for v in values]
+    return (
+        [from_marks(values, options)]
+        if options.multi_hot_columns and values
+        else [_from_cell(v, options) for v in values]
+    )

@@ -13,6 +13,7 @@ from privateset.releases.release import UNFINISHED, is_release
 from privateset.system.errors import InputError, reason
 from privateset.system.files import is_clutter
 from privateset.system.labelling import folded
+from privateset.system.patterns import first_group
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
@@ -81,10 +82,10 @@ def walk(root: Path, findings: Findings, below: str = "", seen: set[Path] | None
         yield from walk(root, findings, f"{below}{name}/", seen)
 
 
-def matched(pattern: re.Pattern[str], flag: str, paths: Sequence[str]) -> str:
+def matched(pattern: str, flag: str, paths: Sequence[str]) -> str:
     """The first group, in the first of a file's `paths` that has it."""
     for path in paths:
-        if (match := pattern.search(path)) and (found := match[min(1, pattern.groups)]):
+        if found := first_group(flag, pattern, path):
             return found
     raise BadRecordError(f"{flag} finds nothing in the path. Widen the pattern, or rename the file.")
 

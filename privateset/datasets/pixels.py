@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.options import MAX_IMAGE_PIXELS, ReadOptions
+from privateset.datasets.limits import MAX_IMAGE_PIXELS
+from privateset.datasets.options import ReadOptions
 from privateset.system.options import MAX_SIDE, MIN_SIDE
 
 Array = NDArray[Any]
@@ -62,7 +63,7 @@ def to_bytes(
         raise BadRecordError(f"The pixels are of type {x.dtype}. Store them as numbers.", skippable=False)
     if x.dtype.kind == "f" and not np.isfinite(x).all():
         raise BadRecordError("A pixel is NaN or infinite. Replace it with a number.")
-    declared = None if options.converted else options.value_range
+    declared = None if options.converted else options.range
     if declared and x.dtype == np.uint8 and (declared[0] < 0 or declared[1] > 255):
         findings.notice("--range does not fit in 8 bits, so {count} 8-bit images were read on 0..255.", len(x))
         declared = None

@@ -15,9 +15,9 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.result import ReadRecords
 from privateset.datasets.splits import is_split, with_split_settings
 from privateset.privacy.records import Records
-from privateset.system.errors import InputError, reason, several_labels_refused
+from privateset.system.errors import InputError, multi_label_refusal, reason
 from privateset.system.files import StrPath
-from privateset.system.labelling import TEXT, folded
+from privateset.system.labelling import Modality, folded
 from privateset.system.memory import needing_memory
 from privateset.system.processes import Team
 from privateset.system.workspaces import clear_abandoned
@@ -85,7 +85,7 @@ def read_any(data: Data, options: ReadOptions, list_all: bool = False) -> ReadRe
 def read(data: Data, options: ReadOptions) -> ReadRecords:
     """As `read_any`, where only images will do."""
     found = read_any(data, options)
-    if found.kind == TEXT:
+    if found.modality == Modality.TEXT:
         raise InputError("The data is text, and images are needed here. For text, see docs/text.md.")
     return found
 
@@ -115,8 +115,8 @@ def read_labels(data: Data, options: ReadOptions, needed: bool) -> ReadRecords:
     found = found or read_any(data, options)
     if needed and len(found.classes) == 1:
         raise InputError("A histogram needs labels. Give them, or ask for a count.")
-    if needed and found.schema.several:
-        raise several_labels_refused("A histogram")
+    if needed and found.schema.multi_label:
+        raise multi_label_refusal("A histogram")
     return found
 
 
@@ -127,8 +127,8 @@ def read_text(data: Data, options: ReadOptions) -> ReadRecords:
 def read_beside(held: Records, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
     """The test split of `data`, read as `held` was and with its classes."""
     options = replace(options, test=True, scoring=True, converted=False, team=Team())
-    if held.kind != TEXT:
+    if held.modality != Modality.TEXT:
         return read_like(held.shape, data, replace(options, classes=held.classes), flag)
     values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
     columns = () if options.labels or options.label_pattern else tuple(held.labelling.columns)
-    return read_text(data, replace(options, label_columns=columns, values=values, no_labels=not values))
+    return read_text(data, replace(options, label_column=columns, values=values, no_labels=not values))

@@ -28,22 +28,22 @@ def _completed(given: ReadOptions, kept: ReadOptions) -> ReadOptions:
         given,
         size=given.size or kept.size,
         channels=given.channels or kept.channels,
-        value_range=given.value_range or kept.value_range,
+        range=given.range or kept.range,
     )
     if not (given.unit or given.by_record):
         options = replace(options, unit=kept.unit, by_record=kept.by_record)
     if not given.image_column:
-        options = replace(options, text_columns=given.text_columns or kept.text_columns)
-    if not (given.label_columns or given.labels or given.label_separator or given.label_pattern or given.no_labels):
+        options = replace(options, text_column=given.text_column or kept.text_column)
+    if not (given.label_column or given.labels or given.label_separator or given.label_pattern or given.no_labels):
         options = replace(
             options,
-            label_columns=kept.label_columns,
+            label_column=kept.label_column,
             labels=kept.labels,
             label_separator=kept.label_separator,
             no_labels=kept.no_labels,
-            several=given.several or kept.several,
+            multi_label=given.multi_label or kept.multi_label,
         )
-    if not (given.classes or given.values or options.no_labels) and options.label_columns == kept.label_columns:
+    if not (given.classes or given.values or options.no_labels) and options.label_column == kept.label_column:
         options = replace(options, classes=kept.classes, values=kept.values)
     return options
 
@@ -67,6 +67,6 @@ def with_split_settings(path: Path, options: ReadOptions, findings: Findings) ->
         )
         return options
     with versioned_json(folder / SPLIT_SETTINGS, FORMAT, "Run privateset split again.") as content:
-        options = _completed(options, ReadOptions.checked(**content["keywords"]))
+        options = _completed(options, ReadOptions.of(content["keywords"]))
         vetted = frozenset(map(folded, content["classes"]))
         return replace(options, vetted_classes=vetted, converted=bool(content["converted"]))

@@ -18,7 +18,7 @@ from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 from privateset.system.people import PERSON, NameKind, kind_of_name
 
-_MOST_NAMES = 5000
+_MAX_NAMES = 5000
 _LABELS = (r"^([A-Za-z]+)[-_. \d]", r"^(.+)[-_. ]\d+\.\w+$", r"[-_]([A-Za-z]+)\.\w+$")
 _LABEL_WORDS = re.compile(r"label|class|categor|target|diagnos|finding|intent|topic|sentiment|^dx$")
 _MARKS = {"", "0", "1", "-1", "0.0", "1.0", "-1.0"}
@@ -33,7 +33,7 @@ def _groups(pattern: str, names: Sequence[str]) -> Counter[str]:
 
 
 def label_pattern(names: Sequence[str]) -> str:
-    some = names[:: len(names) // _MOST_NAMES + 1]
+    some = names[:: len(names) // _MAX_NAMES + 1]
     for pattern in _LABELS:
         groups = _groups(pattern, some)
         if groups.total() >= 0.9 * len(some) and 2 <= len(groups) <= len(some) / 5:
@@ -43,7 +43,7 @@ def label_pattern(names: Sequence[str]) -> str:
 
 def unit_pattern(paths: Sequence[str]) -> str:
     """For paths that `--unit folder` does not fit."""
-    sign = sign_in_paths(paths[:_MOST_NAMES], [""] * len(paths[:_MOST_NAMES]))
+    sign = sign_in_paths(paths[:_MAX_NAMES], [""] * len(paths[:_MAX_NAMES]))
     if sign and sign.name == PERSON:
         return sign.flag
     return r"--unit-pattern '(patient\d+)'"
@@ -78,8 +78,8 @@ def _label_flags(columns: dict[str, Sequence[str]]) -> list[str]:
     if not few:
         return []
     name = named[0] if named else min(few, key=lambda name: len(set(few[name])))
-    several = any("|" in cell for cell in few[name])
-    return [flag("--label-column", name)] * (folded(name) != "label") + [flag("--label-separator", "|")] * several
+    multi_label = any("|" in cell for cell in few[name])
+    return [flag("--label-column", name)] * (folded(name) != "label") + [flag("--label-separator", "|")] * multi_label
 
 
 def _longest(columns: dict[str, Sequence[str]]) -> str:
@@ -122,7 +122,7 @@ def _tables_in(places: Collection[Path]) -> Iterator[tuple[Path, list[list[str]]
     tables = [place / name for place in sorted(places) for name in listing(place)[1] if is_table(place / name)]
     for table in tables[:10]:
         try:
-            yield table, first_rows(table, grids_of(table, Findings.unheard()))
+            yield table, first_rows(table, grids_of(table, Findings.silent()))
         except InputError:
             continue
 

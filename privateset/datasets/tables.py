@@ -14,7 +14,8 @@ from privateset.datasets import frames, grids
 from privateset.datasets.delimited import decode, delimited, our_own
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import Columns, Grid, NotText, Row, as_plain_text
-from privateset.datasets.options import MAX_CELL, MAX_TABLE_BYTES, ReadOptions
+from privateset.datasets.limits import MAX_CELL, MAX_TABLE_BYTES
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.splits import SPLIT_NOTE
 from privateset.releases.release import is_release
 from privateset.system.errors import InputError, is_out_of_memory, reason
@@ -137,9 +138,9 @@ class Table:
         """Whether only some JSON records have this key."""
         return name in self._grid.patchy
 
-    def unheard(self) -> "Table":
+    def silent(self) -> "Table":
         """For a first look at the rows, whose problems are reported when they are read."""
-        return replace(self, _findings=Findings.unheard())
+        return replace(self, _findings=Findings.silent())
 
     def has(self, name: str) -> bool:
         """Whether there is a column that changes how the table is read. In JSON, all the records must agree on it."""

@@ -31,7 +31,7 @@ def _split_of(table: Path) -> str | None:
 
 def _has_labels(table: Path, options: ReadOptions) -> bool:
     """Hugging Face's metadata may hold only captions, beside class folders."""
-    quiet = Findings.unheard()
+    quiet = Findings.silent()
     return options.wants_table or bool(find_header(table, grids_of(table, quiet), [["file_name", "label"]], quiet))
 
 
@@ -127,7 +127,7 @@ def _is_of_images(table: Table, image: str, typed: bool, options: ReadOptions) -
         return table.has(image)
     if typed or options.wants_images:
         return True
-    locate, rows = Locator(table.path.parent), table.unheard().rows([image], [], options, [image])
+    locate, rows = Locator(table.path.parent), table.silent().rows([image], [], options, [image])
     found = {bool(locate.plain(cells[image])) and cells[image].lower().endswith(EXTENSIONS) for _, cells, _ in rows}
     if len(found) > 1:
         raise InputError(
@@ -148,7 +148,7 @@ def _refuse_rival_image_keys(table: Table, image: str, names: Sequence[str]) -> 
 
 
 def _refuse_file_names(table: Table, column: str, options: ReadOptions) -> None:
-    rows = table.unheard().rows([folded(column)], [], options)
+    rows = table.silent().rows([folded(column)], [], options)
     cells = [cell.strip() for row in islice(rows, 200) for cell in row.cells.values()]
     if suggestions.are_files(cells, Locator(table.path.parent)):
         raise InputError(
@@ -165,7 +165,7 @@ def read_tables(
     typed = [name for grid in grids for name in grid.images]
     names = [options.image_column] if options.image_column else [*typed, *IMAGE_COLUMNS] * (not options.wants_text)
     of_text = texts.columns_of(options)
-    unlabelled = not (options.label_columns or options.label_separator) and options.classes is None
+    unlabelled = not (options.label_column or options.label_separator) and options.classes is None
     text_layouts = [of_text, *[texts.columns_of(options, labelled=False)] * unlabelled] * (not options.image_column)
     layouts = [manifest.columns_of(options, name) for name in names]
     needs = ", ".join(of_text) + f" (or for images {', '.join(layouts[0])})" if layouts else ", ".join(of_text)
@@ -210,7 +210,7 @@ def read_labels(path: Path, options: ReadOptions, needed: bool) -> ReadRecords |
     """
     if options.wants_images or options.unit_pattern or options.label_pattern:
         return None
-    text_columns = [folded(name) for name in options.text_columns or ["text"]]
+    text_columns = [folded(name) for name in options.text_column or ["text"]]
     wanted = texts.columns_of(options)[len(text_columns) :]
     findings = Findings(os.fspath(path), options.skip_bad, False, options.team)
     layouts = [wanted] if needed else [wanted, texts.columns_of(options, labelled=False)]
@@ -220,7 +220,9 @@ def read_labels(path: Path, options: ReadOptions, needed: bool) -> ReadRecords |
     labels = [folded(name) for name in wanted]
     unit = labels.pop() if options.unit else None
     counted_labels = labels if needed else []
-    collector = texts.TextCollector(options, findings, ["label"] if options.marks and needed else counted_labels)
+    collector = texts.TextCollector(
+        options, findings, ["label"] if options.multi_hot_columns and needed else counted_labels
+    )
     for table in tables:
         present = [name for name in text_columns if name in table.header]
         for_people = table.columns_for_people([*present, *labels], options)

@@ -12,14 +12,15 @@ from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.grids import NotText, as_text
 from privateset.datasets.items import origin_of
 from privateset.datasets.labels import Label, Labels
+from privateset.datasets.limits import MAX_CELL
 from privateset.datasets.marks import from_marks, label_columns, labels_in
-from privateset.datasets.options import MAX_CELL, ReadOptions
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.result import ReadRecords
 from privateset.datasets.shards import Shard
 from privateset.datasets.tables import Table
 from privateset.datasets.units import Origin, Units
 from privateset.system.errors import InputError
-from privateset.system.labelling import TEXT, Labelling, class_count, folded
+from privateset.system.labelling import Labelling, Modality, class_count, folded
 from privateset.system.options import MAX_CLASSES
 
 
@@ -95,7 +96,7 @@ class TextCollector:
             y,
             labelling.classes,
             ownership.owner,
-            TEXT,
+            Modality.TEXT,
             self._texts,
             labelling,
             ownership.ids,
@@ -107,26 +108,26 @@ class TextCollector:
 
 
 def _label_columns(options: ReadOptions, labelled: bool) -> tuple[str, ...]:
-    return (options.label_columns or ("label",)) if labelled and not options.no_labels else ()
+    return (options.label_column or ("label",)) if labelled and not options.no_labels else ()
 
 
 def columns_of(options: ReadOptions, labelled: bool = True) -> list[str]:
     """What a table of texts needs: the text's columns, those of the labels, and the unit's."""
     labels = label_columns(options) if labelled and not options.no_labels else []
-    return [*(options.text_columns or ["text"]), *labels, *filter(None, [options.unit])]
+    return [*(options.text_column or ["text"]), *labels, *filter(None, [options.unit])]
 
 
 def read_texts(tables: Sequence[Table], wanted: Sequence[str], options: ReadOptions, findings: Findings) -> ReadRecords:
     """`wanted` is from `columns_of`."""
     used = [folded(name) for name in wanted]
-    text_count = len(options.text_columns) or 1
+    text_count = len(options.text_column) or 1
     text_columns, labels = used[:text_count], used[text_count:]
     unit = labels.pop() if options.unit else None
     if len(set(used)) < len(used):
         raise InputError("The text, the labels and the unit need a column each. Name another with its flag.")
     first = tables[0]
     first.note_unused(used)
-    columns = ["label"] if options.marks else [first.names[first.header.index(name)] for name in labels]
+    columns = ["label"] if options.multi_hot_columns else [first.names[first.header.index(name)] for name in labels]
     collector = TextCollector(options, findings, columns)
     for table in tables:
         for_people = table.columns_for_people([*text_columns, *labels], options)
@@ -160,12 +161,12 @@ def read_items(items: Iterable[Any], labelled: bool, options: ReadOptions, findi
                 raise item
             if not (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)):
                 raise BadRecordError("The record is not a text with its label. Give each a str.")
-            several = len(columns) > 1 and not isinstance(item[1], str) and isinstance(item[1], Iterable)
+            multi_label = len(columns) > 1 and not isinstance(item[1], str) and isinstance(item[1], Iterable)
             labels: list[Label]
-            if options.marks and columns:
+            if options.multi_hot_columns and columns:
                 labels = [from_marks(item[1], options)]
             else:
-                labels = [_typed(value) for value in (item[1] if several else [item[1]] if columns else [])]
+                labels = [_typed(value) for value in (item[1] if multi_label else [item[1]] if columns else [])]
             if len(labels) != len(columns):
                 raise BadRecordError(f"The label does not have a value for each of {', '.join(columns)}. Give it them.")
             collector.add(item[0], labels, options.unit and _typed(unit), f"record {index}", origin_of(item))

@@ -81,7 +81,7 @@ class Units:
     def add_origin(self, origin: Origin, label: Label) -> None:
         """A reader gives one for every record, or for none."""
         self.origins.append(origin)
-        self._labels.append(folded(label) if isinstance(label, str) and not self._options.several else "")
+        self._labels.append(folded(label) if isinstance(label, str) and not self._options.multi_label else "")
 
     def _of_everyone(self) -> tuple[list[Origin], list[str], slice]:
         """Every process's origins and labels, so that all see the same signs, and where this one's stand."""

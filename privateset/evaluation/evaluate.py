@@ -5,14 +5,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from privateset.datasets.copies import without_overlap
 from privateset.datasets.findings import holder_log
-from privateset.datasets.options import Columns, LayoutKeywords, ReadOptions
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like
 from privateset.evaluation.published import examine
 from privateset.evaluation.scoring import Score, score
@@ -22,8 +22,8 @@ from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.augment import parse_operations
 from privateset.models.encoders.images import Sources, recorded_encoders
 from privateset.models.training import Normaliser, Protocol, predict, protocol_for, train
-from privateset.privacy.ledger import is_number
 from privateset.privacy.records import Records
+from privateset.privacy.stages import is_number
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.model import Model, open_release
 from privateset.releases.release import new_picture
@@ -31,8 +31,10 @@ from privateset.system.bar import bar
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, check_whole, refuse_text_flags
 from privateset.system.files import StrPath, staged, writing
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
+from privateset.system.options import refuse_unknown
 from privateset.system.people import RECORD
+from privateset.system.reading_flags import ReadingFlags, ReadingKeywords
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Trial:
         """Each run's logits for the test records."""
         test, protocol, normalise = self.test, self.protocol, self.normaliser or Normaliser.of(x)
         built_in, predictions = arch.factory is None, []
-        with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.blamed():
+        with bar(title, self.runs * protocol.updates(len(y)), self.progress) as progress, arch.wrapping_errors():
             for run in range(self.runs):
                 with seeded(self.device, self.seed, "evaluate", run), torch.enable_grad():
                     network = arch.build_to_train(test.shape, len(test.classes), protocol.narrow, self.device)
@@ -105,35 +107,22 @@ def _normaliser(values: Sequence[float] | None, channels: int) -> Normaliser | N
     return Normaliser(tuple(values[:half]), tuple(values[half:]))
 
 
-def options_for(
-    released: Coreset | Model,
-    size: int | Sequence[int] | None = None,
-    channels: int | None = None,
-    range: Sequence[float] | None = None,
-    label_column: Columns | None = None,
-    text_column: Columns | None = None,
-    skip_bad: bool = False,
-    **layout: Any,
-) -> ReadOptions:
+def options_for(released: Coreset | Model, flags: ReadingFlags) -> ReadOptions:
     """How to read real records as the release's were read, unless the user says otherwise."""
-    made, text = released.recipe.get("preprocessing", {}), released.kind == TEXT
+    made, text = released.spec.preprocessing, released.modality == Modality.TEXT
     if not text:
-        refuse_text_flags(text_column=text_column)
-    if range is None and layout.get("window") is None and (range := made.get("range")):
-        holder_log.warning("Real images are read with the release's --range %g,%g.", *made["range"])
-    options = ReadOptions.checked(
-        made.get("size") if size is None else size,
-        made.get("channels") if channels is None else channels,
-        range,
-        label_column=label_column,
-        skip_bad=skip_bad,
-        text_column=text_column or made.get("text_column"),
-        **layout,
-    )
-    if options.several and not released._several:
+        refuse_text_flags(text_column=flags.text_column or None)
+    defaults = made.model_dump(include={"size", "channels", "bands", "text_column"})
+    if made.range and not (flags.range or flags.window):
+        holder_log.warning("Real images are read with the release's --range %g,%g.", *made.range)
+        defaults["range"] = made.range
+    options = ReadOptions.of(defaults | flags.pick(*filter(flags.is_given, flags.names())))
+    if options.multi_label and not released.multi_label:
         raise InputError("The release has one label a sample. Leave out --label-separator, or add --one-hot.")
-    unit = released._statement.unit
-    options = replace(options, several=released._several, scoring=True, expected_unit=None if unit == RECORD else unit)
+    unit = released.statement.unit
+    options = replace(
+        options, multi_label=released.multi_label, scoring=True, expected_unit=None if unit == RECORD else unit
+    )
     return options if text else replace(options, classes=tuple(released.classes))
 
 
@@ -148,20 +137,14 @@ def evaluate(
     normalise: Sequence[float] | None = None,
     real: Data | None = None,
     confusion: StrPath | None = None,
-    size: int | Sequence[int] | None = None,
-    channels: int | None = None,
-    range: Sequence[float] | None = None,
-    label_column: Columns | None = None,
-    text_column: Columns | None = None,
     model: StrPath | None = None,
     encoder: Sources | None = None,
     encoder_size: int | None = None,
     lengths: StrPath | None = None,
-    skip_bad: bool = False,
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
-    **layout: Unpack[LayoutKeywords],
+    **layout: Unpack[ReadingKeywords],
 ) -> list[Score]:
     """Train each architecture on `coreset`, `runs` times, and score it on `test`.
 
@@ -176,11 +159,12 @@ def evaluate(
     Raises:
         InputError: Bad input.
     """
+    refuse_unknown("evaluate", layout, ReadingFlags)
     coreset = coreset if isinstance(coreset, Coreset | Model) else open_release(coreset)
     runs, seed, device = check_whole("--runs", runs), check_whole("--seed", seed, 0, 2**64), choose_device(device)
     picture = new_picture(confusion, "--confusion")
-    reading = options_for(coreset, size, channels, range, label_column, text_column, skip_bad, **layout)
-    if picture and coreset._several:
+    reading = options_for(coreset, ReadingFlags.of(layout))
+    if picture and coreset.multi_label:
         raise InputError("The release has several labels a sample, and so no confusion matrix. Leave out --confusion.")
     if isinstance(coreset, Model):
         given: dict[str, object] = {"runs": runs > 1, "protocol": protocol != "quick", "real": real is not None}
@@ -191,7 +175,7 @@ def evaluate(
         if picture:
             _draw(scores, coreset, picture)
         return scores
-    if coreset.kind == TEXT:
+    if coreset.modality == Modality.TEXT:
         if protocol != "quick" or augment is not None or normalise is not None:
             raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
         if encoder_size is not None or not isinstance(encoder, str | os.PathLike | None):
@@ -208,7 +192,7 @@ def evaluate(
     shape, recorded = coreset.x.shape[1:], recorded_encoders(coreset.recipe)
     archs = _image_archs(arch, bool(recorded or encoder or encoder_size))
     scratch, ways = [a for a in archs if isinstance(a, Architecture)], [a for a in archs if isinstance(a, str)]
-    if scratch and coreset._several:
+    if scratch and coreset.multi_label:
         raise InputError("The release has several labels a sample. Score it with --arch probe or finetune.")
     if not ways and (encoder, encoder_size) != (None, None):
         raise InputError("--encoder and --encoder-size are for --arch probe or finetune. Add one, or leave them out.")
@@ -241,7 +225,7 @@ def evaluate(
 
 
 def _draw(scores: Sequence[Score], coreset: Coreset | Model, path: Path) -> None:
-    from privateset.reports.pictures import draw_confusion
+    from privateset.rendering.pictures import draw_confusion
 
     trained = isinstance(coreset, Coreset)
     panels = [

@@ -13,7 +13,7 @@ from privateset.evaluation.text import codes_of, scored_columns
 from privateset.models.predictors import Predictor
 from privateset.releases.coreset import labelling_of
 from privateset.releases.model import Model
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
 
 PROTOCOL = "published"
 
@@ -23,11 +23,11 @@ def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions
     name, options = model.recipe["settings"]["arch"], replace(options, test=True)
     names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
     made_with: dict[str, Any] = {"encoder": names or None, "matched": bool(names)}
-    if model.kind != TEXT:
+    if model.modality != Modality.TEXT:
         images = read_like(model.recipe["shape"], test, options, "--test")
         logits = predictor.logits(predictor.convert(images.x))
         return [replace(score(name, PROTOCOL, [logits], images.y, model.classes, images.owner), **made_with)]
-    if model._several:
+    if model.multi_label:
         texts = read_text(test, replace(options, classes=tuple(model.classes)))
         logits = predictor.logits(predictor.convert(texts.texts))
         return [replace(score(name, PROTOCOL, [logits], texts.y, model.classes, texts.owner), **made_with)]

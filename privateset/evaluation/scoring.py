@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from privateset.evaluation.resampling import resample_units
-from privateset.models.classifiers import as_marks
+from privateset.models.label_tasks import multi_hot
 from privateset.system.errors import InputError
 
 
@@ -85,7 +85,7 @@ def _areas(runs: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dic
 
     areas = {
         name: statistics.fmean(_area(odds(run, label), has) for run in runs)
-        for label, (name, has) in enumerate(zip(classes, as_marks(truth, len(classes)).T, strict=True))
+        for label, (name, has) in enumerate(zip(classes, multi_hot(truth, len(classes)).T, strict=True))
         if 0 < has.sum() < len(has)
     }
     return {"auc": statistics.fmean(areas.values()) if areas else None, "auc_by_class": areas}

@@ -14,7 +14,7 @@ from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_text
 from privateset.evaluation.scoring import Score, interval_of, score
-from privateset.evaluation.text_models import WORD_TEXTS, Classifiers, NextWord, Outsiders, updates
+from privateset.evaluation.text_models import WORD_TEXTS, Classifiers, NextWord, UnseenModels, updates
 from privateset.evaluation.transfer import DRAWS, as_many
 from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
@@ -73,7 +73,7 @@ def _archs(arch: object, coreset: Coreset) -> list[str]:
 
 def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], ReadOptions]:
     """The release's columns to score, and how to read them. Those named stand for the release's, in its order."""
-    named, by_name = options.label_columns or tuple(ours.columns), {folded(name): name for name in ours.columns}
+    named, by_name = options.label_column or tuple(ours.columns), {folded(name): name for name in ours.columns}
     columns = [by_name[folded(name)] for name in named if folded(name) in by_name]
     if len(columns) < len(named):
         columns = list(ours.columns)
@@ -83,7 +83,7 @@ def scored_columns(ours: Labelling, options: ReadOptions) -> tuple[list[str], Re
     values = {folded(name): tuple(ours.columns[column]) for name, column in zip(named, columns, strict=True)}
     if options.labels or options.label_pattern:  # Their one column has no name in the data.
         return columns, replace(options, classes=tuple(ours.columns[columns[0]]) if columns else None, scoring=True)
-    return columns, replace(options, label_columns=named, values=values, no_labels=not named, scoring=True)
+    return columns, replace(options, label_column=named, values=values, no_labels=not named, scoring=True)
 
 
 def codes_of(texts: Records, place: int) -> Tensor:
@@ -154,7 +154,7 @@ class TextTrial:
         return scores
 
     def _unseen_encoder(self) -> TextEncoder | None:
-        labels = self.coreset._statement.public.get("models", ())
+        labels = self.coreset.statement.public.get("models", ())
         used = {label.partition("@")[0].rpartition("/")[2] for label in labels}
         name = next((name for name in UNSEEN if name.rpartition("/")[2] not in used), UNSEEN[0])
         try:
@@ -167,7 +167,7 @@ class TextTrial:
         self, encoder: TextEncoder | None, columns: Sequence[str], test: Records, real: Records | None
     ) -> list[Score]:
         """TF-IDF and, with an `encoder`, a probe on it."""
-        ours, learners = labelling_of(self.coreset), Outsiders(test.texts, encoder)
+        ours, learners = labelling_of(self.coreset), UnseenModels(test.texts, encoder)
 
         def run(arch: str, place: int, source: str, sets: Sequence[tuple[Sequence[str], Tensor]]) -> Score:
             values = ours.columns[columns[place]]
@@ -243,7 +243,7 @@ class TextTrial:
                 ours, theirs = _distances(coreset.texts or (), held_out.texts, gauge)
             scores = [replace(result, distance=ours, real_distance=theirs) for result in scores]
         if lengths:
-            from privateset.reports.pictures import draw_lengths
+            from privateset.rendering.pictures import draw_lengths
 
             with writing(lengths), staged(lengths) as draft:
                 draw_lengths({"The release": coreset.texts or (), "Real test data": held_out.texts}, draft)

@@ -161,7 +161,7 @@ def _linear(train: Any, y: Tensor, test: Any, classes: int, inverse_penalties: S
     return logits.index_copy(1, present, torch.tensor(model.predict_log_proba(test)).float())
 
 
-class Outsiders:
+class UnseenModels:
     """Two models that a receiver might bring. Each trains on texts, and gives the logits of the `test` ones."""
 
     def __init__(self, test: Sequence[str], encoder: TextEncoder | None) -> None:

@@ -12,8 +12,16 @@ from torch import Tensor, nn
 
 from privateset.evaluation.scoring import Score, score
 from privateset.models.augment import random_crops
-from privateset.models.classifiers import as_pixels, loss_of
-from privateset.models.encoders.images import ImageEncoder, Sources, load_encoders, recorded_sources, rows_of, tile_of
+from privateset.models.classifiers import as_pixels
+from privateset.models.encoders.images import (
+    ImageEncoder,
+    Sources,
+    load_encoders,
+    micro_batch_size_of,
+    recorded_sources,
+    rows_of,
+)
+from privateset.models.label_tasks import task_of
 from privateset.models.probe import Probe
 from privateset.privacy.records import Records
 from privateset.system.bar import bar
@@ -83,9 +91,9 @@ class TransferTrial:
         with bar(title, updates, self.progress) as progress, torch.enable_grad():
             for _ in range(updates):
                 optimiser.zero_grad()
-                for rows in chances.multinomial(BATCH_SIZE, True).split(tile_of(encoder.side, device)):
+                for rows in chances.multinomial(BATCH_SIZE, True).split(micro_batch_size_of(encoder.side, device)):
                     logits = probe(tuned(random_crops(as_pixels(x[rows].to(device)))) / spread)
-                    loss_of(logits, y[rows].to(device)).backward()
+                    task_of(y).loss(logits, y[rows].to(device)).backward()
                 optimiser.step()
                 rates.step()
                 progress.update()

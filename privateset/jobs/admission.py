@@ -15,8 +15,8 @@ from privateset.methods.signal import small_classes
 from privateset.methods.text.screen import Screen
 from privateset.methods.text.terms import READ_CHARACTERS
 from privateset.models.names import is_full_name
-from privateset.privacy.ledger import MIN_DELTA, Budget
 from privateset.privacy.records import Records
+from privateset.privacy.stages import MIN_DELTA, Budget
 from privateset.system.errors import InputError, listed
 from privateset.system.labelling import folded
 from privateset.system.processes import Team

@@ -10,11 +10,11 @@ from privateset.datasets.reading import Data, read_labels
 from privateset.jobs.keywords import CountKeywords
 from privateset.jobs.run import Run
 from privateset.privacy.clipping import MARGIN
-from privateset.privacy.ledger import Event
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
+from privateset.privacy.stages import Event
 from privateset.system.errors import InputError
-from privateset.system.options import RunOptions
+from privateset.system.run_options import RunOptions
 
 
 def _laplace(data: Data, eps: float, by_class: bool, options: CountKeywords) -> dict[str, float]:
@@ -24,9 +24,13 @@ def _laplace(data: Data, eps: float, by_class: bool, options: CountKeywords) -> 
     held = run.read(data, partial(read_labels, needed=by_class))
     names = held.classes if by_class else ("units",)
     eps = run.budget.epsilon
-    with run.begin(Records(torch.zeros(len(held.y), 1, 1, 1), held.y, held.classes, held.owner), {}, 0, None) as door:
-        door.plan(eps, 0.0, {"count": Event("laplace", math.nextafter(1 / eps, 9e9) * run.budget.private, 1.0, 1)})
-        [noised] = door.release(histogram_query(len(names), 2**16), "count")
+    with run.begin(
+        Records(torch.zeros(len(held.y), 1, 1, 1), held.y, held.classes, held.owner), {}, 0, None
+    ) as private_data:
+        private_data.plan(
+            eps, 0.0, {"count": Event("laplace", math.nextafter(1 / eps, 9e9) * run.budget.private, 1.0, 1)}
+        )
+        [noised] = private_data.release(histogram_query(len(names), 2**16), "count")
     return dict(zip(names, (noised[:, 0] / MARGIN).tolist(), strict=True))
 
 

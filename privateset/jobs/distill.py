@@ -12,8 +12,10 @@ from privateset.methods.method import Setup
 from privateset.methods.text.embeddings import TextMatching
 from privateset.releases.coreset import Coreset
 from privateset.system.errors import refuse_text_flags
-from privateset.system.labelling import TEXT, Schema
-from privateset.system.options import PRESETS, DistillOptions, MatchingOptions, RunOptions, refuse_unknown
+from privateset.system.labelling import Modality, Schema
+from privateset.system.method_options import PRESETS, DistillOptions, MatchingOptions
+from privateset.system.options import refuse_unknown
+from privateset.system.run_options import RunOptions
 
 TEXT_FLAGS = ("model", "tokens", "max_tokens", "block", "allow")
 _Matching = TypeVar("_Matching", bound=MatchingOptions)
@@ -27,7 +29,7 @@ def with_preset(options: _Matching, schema: Schema, resumed: str | None = None) 
 
 
 def distiller(setup: Setup, options: DistillOptions) -> Any:
-    if setup.schema.kind == TEXT:
+    if setup.schema.modality == Modality.TEXT:
         return TextMatching(setup, with_lines(options))
     refuse_text_flags(**options.pick(*TEXT_FLAGS))
     return resolve_name(PRESETS[options.preset_for(setup.schema)])(setup, options)

@@ -7,7 +7,7 @@ from torch import Tensor
 from privateset.methods.method import example
 from privateset.privacy.records import Encoder, Records
 from privateset.system.bar import bar
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
 from privateset.system.memory import needing_memory
 from privateset.system.scratch import room_for
 
@@ -37,8 +37,8 @@ def encoded(held: Records, encoder: Encoder, shown: bool, needed: bool = True) -
         return held
     if not needed:
         return held.encoded(lambda raw: like.new_zeros(()).expand(len(raw), *like.shape[1:]))
-    if held.kind == TEXT:
+    if held.modality == Modality.TEXT:
         logging.getLogger("privateset").info("Encoding the records.")
     fix = "Use a machine with more memory or, for images, a smaller --size."
     with needing_memory("Holding the encoded records", fix):
-        return held.encoded(encoder if held.kind == TEXT else in_parts(encoder, like, shown))
+        return held.encoded(encoder if held.modality == Modality.TEXT else in_parts(encoder, like, shown))

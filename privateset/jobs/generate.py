@@ -10,8 +10,10 @@ from privateset.jobs.lines import refuse_private_examples, with_lines
 from privateset.jobs.run import Run, spend
 from privateset.releases.coreset import Coreset
 from privateset.system.errors import InputError, check_choice
-from privateset.system.labelling import TEXT
-from privateset.system.options import GENERATORS, RunOptions, flag_of, refuse_unknown
+from privateset.system.labelling import Modality
+from privateset.system.method_options import GENERATORS
+from privateset.system.options import flag_of, refuse_unknown
+from privateset.system.run_options import RunOptions
 
 
 def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateKeywords]) -> Coreset:
@@ -35,6 +37,6 @@ def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateK
 def generate_in(run: Run, data: Data, method: str, given: Mapping[str, Any]) -> Coreset:
     home, kind = GENERATORS[method]
     generator, options = resolve_name(home), with_lines(kind.of(given))
-    held = run.read(data, read_text if generator.kind == TEXT else read)
+    held = run.read(data, read_text if generator.modality == Modality.TEXT else read)
     refuse_private_examples(options, held)
     return spend(run, held, generator(run.setup(held), options))

@@ -15,22 +15,24 @@ from privateset.jobs.distill import TEXT_FLAGS, distiller, with_preset
 from privateset.jobs.keywords import DistillKeywords
 from privateset.methods.method import Setup
 from privateset.methods.signal import small_classes
-from privateset.models.classifiers import as_marks
-from privateset.privacy.ledger import Budget, epsilon_to_json
+from privateset.models.label_tasks import multi_hot
 from privateset.privacy.records import Records
-from privateset.privacy.size import Size, size_share
+from privateset.privacy.size import PublicSize, size_share
+from privateset.privacy.stages import Budget, epsilon_to_json
 from privateset.system.devices import choose_device
 from privateset.system.errors import refuse_text_flags
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
 from privateset.system.memory import needing_memory
-from privateset.system.options import DistillOptions, RunOptions, refuse_unknown
+from privateset.system.method_options import DistillOptions
+from privateset.system.options import refuse_unknown
 from privateset.system.people import RECORD
 from privateset.system.processes import Team
+from privateset.system.run_options import RunOptions
 
 
 def digest(records: Records) -> str:
     """A hash of the converted records and their class names. Adding the records' hashes makes it ignore their order."""
-    kind, total = "text" if records.kind == TEXT else records.shape, 0
+    kind, total = "text" if records.modality == Modality.TEXT else records.shape, 0
 
     @cache
     def start(names: str | tuple[str, ...]) -> bytes:
@@ -42,7 +44,7 @@ def digest(records: Records) -> str:
 
 
 def _people(records: Records) -> dict[str, Any]:
-    marks, owner = as_marks(records.y, len(records.classes)), owners(records)
+    marks, owner = multi_hot(records.y, len(records.classes)), owners(records)
     each = owner.bincount().numpy()
     return {
         "units_by_class": {name: len(owner[has].unique()) for name, has in zip(records.classes, marks.T, strict=True)},
@@ -52,24 +54,24 @@ def _people(records: Records) -> dict[str, Any]:
 
 def summarise(records: Records) -> dict[str, Any]:
     own: dict[str, Any]
-    if records.kind == TEXT:
+    if records.modality == Modality.TEXT:
         words = [len(text.split()) for text in records.texts]
         own = {"labels": records.labelling.columns, "words": {"median": float(np.median(words)), "most": max(words)}}
     else:
         total = int(records.x.numpy().sum(dtype=np.uint64))
         own = {"shape": list(records.shape), "mean": total / records.x.numel() / 255}
-    counts = dict(zip(records.classes, as_marks(records.y, len(records.classes)).sum(0).tolist(), strict=True))
+    counts = dict(zip(records.classes, multi_hot(records.y, len(records.classes)).sum(0).tolist(), strict=True))
     found = {"records": len(records.y), "units": records.units, "classes": counts, **own, "digest": digest(records)}
-    return found | {"multi_label": records.schema.several} | _people(records) | count_copies(records)
+    return found | {"multi_label": records.schema.multi_label} | _people(records) | count_copies(records)
 
 
 def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str, Any]:
     """The plan that `distill` would fix if its noisy size were the exact one, with the time that it would take here."""
     method, budget, classes = distiller(setup, options), setup.budget, len(records.classes)
-    marks, owner = as_marks(records.y, classes), owners(records)
+    marks, owner = multi_hot(records.y, classes), owners(records)
     weight = 1 / owner.bincount(marks.sum(1).double()).clamp(min=1)[owner]
     by_class = [max(1.0, float(weight[has].sum())) for has in marks.T] if method.by_class else []
-    size = Size(setup.records or records.units, tuple(by_class))
+    size = PublicSize(setup.records or records.units, tuple(by_class))
     eps = budget.epsilon * (1 - size_share(setup.records, method.by_class))
     method.adopt(method.choose(size, eps))
     some, began = records.raw[:: len(records.y) // 64 + 1], time.perf_counter()
@@ -114,9 +116,9 @@ def inspect(
     refuse_unknown("inspect", options, RunOptions, DistillOptions)
     shared, own = RunOptions.of(options), DistillOptions.of(options)
     budget, device = None if eps is None else Budget(eps, shared.delta), choose_device(shared.device)
-    records = read_any(data, ReadOptions.of(shared), list_all)
+    records = read_any(data, ReadOptions.from_flags(shared), list_all)
     reading = records.options
-    if records.kind != TEXT:
+    if records.modality != Modality.TEXT:
         refuse_text_flags(**own.pick(*TEXT_FLAGS))
     counted = without_copies(records)
     census = Census.of(counted, Team())

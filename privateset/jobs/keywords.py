@@ -1,26 +1,19 @@
 """The types of the public functions' keywords, for editors and type checkers. A test holds them to the options."""
 
-from collections.abc import Sequence
 from typing import TypedDict
 
 import torch
 
-from privateset.datasets.options import Classes, Columns, LayoutKeywords, Size
 from privateset.datasets.reading import Data
 from privateset.jobs.lines import Lines
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.system.files import StrPath
+from privateset.system.reading_flags import Classes, ReadingKeywords
 
 
-class CountKeywords(LayoutKeywords, total=False):
+class CountKeywords(ReadingKeywords, total=False):
     classes: Classes | None
-    size: Size | None
-    channels: int | None
-    range: Sequence[float] | None
-    text_column: Columns | None
-    label_column: Columns | None
-    skip_bad: bool
     ledger: StrPath | None
     total_eps: float | None
     owner: str | None

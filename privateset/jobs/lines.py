@@ -17,7 +17,7 @@ from privateset.system.labelling import folded
 from privateset.system.options import Options
 
 Lines = StrPath | Sequence[str]
-MOST_EXAMPLES = 100
+MAX_EXAMPLES = 100
 _Options = TypeVar("_Options", bound=Options)
 
 
@@ -37,8 +37,8 @@ def _lines(flag: str, given: Lines) -> tuple[str, ...]:
     if flag != "--examples":
         given = [part for line in given for part in str(line).translate(dict.fromkeys(b";\t", ",")).split(",")]
     found = tuple(check_text(f"Each line of {flag}", line) for line in given if str(line).strip())
-    if flag == "--examples" and not 0 < len(found) <= MOST_EXAMPLES:
-        raise InputError(f"--examples has {len(found):,} texts. Give 1 to {MOST_EXAMPLES}, which must be public.")
+    if flag == "--examples" and not 0 < len(found) <= MAX_EXAMPLES:
+        raise InputError(f"--examples has {len(found):,} texts. Give 1 to {MAX_EXAMPLES}, which must be public.")
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from privateset.methods.method import spent
-from privateset.privacy.door import PrivateData
+from privateset.privacy.private_data import PrivateData
 from privateset.system.bar import bar
 
 

@@ -8,7 +8,9 @@ from privateset.jobs.run import Run, spend
 from privateset.jobs.validation import check_other_path, read_validation
 from privateset.methods.dpsgd.publication import Publication
 from privateset.releases.model import Model
-from privateset.system.options import PublishOptions, RunOptions, refuse_unknown
+from privateset.system.method_options import PublishOptions
+from privateset.system.options import refuse_unknown
+from privateset.system.run_options import RunOptions
 
 
 def publish(data: Data, eps: float, **options: Unpack[PublishKeywords]) -> Model:

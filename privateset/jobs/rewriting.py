@@ -13,7 +13,7 @@ from privateset.methods.text.drafting import WRITER, Draft, Drafter, quotas
 from privateset.methods.text.keywords import OF_THIS_METHOD, Keywords, shortfalls
 from privateset.methods.text.profiles import Profiles
 from privateset.methods.text.screen import Screen, screen_for
-from privateset.methods.text.writer import MOST_SAMPLES, writing_models
+from privateset.methods.text.writer import MAX_SAMPLES, writing_models
 from privateset.models.hub import named_by_release
 from privateset.releases.coreset import Coreset
 from privateset.releases.history import remade, version_that_read
@@ -21,7 +21,7 @@ from privateset.releases.release import GET_ANOTHER, STATISTICS
 from privateset.system.bar import bar
 from privateset.system.errors import InputError, check_whole, reason
 from privateset.system.labelling import as_words
-from privateset.system.options import KeywordOptions
+from privateset.system.method_options import KeywordOptions
 from privateset.system.version import is_before
 
 
@@ -54,7 +54,7 @@ def rewrite(
 ) -> Coreset:
     old, classes = source.recipe["settings"], source.classes
     try:
-        options, profiles = _options(old, given), Profiles(list(map(str, old["terms"])), **source._statistics)
+        options, profiles = _options(old, given), Profiles(list(map(str, old["terms"])), **source.statistics)
         profiles.check(len(classes), profiles.features.shape[-1])
     except InputError:
         raise
@@ -62,8 +62,8 @@ def rewrite(
         raise InputError(
             f"The release's {STATISTICS} does not fit its recipe: {reason(error)}. {GET_ANOTHER}"
         ) from None
-    samples = options.samples or check_whole("--spc", spc, 1, MOST_SAMPLES // len(classes)) * len(classes)
-    wanted = quotas(check_whole("--samples", samples, len(classes), MOST_SAMPLES), len(classes))
+    samples = options.samples or check_whole("--spc", spc, 1, MAX_SAMPLES // len(classes)) * len(classes)
+    wanted = quotas(check_whole("--samples", samples, len(classes), MAX_SAMPLES), len(classes))
     screen = _screen(source, options, profiles.terms)
     drafter, drafts = Drafter(options, list(map(as_words, classes)), screen, device, seed), list[Draft]()
     if not drafter.encoder.is_like(old, "encoder_"):
@@ -83,15 +83,15 @@ def rewrite(
     settings |= {"samples": samples, "terms": list(profiles.terms), "seed": seed}
     if dropped := screen.summary():
         logging.getLogger("privateset").warning(dropped)
-    warnings = [text for text in source._warnings if not text.startswith(OF_THIS_METHOD)]
+    warnings = [text for text in source.warnings if not text.startswith(OF_THIS_METHOD)]
     warnings += shortfalls(profiles, classes, wanted, kept)
     recipe = remade(source.recipe) | {
         "settings": settings,
         "warnings": warnings,
         "training": {"advice": Keywords.advice},
     }
-    statement = replace(source._statement, public={**source._statement.public, "models": writing_models(settings)})
+    statement = replace(source.statement, public={**source.statement.public, "models": writing_models(settings)})
     y, texts = torch.tensor([draft.label for draft in kept]), [draft.text for draft in kept]
     coreset = Coreset(torch.zeros(len(y), 0, 0), y, classes, statement, recipe, texts)
-    coreset._statistics = profiles.arrays
+    coreset.statistics = profiles.arrays
     return coreset

@@ -21,17 +21,17 @@ from privateset.jobs.admission import Census, check_min_units, check_signal, que
 from privateset.jobs.checkpoint import RunFolder, check_unchanged
 from privateset.jobs.encoding import encoded
 from privateset.jobs.failures import explained
-from privateset.jobs.papers import release_of
+from privateset.jobs.metadata import release_of
 from privateset.jobs.progress import Progress
 from privateset.methods.matching.recipes import cautions
 from privateset.methods.method import Method, Result, Setup, example
 from privateset.methods.state import State, prefixed, under
-from privateset.privacy.account import Account
-from privateset.privacy.door import PrivateData
 from privateset.privacy.journal import Journal
-from privateset.privacy.ledger import Budget, Ledger, epsilon_to_json
+from privateset.privacy.ledger import Ledger
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.records import Encoder, Records
-from privateset.privacy.size import Size, measure_size
+from privateset.privacy.size import PublicSize, measure_size
+from privateset.privacy.stages import Budget, Stages, epsilon_to_json
 from privateset.privacy.statement import NOT_PRIVATE
 from privateset.releases.model import open_release
 from privateset.releases.release import READ_BY, check_outside_releases, fingerprint_of, write_release
@@ -42,8 +42,9 @@ from privateset.system.errors import InputError, StoppedError
 from privateset.system.files import StrPath, resolve
 from privateset.system.locations import location_of
 from privateset.system.memory import in_bytes, needing_memory
-from privateset.system.options import TRAIL, RunOptions, flag_of
+from privateset.system.options import flag_of
 from privateset.system.people import RECORD
+from privateset.system.run_options import PROVENANCE, RunOptions
 from privateset.system.version import VERSION, is_before
 
 log = logging.getLogger("privateset")
@@ -58,18 +59,18 @@ def spend(run: "Run", held: Records, method: Method[Any]) -> Any:
     if method.screen:
         tell_of_names(held, method.screen)
     encoder = None if type(method).encode is Method.encode else method.encode
-    with run.begin(held, method.flags(), method.values, method.rehearse, encoder) as door:
+    with run.begin(held, method.flags(), method.values, method.rehearse, encoder) as private_data:
         if release := run.written():
             return release
         size = run.plan(method)
-        state = run.drive(method.run, door, method.titles)
+        state = run.drive(method.run, private_data, method.titles)
         result = method.finish(state, size)
         if method.screen and (dropped := method.screen.summary()):
             holder_log.warning(dropped)
         return run.deliver(method.name, result)
 
 
-def _record(account: Account, run: str, fingerprint: str) -> None:
+def _record(account: Ledger, run: str, fingerprint: str) -> None:
     try:
         account.record(run, fingerprint)
     except InputError as error:  # The release is whole and paid for.
@@ -95,8 +96,8 @@ class Run:
                 overwrite=False,
                 progress=False,
             )
-        self.trail = {name: value for name, value in options.pick(*TRAIL).items() if value}
-        self.options, self.reading = options, replace(ReadOptions.of(options), team=self.team)
+        self.provenance = {name: value for name, value in options.pick(*PROVENANCE).items() if value}
+        self.options, self.reading = options, replace(ReadOptions.from_flags(options), team=self.team)
         self.device = choose_device(options.device)
         if options.out is None and (options.resume or options.overwrite):
             raise InputError("resume and overwrite need out, the folder of the release.")
@@ -170,15 +171,15 @@ class Run:
         if folder and (found.is_relative_to(folder.out) or found.is_relative_to(folder.path)):
             raise InputError(f"{flag} {path} is inside the release or its checkpoints. Keep it with the data.")
 
-    def _open_account(self, unit: str | None) -> Account | None:
+    def _open_account(self, unit: str | None) -> Ledger | None:
         ledger, total = self.options.ledger, self.options.total_eps
         if ledger is None:
             if total is not None:
                 raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
             return None
         self.check_apart(ledger, "--ledger")
-        notes = {"method": self.command, **self.trail}
-        account = Account(resolve(ledger), total, self._whole, unit, notes, self._location)
+        notes = {"method": self.command, **self.provenance}
+        account = Ledger(resolve(ledger), total, self._whole, unit, notes, self._location)
         account.check(self._stopped or Journal())
         return account
 
@@ -190,16 +191,11 @@ class Run:
         )
         flags = {
             **own,
-            **self.reading.preprocessing(),
-            **self.options.pick("records", "seed", "skip_bad", "unit_pattern", "label_pattern"),
-            **self.options.pick("image_column", "uncertain", "label_separator"),
-            "text_column": self.reading.text_column,
-            "labels": "several" if held.schema.several else None,
-            **self.trail,
+            **self.reading.journal_settings(),
+            **self.options.pick("records", "seed"),
+            **self.provenance,
             "eps": epsilon_to_json(self.budget.epsilon),
             "delta": self.budget.delta,
-            "unit": self.reading.unit or RECORD,
-            "label_column": ",".join(self.reading.label_columns) or None,
             "ledger": account and (moved or str(account.path)),
         }
         by_flag = {flag_of(name): value for name, value in flags.items()}
@@ -264,12 +260,12 @@ class Run:
             held = encoded(held, encoder, self.options.progress, needed=not asked)
         with folder.open(settings, self._location) if folder else nullcontext() as opened:
             with needing_memory(f"Holding the records on {self.device}", "Use --device cpu."):
-                self.door = self._open_door(held, self._in_step(opened, settings))
-            journal, charges = self.door.journal, self.door.journal.charges
+                self.private_data = self._open_door(held, self._in_step(opened, settings))
+            journal, charges = self.private_data.journal, self.private_data.journal.charges
             try:
                 self._reserve(journal)
                 self._state: State = self.team.gather(folder.load() if folder else {})[0]
-                yield self.door
+                yield self.private_data
             except KeyboardInterrupt as interrupt:
                 if folder and journal.begun:
                     interrupt.add_note(
@@ -287,44 +283,49 @@ class Run:
     def written(self) -> Any:
         """The release, if the run was stopped while it cleared up after itself."""
         folder = self.folder
-        found = folder.out if folder and not self._state and folder.holds_release_of(self.door.journal) else None
+        found = (
+            folder.out if folder and not self._state and folder.holds_release_of(self.private_data.journal) else None
+        )
         if found and self._account:
-            _record(self._account, self.door.journal.run, fingerprint_of(found))
+            _record(self._account, self.private_data.journal.run, fingerprint_of(found))
         return open_release(path) if (path := self.team.gather(found)[0]) else None
 
-    def measure(self, by_class: bool) -> Size:
+    def measure(self, by_class: bool) -> PublicSize:
         """The noisy size, from which the release gets any warning of its own."""
-        size = measure_size(self.door, self.budget.epsilon, self.options.records, by_class)
-        self._warnings = cautions(size, len(self.door.classes), self._units_needed, self.budget)
+        size = measure_size(self.private_data, self.budget.epsilon, self.options.records, by_class)
+        self._warnings = cautions(size, len(self.private_data.classes), self._units_needed, self.budget)
         return size
 
-    def plan(self, method: Method[Any]) -> Size:
+    def plan(self, method: Method[Any]) -> PublicSize:
         """Measure the size, and give the rest of the budget to the method. A stopped run's journal may have both."""
-        door, size = self.door, self.measure(method.by_class)
-        journal, left = door.journal, door.left_of(self.budget.epsilon)
+        private_data, size = self.private_data, self.measure(method.by_class)
+        journal, left = private_data.journal, private_data.left_of(self.budget.epsilon)
         if method.fact:
             if method.fact not in journal.facts:
                 journal.note(**{method.fact: method.choose(size, left)})
             method.adopt(journal.facts[method.fact])
         if not journal.planned and (events := method.plan(size, left, self.budget.delta)):
-            door.plan(left, self.budget.delta, events, method.adaptive)
+            private_data.plan(left, self.budget.delta, events, method.adaptive)
         if journal.planned:
-            classes = f" in {len(door.classes)} classes" * (len(door.classes) > 1)
-            log.info(f"Plan for about {size.units:,.0f} units{classes}: {method.describe(door, size)}.")
+            classes = f" in {len(private_data.classes)} classes" * (len(private_data.classes) > 1)
+            log.info(f"Plan for about {size.units:,.0f} units{classes}: {method.describe(private_data, size)}.")
         return size
 
     def drive(
         self,
         steps: Callable[[PrivateData, State], Iterator[str]],
-        door: PrivateData,
+        private_data: PrivateData,
         titles: Mapping[str, str],
         prefix: str = "",
     ) -> State:
         """Take a method's `run` to its end, with a bar for each phase. Its checkpoint's names get `prefix`."""
         state = under(prefix, self._state)
-        with closing(Progress(door, titles, self.options.progress)) as progress, closing(steps(door, state)) as phases:  # type: ignore[type-var]
+        with (
+            closing(Progress(private_data, titles, self.options.progress)) as progress,
+            closing(steps(private_data, state)) as phases,  # type: ignore[type-var]
+        ):
             for phase in phases:
-                if self.folder and not door.prepaid(phase):
+                if self.folder and not private_data.prepaid(phase):
                     self._state = {name: value for name, value in self._state.items() if not name.startswith(prefix)}
                     self._state |= prefixed(prefix, {name: value.detach().clone() for name, value in state.items()})
                     self.folder.save(self._state)
@@ -339,19 +340,19 @@ class Run:
         except InputError as error:
             raise StoppedError(f"{error} The release was not written. Its work is kept for --resume.") from None
 
-    def deliver(self, method: str, result: Result, stages: Ledger | None = None) -> Any:
+    def deliver(self, method: str, result: Result, stages: Stages | None = None) -> Any:
         """Make the release, whose statement by default lists all the run's stages. Write it, if there is a folder."""
-        journal = self.door.journal
+        journal = self.private_data.journal
         stages = journal.ledger() if stages is None else stages
         release = release_of(method, result, self._setup, self.reading, stages, self._warnings)
         release.recipe["units"] = round(journal.facts["size"]["units"])
-        if self.trail:
-            release.recipe["trail"] = self.trail
+        if self.provenance:
+            release.recipe["trail"] = self.provenance
         if journal.facts["version"] != VERSION:
             release.recipe[READ_BY] = journal.facts["version"]
         for warning in result.warnings:
             log.warning(warning)
-        release._on_written = partial(_record, self._account, journal.run) if self._account else None
+        release.on_written = partial(_record, self._account, journal.run) if self._account else None
         if folder := self.folder:
             folder.check_again(journal)
             self._shut_out_copies(journal)

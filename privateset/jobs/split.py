@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from PIL import Image
 
@@ -21,12 +21,13 @@ from privateset.datasets.tabular import IMAGE_COLUMNS
 from privateset.jobs.admission import Census
 from privateset.jobs.sides import choose_sides
 from privateset.releases.release import check_outside_releases
-from privateset.system.errors import InputError, check_number, listed
+from privateset.system.errors import InputError, check_number, check_whole, listed
 from privateset.system.files import StrPath, check_writable, resolve, writing
-from privateset.system.labelling import TEXT, folded
-from privateset.system.options import RunOptions, flag_of
+from privateset.system.labelling import Modality, folded
+from privateset.system.options import flag_of, refuse_unknown
 from privateset.system.people import RECORD
 from privateset.system.processes import Team
+from privateset.system.reading_flags import Classes, ReadingFlags, ReadingKeywords
 from privateset.system.spreadsheets import as_cell, unused_name, write_rows
 from privateset.system.workspaces import recover, staged_output
 
@@ -73,7 +74,7 @@ def _path_from(out: Path, file: str) -> str:
 def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
     """Texts, or the files where they are. Images that have no file will be written as they were converted."""
     options = records.options
-    if records.kind == TEXT:
+    if records.modality == Modality.TEXT:
         label_columns = records.labelling.columns if len(records.labelling.columns) > 1 else ()
         table.add(unused_name("text", label_columns), records.texts)
         return
@@ -81,7 +82,7 @@ def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
         table.add("path", [_path_from(out, file) for file in records.files])
     else:
         table.add("path", [f"images/{row}.png" for row in range(len(records.y))])
-    table.keywords |= {"size": options.size, "channels": options.channels, "value_range": options.value_range}
+    table.keywords |= {"size": options.size, "channels": options.channels, "range": options.range}
 
 
 def _add_several_labels(table: _Table, records: ReadRecords) -> None:
@@ -99,9 +100,9 @@ def _add_several_labels(table: _Table, records: ReadRecords) -> None:
 
 def _add_labels(table: _Table, records: ReadRecords) -> None:
     columns = records.labelling.columns
-    if records.schema.several:
+    if records.schema.multi_label:
         _add_several_labels(table, records)
-    elif records.kind != TEXT or len(columns) == 1:
+    elif records.modality != Modality.TEXT or len(columns) == 1:
         table.add("label", [records.classes[label] for label in records.y.tolist()])
     elif not columns:
         table.keywords["no_labels"] = True
@@ -118,11 +119,11 @@ def _add_labels(table: _Table, records: ReadRecords) -> None:
 def _add_other_columns(table: _Table, records: ReadRecords) -> dict[str, str]:
     """The data's own columns, but for those that are there already. Returns their new names by their folded ones."""
     options = records.options
-    if records.kind == TEXT:
-        content = {"text"} & {folded(name) for name in options.text_columns or ["text"]}
+    if records.modality == Modality.TEXT:
+        content = {"text"} & {folded(name) for name in options.text_column or ["text"]}
     else:
         content = {"path"} if folded(options.image_column or "path") == "path" else set()
-    labels = {folded(name) for name in options.labels or options.label_columns or ["label"]}
+    labels = {folded(name) for name in options.labels or options.label_column or ["label"]}
     written = (content | labels) & {folded(name) for name in table.columns}
     new_names = {}
     for name in dict.fromkeys(name for cells in records.cells for name in cells):
@@ -152,7 +153,9 @@ def _table_of(records: ReadRecords, out: Path) -> _Table:
     _add_labels(table, records)
     _add_unit(table, records, _add_other_columns(table, records))
     content, *others = table.columns
-    if records.kind == TEXT and (content != "text" or any(folded(name) in IMAGE_COLUMNS for name in others)):
+    if records.modality == Modality.TEXT and (
+        content != "text" or any(folded(name) in IMAGE_COLUMNS for name in others)
+    ):
         table.keywords["text_column"] = content
     table.keywords = {name: value for name, value in table.keywords.items() if value is not None}
     return table
@@ -162,7 +165,7 @@ def _flags(keywords: Mapping[str, Any]) -> str:
     """The keywords as they would be typed."""
     words = []
     for name, value in keywords.items():
-        flag = "--range" if name == "value_range" else flag_of(name)
+        flag = flag_of(name)
         if value is True:
             words.append(flag)
         elif isinstance(value, dict):
@@ -202,10 +205,30 @@ def _refuse_copies_across_units(records: ReadRecords) -> None:
             )
 
 
-def split(data: Data, out: StrPath, fraction: float, drop_copies: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` are the options for reading, and the seed."""
-    options = RunOptions.of(given)
-    fraction = check_number("--test-fraction", fraction, 0.001, 0.999)
+class SplitKeywords(ReadingKeywords, total=False):
+    classes: Classes | None
+    no_labels: bool
+
+
+def split(
+    data: Data,
+    out: StrPath,
+    *,
+    test_fraction: float = 0.2,
+    drop_copies: bool = False,
+    seed: int = 0,
+    **options: Unpack[SplitKeywords],
+) -> dict[str, Any]:
+    """Write `train.csv` and `test.csv` into the new folder `out`, and return what `privateset split --json` prints.
+
+    The keywords are the flags of `privateset split`. It spends nothing, and its output is as private as the data.
+
+    Raises:
+        InputError: Bad input. Nothing was written.
+    """
+    refuse_unknown("split", options, ReadingFlags)
+    fraction = check_number("--test-fraction", test_fraction, 0.001, 0.999)
+    seed = check_whole("--seed", seed, 0, 2**64)
     reading = replace(ReadOptions.of(options), keep_cells=True)
     folder = resolve(out)
     recover(folder)
@@ -218,7 +241,7 @@ def split(data: Data, out: StrPath, fraction: float, drop_copies: bool, given: M
     refuse_questions(records.questions)
     if drop_copies:
         _refuse_copies_across_units(records)
-    sides = choose_sides(records, fraction, options.seed, drop_copies)
+    sides = choose_sides(records, fraction, seed, drop_copies)
     if not (sides.train and sides.test):
         raise InputError(
             f"The {records.units:,} units are too few to hold out {fraction:g} of them. Check --unit, or choose "
@@ -226,7 +249,7 @@ def split(data: Data, out: StrPath, fraction: float, drop_copies: bool, given: M
         )
 
     table = _table_of(records, folder)
-    writes_images = records.kind != TEXT and not records.files
+    writes_images = records.modality != Modality.TEXT and not records.files
     with writing(folder), staged_output(folder) as draft:
         draft.mkdir(0o700)
         (draft / SPLIT_NOTE).write_text(_NOTE, encoding="utf-8")

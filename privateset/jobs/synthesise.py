@@ -10,7 +10,7 @@ from privateset.jobs.keywords import RewritingKeywords
 from privateset.jobs.rewriting import rewrite
 from privateset.methods.method import sample_labels
 from privateset.methods.pretrained.statistics import Statistics
-from privateset.methods.pretrained.synthesis import STEPS, Order, Synthesis, seconds_for
+from privateset.methods.pretrained.synthesis import STEPS, Synthesis, SynthesisConfig, seconds_for
 from privateset.methods.state import under
 from privateset.models.encoders.images import Sources, load_recorded
 from privateset.releases.coreset import Coreset, load
@@ -21,7 +21,8 @@ from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole, reason, refuse_text_flags
 from privateset.system.files import StrPath, check_room, check_writable, resolve, writing
 from privateset.system.memory import needing_memory
-from privateset.system.options import MAX_SIDE, MIN_SIDE, KeywordOptions, MatchingOptions, refuse_unknown
+from privateset.system.method_options import KeywordOptions, MatchingOptions
+from privateset.system.options import MAX_SIDE, MIN_SIDE, refuse_unknown
 from privateset.system.workspaces import recover
 
 _log = logging.getLogger("privateset")
@@ -29,7 +30,7 @@ _log = logging.getLogger("privateset")
 
 def _tasks(source: Coreset) -> list[tuple[Mapping[str, Any], Statistics]]:
     """The settings and the statistics of each task of `continual`, or else of the one run."""
-    if not source._statistics:
+    if not source.statistics:
         joined = source.recipe["method"] == "combine"
         fix = "Synthesise from each of its parts, and combine those" if joined else "Use it as it is"
         raise InputError(f"The release keeps no statistics: only --preset pretrained and --method keywords do. {fix}.")
@@ -39,11 +40,11 @@ def _tasks(source: Coreset) -> list[tuple[Mapping[str, Any], Statistics]]:
             return [
                 (
                     {"classes": source.classes, **settings},
-                    Statistics.of(source._statistics, settings, len(source.classes)),
+                    Statistics.of(source.statistics, settings, len(source.classes)),
                 )
             ]
         return [
-            (task, Statistics.of(under(f"{index}/", source._statistics), task, len(task["classes"])))
+            (task, Statistics.of(under(f"{index}/", source.statistics), task, len(task["classes"])))
             for index, task in enumerate(settings["tasks"])
         ]
     except (KeyError, ValueError, TypeError) as error:
@@ -121,7 +122,7 @@ def _images(
         sides = list(size) if isinstance(size, list | tuple) and len(size) == 2 else [size, size]
     height, width = (check_whole("--size", side, MIN_SIDE, MAX_SIDE) for side in sides)
     given = options.spc, options.steps or STEPS, options.prior, seed
-    order = Order((channels, height, width), tuple(first["thumbnail"]), *given)
+    order = SynthesisConfig((channels, height, width), tuple(first["thumbnail"]), *given)
     if out is not None:
         check_room(resolve(out), 8 * len(labels) * channels * height * width)
     encoders, made = load_recorded(first, encoder, device), dict[str, torch.Tensor]()
@@ -143,6 +144,6 @@ def _images(
     if size is not None:  # Real images are then read at the samples' size.
         recipe["preprocessing"] = source.recipe["preprocessing"] | {"size": [height, width]}
     x = torch.cat([made[name] for name in source.classes])
-    coreset = Coreset(x, labels, source.classes, source._statement, recipe)
-    coreset._statistics = source._statistics
+    coreset = Coreset(x, labels, source.classes, source.statement, recipe)
+    coreset.statistics = source.statistics
     return coreset

@@ -14,14 +14,14 @@ from privateset.methods.state import State
 from privateset.models.classifiers import Shape
 from privateset.models.generator import CODE, Generator
 from privateset.privacy.accounting import calibrate
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Part, Query, Vectors
-from privateset.privacy.size import Size
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.devices import seconds_of, seeded
 from privateset.system.errors import InputError
-from privateset.system.options import GeneratorOptions
+from privateset.system.method_options import GeneratorOptions
 
 EMBEDDING = "embedding"
 # The embedding is released in blocks of frequencies. Together they cost what one query would, and a crash loses one.
@@ -51,7 +51,7 @@ def embedding_query(frequencies: Tensor, shape: Shape, classes: int) -> Query:
         x = F.adaptive_avg_pool2d(batch.x, working_shape(shape)[1:])
         return [Vectors(batch.y, fourier_features(x, frequencies) / batch.unit_size[:, None])]
 
-    return Query((Part((classes, 2 * frequencies.shape[1]), 1.0),), vectors, tile=2**20 // math.prod(shape))
+    return Query((Part((classes, 2 * frequencies.shape[1]), 1.0),), vectors, micro_batch_size=2**20 // math.prod(shape))
 
 
 class Merf(Method[GeneratorOptions]):
@@ -72,7 +72,7 @@ class Merf(Method[GeneratorOptions]):
     def flags(self) -> dict[str, Any]:
         return super().flags() | {"samples": self.samples}
 
-    def plan(self, size: Size, eps: float, delta: float) -> dict[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> dict[str, Event]:
         return {EMBEDDING: calibrate(eps, delta, 1.0, BLOCKS)}
 
     def _frequencies(self, block: int) -> Tensor:
@@ -80,11 +80,11 @@ class Merf(Method[GeneratorOptions]):
         with seeded(self.setup.device, self.setup.seed, EMBEDDING, block):
             return (torch.randn(pixels, FREQUENCIES) / math.sqrt(KERNEL_VARIANCE * pixels)).to(self.setup.device)
 
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        while door.remaining(EMBEDDING):
-            block = door.used(EMBEDDING)
-            query = embedding_query(self._frequencies(block), door.shape, len(door.classes))
-            state[f"block {block}"] = door.release(query, EMBEDDING)[0].float()
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
+        while private_data.remaining(EMBEDDING):
+            block = private_data.used(EMBEDDING)
+            query = embedding_query(self._frequencies(block), private_data.shape, len(private_data.classes))
+            state[f"block {block}"] = private_data.release(query, EMBEDDING)[0].float()
             yield EMBEDDING
 
     def _fit(self, state: State, counts: Sequence[float], updates: int, on_update: Callable[[], object]) -> Generator:
@@ -138,7 +138,7 @@ class Merf(Method[GeneratorOptions]):
             seconds = seconds_of(lambda: next(self._fit(state, counts, 2, int).parameters()))
         return UPDATES * seconds / 2, f"the generator on {self.setup.device}"
 
-    def finish(self, state: State, size: Size) -> Result:
+    def finish(self, state: State, size: PublicSize) -> Result:
         labels = apportion(self.samples, size.by_class)
         settings = {"frequencies": BLOCKS * FREQUENCIES, "kernel_variance": KERNEL_VARIANCE, "truncation": TRUNCATION}
         settings |= {"updates": UPDATES, "learning_rate": LEARNING_RATE, "samples": self.samples}

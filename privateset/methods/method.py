@@ -14,11 +14,11 @@ from privateset.methods.signal import units_needed
 from privateset.methods.state import State
 from privateset.methods.text.screen import Screen
 from privateset.models.predictors import Predictor
-from privateset.privacy.door import PrivateData, stand_in
-from privateset.privacy.ledger import Budget, Event
-from privateset.privacy.size import Size
-from privateset.system.errors import InputError, several_labels_refused
-from privateset.system.labelling import IMAGE, TEXT, Kind, Schema
+from privateset.privacy.private_data import PrivateData, stand_in
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Budget, Event
+from privateset.system.errors import InputError, multi_label_refusal
+from privateset.system.labelling import Modality, Schema
 from privateset.system.options import Options
 
 MAX_SAMPLES = 10_000
@@ -39,15 +39,15 @@ class Setup:
     stopped: Mapping[str, Any] | None = None
 
     @property
-    def assumed_size(self) -> Size:
+    def assumed_size(self) -> PublicSize:
         """For a rehearsal. The number of units is private, so unless it is declared there are taken to be many."""
         units, classes = self.records or 10**6, len(self.schema.classes)
-        return Size(units, (units / classes,) * classes)
+        return PublicSize(units, (units / classes,) * classes)
 
     def stand_in(self, count: int, record: Tensor | None = None, **phases: int) -> PrivateData:
         """A door on `count` invented records, images by default, with so many noiseless queries for each phase."""
         record = invented(self.schema.shape) if record is None else record
-        return stand_in(record, self.schema.classes, count, self.device, phases, self.schema.several)
+        return stand_in(record, self.schema.classes, count, self.device, phases, self.schema.multi_label)
 
 
 @dataclass(frozen=True)
@@ -86,19 +86,19 @@ class Method(ABC, Generic[_Options]):
     """
 
     name: str
-    kind: Kind = IMAGE
+    modality: Modality = Modality.IMAGE
     titles: Mapping[str, str] = {}
     screen: Screen | None = None
-    by_class, adaptive, values, fact, pretrained, takes_several = True, False, 0, "", False, False
+    by_class, adaptive, values, fact, pretrained, supports_multi_label = True, False, 0, "", False, False
 
     def __init__(self, setup: Setup, options: _Options) -> None:
-        if setup.schema.several and not self.takes_several:
-            raise several_labels_refused("This method")
+        if setup.schema.multi_label and not self.supports_multi_label:
+            raise multi_label_refusal("This method")
         self.setup, self.options = setup, options
 
     def units_needed(self) -> float:
         """About how many units a class needs, for its signal to stand out from this budget's noise."""
-        return units_needed(self.setup.budget, self.setup.schema.kind == TEXT, self.pretrained)
+        return units_needed(self.setup.budget, self.setup.schema.modality == Modality.TEXT, self.pretrained)
 
     def min_units(self) -> float:
         """With fewer units than this in all, the budget would buy nothing."""
@@ -112,7 +112,7 @@ class Method(ABC, Generic[_Options]):
         """The encoder: a frozen, public function from images or texts to rows, each from its own record alone."""
         return records
 
-    def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
+    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
         """Settings that follow from the noisy size. The journal keeps them, so a resumed run has the same."""
         return {}
 
@@ -120,23 +120,23 @@ class Method(ABC, Generic[_Options]):
         """Take up what `choose` gave, in this run or in a stopped one."""
 
     @abstractmethod
-    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
         """Each phase's events, which together spend (eps, delta)."""
 
     @abstractmethod
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
         """Take the plan's remaining queries, yielding each one's phase.
 
         `state` starts as the last checkpoint, and is saved after a yield. It may hold no random state.
         """
 
     @abstractmethod
-    def finish(self, state: State, size: Size) -> Result:
+    def finish(self, state: State, size: PublicSize) -> Result:
         """From the door's answers to what is released. It reads no record."""
 
-    def describe(self, door: PrivateData, size: Size) -> str:
+    def describe(self, private_data: PrivateData, size: PublicSize) -> str:
         """The plan in words, from its last phase."""
-        event = door.event(list(door.journal)[-1])
+        event = private_data.event(list(private_data.journal)[-1])
         steps = f"{event.count:,} steps on batches" if event.count > 1 else "1 step on a batch"
         return (
             f"{steps} of {event.sample_rate * size.units:,.0f}, with a noise multiplier of {event.noise_multiplier:.3g}"
@@ -148,8 +148,8 @@ class Method(ABC, Generic[_Options]):
         self.adopt(self.choose(size, setup.budget.epsilon))
         events = self.plan(size, math.inf, setup.budget.delta)
         record = self.encode(example(setup.schema))[0]
-        door, began = setup.stand_in(64, record, **dict.fromkeys(events, 1)), time.perf_counter()
-        for _ in self.run(door, state):
+        private_data, began = setup.stand_in(64, record, **dict.fromkeys(events, 1)), time.perf_counter()
+        for _ in self.run(private_data, state):
             pass
         steps, seconds = sum(event.count for event in events.values()), time.perf_counter() - began
         self.finish(state, size)
@@ -162,13 +162,19 @@ def invented(shape: Sequence[int]) -> Tensor:
 
 def example(schema: Schema) -> Any:
     """One invented record, as an encoder takes it: an image is bytes."""
-    return (255 * invented(schema.shape)).round().byte()[None] if schema.kind == IMAGE else ["An invented text."]
+    return (
+        (255 * invented(schema.shape)).round().byte()[None]
+        if schema.modality == Modality.IMAGE
+        else ["An invented text."]
+    )
 
 
-def spent(door: PrivateData, phase: str, count: int) -> str:
+def spent(private_data: PrivateData, phase: str, count: int) -> str:
     """For a bar: the ε that is spent once `phase` has made `count` draws."""
-    budget = door.budget
-    return f"ε spent {door.spent_by(phase, count):.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
+    budget = private_data.budget
+    return (
+        f"ε spent {private_data.spent_by(phase, count):.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
+    )
 
 
 def apportion(samples: int, counts: Sequence[float]) -> Tensor:

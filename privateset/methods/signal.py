@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from privateset.privacy.accounting import gaussian_signal
-from privateset.privacy.ledger import Budget
+from privateset.privacy.stages import Budget
 from privateset.system.errors import listed
 
 # A class's units over the noise of the whole budget. Under these, noise dominates what is learnt of it.

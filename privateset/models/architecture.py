@@ -87,7 +87,7 @@ class Architecture:
         return quickest(self.build(shape, classes, narrow).to(device))
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def wrapping_errors(self) -> Iterator[None]:
         """Report a failure in the user's network as bad input."""
         try:
             yield
@@ -104,7 +104,7 @@ class Architecture:
         """Refuse a factory whose network cannot classify such images, or that hands out one network twice."""
         if self.factory is None:
             return
-        with self.blamed():
+        with self.wrapping_errors():
             network, other = self.build(shape, classes), self.build(shape, classes)
             found = tuple(network.eval()(torch.rand(3, *shape)).shape)
         weights = {id(weight) for weight in network.parameters() if weight.requires_grad}

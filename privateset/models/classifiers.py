@@ -127,15 +127,3 @@ CLASSIFIERS: dict[str, Callable[[Shape, int, int], nn.Module]] = {
 def as_pixels(x: Tensor) -> Tensor:
     """Float32 on 0..1, from stored bytes."""
     return x / 255 if x.dtype == torch.uint8 else x
-
-
-def loss_of(logits: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy, added over the records. With several labels a record, `y` is 0/1 and each has its own."""
-    if y.ndim == 2:
-        return nn.functional.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="sum")
-    return nn.functional.cross_entropy(logits, y, reduction="sum")
-
-
-def as_marks(y: Tensor, classes: int) -> Tensor:
-    """Labels of either form as booleans (N, classes)."""
-    return y.bool() if y.ndim == 2 else y[:, None] == torch.arange(classes, device=y.device)

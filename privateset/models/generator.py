@@ -9,13 +9,13 @@ from privateset.models.classifiers import Shape
 CODE = 10
 WIDTH = 48
 # It draws at up to four times this side. Larger images are its drawings, enlarged.
-MOST_CELLS = 8
+MAX_CELLS = 8
 HIDDEN = 128
 
 
 def most_weights(classes: int) -> int:
     """An upper bound on a generator's number of weights."""
-    return HIDDEN * (CODE + classes + 1 + WIDTH * MOST_CELLS**2) + 16 * WIDTH**2
+    return HIDDEN * (CODE + classes + 1 + WIDTH * MAX_CELLS**2) + 16 * WIDTH**2
 
 
 class Generator(nn.Module):
@@ -24,7 +24,7 @@ class Generator(nn.Module):
     def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()
         self._sides, self._classes = shape[1:], classes
-        rows, columns = (min(-(-side // 4), MOST_CELLS) for side in self._sides)
+        rows, columns = (min(-(-side // 4), MAX_CELLS) for side in self._sides)
         self.layers = nn.Sequential(
             nn.Linear(CODE + classes, HIDDEN),
             nn.ReLU(),

@@ -20,7 +20,7 @@ from privateset.system.files import StrPath
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOP_K = 50
 # A text cannot end before this share of its length.
-LEAST_SHARE = 0.4
+MIN_SHARE = 0.4
 # Past this share it stops at the end of a sentence, whose logit is raised by up to `HURRY`.
 LATE_SHARE, HURRY = 0.65, 4.0
 # Added to the logit of a word that is asked for and not yet written.
@@ -125,7 +125,7 @@ class LanguageModel(Pretrained):
         """From the likeliest `TOP_K` tokens."""
         opening, stops, _ = self._kinds
         used = torch.tensor([len(draft.ids) / draft.prompt.tokens for draft in drafts], device=self.device)
-        early = (used < LEAST_SHARE) & torch.tensor([not draft.prompt.pattern for draft in drafts], device=self.device)
+        early = (used < MIN_SHARE) & torch.tensor([not draft.prompt.pattern for draft in drafts], device=self.device)
         logits[early.nonzero(), self.ends] = -torch.inf
         logits[:, opening] = -torch.inf
         logits[:, stops] += (HURRY * (used - LATE_SHARE).relu() / (1 - LATE_SHARE))[:, None].to(logits.dtype)

@@ -25,11 +25,11 @@ LENGTH = 10
 
 @dataclass(frozen=True)
 class Defaults:
-    """Adam's rate is `travel` over the square root of the steps, so that noise moves a weight alike in any run."""
+    """Adam's rate is `learning_rate_scale` over the root of the steps, so noise moves a weight alike in any run."""
 
     epochs: int
     batch_size: int
-    travel: float
+    learning_rate_scale: float
 
 
 def _head(width: int, classes: int, device: torch.device) -> nn.Linear:
@@ -56,7 +56,7 @@ class Predictor:
         """Its name, with what tells one version of a user's file from another."""
         return self.name
 
-    def blamed(self) -> AbstractContextManager[None]:
+    def wrapping_errors(self) -> AbstractContextManager[None]:
         """Reports a failure in a user's network as bad input."""
         return nullcontext()
 
@@ -69,8 +69,11 @@ class Predictor:
     @torch.no_grad()
     def logits(self, rows: Tensor) -> Tensor:
         """On the CPU, for what `convert` gave."""
-        device, tile = next(self.network.eval().parameters()).device, 1024 if rows.ndim == 2 else images_at_once(rows)
-        return torch.cat([self.network(self.prepare(part.to(device))).cpu() for part in rows.split(tile)])
+        device, micro_batch_size = (
+            next(self.network.eval().parameters()).device,
+            1024 if rows.ndim == 2 else images_at_once(rows),
+        )
+        return torch.cat([self.network(self.prepare(part.to(device))).cpu() for part in rows.split(micro_batch_size)])
 
     def _parts(self) -> nn.Module:
         """All that a release holds."""
@@ -93,7 +96,7 @@ class Predictor:
 class Network(Predictor):
     """A built-in or a user's network, trained from scratch."""
 
-    defaults = Defaults(epochs=15, batch_size=512, travel=0.15)
+    defaults = Defaults(epochs=15, batch_size=512, learning_rate_scale=0.15)
 
     def __init__(self, arch: Architecture, shape: Shape, classes: int, device: torch.device) -> None:
         self.name, self.arch, self.layout = arch.name, arch, shape
@@ -103,8 +106,8 @@ class Network(Predictor):
     def label(self) -> str:
         return self.arch.label
 
-    def blamed(self) -> AbstractContextManager[None]:
-        return self.arch.blamed()
+    def wrapping_errors(self) -> AbstractContextManager[None]:
+        return self.arch.wrapping_errors()
 
     def prepare(self, rows: Tensor) -> Tensor:
         return FIXED(rows)
@@ -117,7 +120,7 @@ class Network(Predictor):
 
 
 class ScatteringHead(Predictor):
-    name, defaults = SCATTERING, Defaults(epochs=40, batch_size=4096, travel=0.35)
+    name, defaults = SCATTERING, Defaults(epochs=40, batch_size=4096, learning_rate_scale=0.35)
 
     def __init__(self, shape: Shape, classes: int, device: torch.device) -> None:
         self._scattering = Scattering(shape).to(device)
@@ -129,13 +132,16 @@ class ScatteringHead(Predictor):
         The last batch is filled up. Torch chooses its convolution by the batch's size, and the normalisation would
         magnify a flat image's round-off into its features.
         """
-        rows, tile = torch.empty(len(records), *self.layout, dtype=torch.float16), 2 * images_at_once(records)
-        for start in range(0, len(records), tile):
-            part = records[start : start + tile].to(self._scattering.rows.device)
-            whole = torch.cat([part, part.new_zeros(tile - len(part), *part.shape[1:])])
+        rows, micro_batch_size = (
+            torch.empty(len(records), *self.layout, dtype=torch.float16),
+            2 * images_at_once(records),
+        )
+        for start in range(0, len(records), micro_batch_size):
+            part = records[start : start + micro_batch_size].to(self._scattering.rows.device)
+            whole = torch.cat([part, part.new_zeros(micro_batch_size - len(part), *part.shape[1:])])
             with full_precision(part.device):
                 features = self._scattering(whole if whole.is_floating_point() else whole / 255)
-            rows[start : start + tile].copy_(LENGTH * features[: len(part)])
+            rows[start : start + micro_batch_size].copy_(LENGTH * features[: len(part)])
         return rows
 
     def _parts(self) -> nn.Module:
@@ -145,7 +151,7 @@ class ScatteringHead(Predictor):
 class ImageHead(Predictor):
     """On the features of several image encoders, end to end. It trains on their offsets from a centre."""
 
-    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, travel=0.2)
+    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, learning_rate_scale=0.2)
 
     def __init__(self, encoders: Sequence[ImageEncoder], classes: int) -> None:
         self.encoders, self.models = encoders, [encoder.label for encoder in encoders]
@@ -180,7 +186,7 @@ class ImageHead(Predictor):
 
 class EncoderHead(Predictor):
     read: int
-    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, travel=0.2)
+    name, defaults = PROBE, Defaults(epochs=40, batch_size=4096, learning_rate_scale=0.2)
 
     def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
         encoder.check_room(read + encoder.specials, "Lower --max-tokens.")
@@ -214,7 +220,7 @@ class Adapted(nn.Module):
 class AdaptedEncoder(EncoderHead):
     """LoRA on the encoder's upper half, beside the head. The release has the adapted matrices, whole."""
 
-    name, defaults = LORA, Defaults(epochs=8, batch_size=1024, travel=0.2)
+    name, defaults = LORA, Defaults(epochs=8, batch_size=1024, learning_rate_scale=0.2)
 
     def __init__(self, encoder: TextEncoder, read: int, classes: int) -> None:
         super().__init__(encoder, read, classes)

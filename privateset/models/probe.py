@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.classifiers import as_marks
+from privateset.models.label_tasks import multi_hot
 
 # A constant feature, which gives the probe a bias.
 BIAS = 0.3
 # The inverse of the penalty on the squared weights, as scikit-learn's C.
-FREEDOM = 10.0
+INVERSE_REGULARISATION = 10.0
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,22 @@ class Probe:
 
         With several labels a record, each has its own, in which the records with it and those without count alike.
         """
-        features, targets, several = features.detach(), as_marks(y, classes).float(), y.ndim == 2
+        features, targets, multi_label = features.detach(), multi_hot(y, classes).float(), y.ndim == 2
         counts = targets.sum(0)
-        if several:
+        if multi_label:
             weights = 0.5 / counts.where(targets > 0, len(y) - counts)
         else:
             weights = (1 / counts.count_nonzero() / counts)[y, None]
         probe = cls(
-            features.mean(0) if several else weights[:, 0] @ features,
+            features.mean(0) if multi_label else weights[:, 0] @ features,
             features.new_zeros(features.shape[1] + 1, classes),
         )
-        z, head, penalty = probe.inputs(features), probe.head, 1 / (FREEDOM * len(y))
+        z, head, penalty = probe.inputs(features), probe.head, 1 / (INVERSE_REGULARISATION * len(y))
         optimiser = torch.optim.LBFGS([head], max_iter=updates, history_size=10, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
             logits = z @ head
-            if several:
+            if multi_label:
                 chances, losses = logits.sigmoid(), F.softplus(logits) - targets * logits
             else:
                 chances, losses = logits.softmax(1), F.cross_entropy(logits, y, reduction="none")[:, None]

@@ -10,7 +10,7 @@ from privateset.models import winograd
 from privateset.models.classifiers import ConvNet, first_padding
 
 # Winograd's transforms are dense here, so their cost a pixel grows with the side.
-MOST_SIDE = 64
+MAX_WORKING_SIDE = 64
 # Pixels times channels that go through at once.
 TILE = 2**21
 
@@ -45,7 +45,7 @@ def logits(network: nn.Module, x: Tensor) -> Tensor:
 
     Its convolutions' biases get no gradient, as the norms cancel them.
     """
-    if type(network) is not ConvNet or not x.is_cpu or any(side % 2 or side > MOST_SIDE for side in x.shape[2:]):
+    if type(network) is not ConvNet or not x.is_cpu or any(side % 2 or side > MAX_WORKING_SIDE for side in x.shape[2:]):
         return network(x)
     layers: list[Any] = list(network)
     kernels, features = [winograd.transformed(layer.weight) for layer in layers[4:12:4]], []

@@ -20,7 +20,7 @@ LEARNING_RATE = 0.01
 MOMENTUM = 0.9
 WEIGHT_DECAY = 5e-4
 # A set of more than this many batches gets no more updates than one of this many.
-MOST_BATCHES = 4
+MAX_BATCHES = 4
 # A baseline on all the real records gets at least so many epochs. Its rate rises to the peak and falls to zero.
 REAL_EPOCHS = 20
 REAL_PEAK_RATE = 0.1
@@ -38,7 +38,7 @@ class Protocol:
 
     def updates(self, samples: int) -> int:
         batches = math.ceil(samples / BATCH_SIZE)
-        updates = self.epochs * min(batches, MOST_BATCHES)
+        updates = self.epochs * min(batches, MAX_BATCHES)
         return max(updates, REAL_EPOCHS * batches) if self.on_real_data else updates
 
     def learning_rate(self, progress: float) -> float:

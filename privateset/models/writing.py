@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 # A model is given up on after `TRIES` tries in a row that give nothing, or after `MOST_TRIES` in all.
-TRIES, MOST_TRIES = 3, 10
+TRIES, MAX_TRIES = 3, 10
 STOPS = ".!?…。！？।؟"
 _SENTENCE_END = re.compile(
     r"(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[^\W\d])(?<!^\d)(?<!\s\d)\.[\"”')]?(?= |$)|[!?。！？।؟][\"”')]?(?![!?])"
@@ -57,10 +57,10 @@ def is_whole(text: str) -> bool:
     return bool(text) and not isinstance(text, Fragment)
 
 
-def insist(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask], fit: Callable[[str], bool]) -> list[str]:
+def retry(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask], fit: Callable[[str], bool]) -> list[str]:
     """`write`'s texts, asking again for those that are not whole and `fit`. One may stay a fragment, or empty."""
     texts, failures = [""] * len(asks), 0
-    for _ in range(MOST_TRIES):
+    for _ in range(MAX_TRIES):
         rows = [row for row, text in enumerate(texts) if not is_whole(text)]
         # Among several, a few may fail by chance.
         if not rows or (failures >= TRIES and len(rows) * 4 > len(asks)):

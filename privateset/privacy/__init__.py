@@ -1,1 +1,1 @@
-"""The door and the accounting. Start at `door`; docs/privacy.md gives the claim, and all else that it rests on."""
+"""Clipping, noise and accounting. Start at `private_data.py`. docs/privacy.md gives the claim."""

@@ -10,12 +10,12 @@ import dp_accounting as dpa
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from privateset.privacy.ledger import Event, Stage
+from privateset.privacy.stages import Event, Stage
 from privateset.system.errors import InputError
 from privateset.system.options import MIN_MULTIPLIER
 
 # The privacy loss distribution of many steps is slow to find. Past the second number it is never tried.
-MANY_STEPS, MOST_STEPS = 10**5, 10**7
+MANY_STEPS, MAX_STEPS = 10**5, 10**7
 # In deviations, the most that rounding to the grid can raise a noised value.
 _ROUNDING = 2**-11
 # The most points in the privacy loss distribution of one event, and in those of a branch. Past them the grid widens.
@@ -110,7 +110,7 @@ def epsilon(events: Sequence[Event], delta: float, scale: float | None = None) -
     steps = sum(event.count for event in events)
     if steps > MANY_STEPS and len(gaussian) == len(events):
         renyi = float(dpa.rdp.RdpAccountant(_ORDERS).compose(_as_library_event(events)).get_epsilon(delta))
-        if steps > MOST_STEPS or (scale is not None and renyi > 100 * max(1, scale)):
+        if steps > MAX_STEPS or (scale is not None and renyi > 100 * max(1, scale)):
             return min(loose, renyi)
     elif steps > MANY_STEPS:
         return loose

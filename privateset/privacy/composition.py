@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from privateset.privacy import accounting
-from privateset.privacy.ledger import Ledger, Stage, total
+from privateset.privacy.stages import Stage, Stages, total
 from privateset.privacy.statement import DISJOINT, PARTS, Statement
 from privateset.system.errors import InputError
 
@@ -21,7 +21,7 @@ def _as_branches(stages: Sequence[Stage]) -> Stage:
     return merged
 
 
-def _side_by_side(ledgers: Sequence[Ledger]) -> Ledger:
+def _side_by_side(ledgers: Sequence[Stages]) -> Stages:
     """For disjoint records: each ledger's n-th stage under one accountant becomes a branch of one stage."""
     layers: dict[object, list[Stage]] = defaultdict(list)
     for ledger in ledgers:

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from privateset.models.classifiers import loss_of
 from privateset.models.fused.classifier import FusedConvNet
+from privateset.models.label_tasks import task_of
 from privateset.privacy.isolation import each_record
 from privateset.privacy.layerwise import is_plain, layer_gradients
 from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
@@ -29,7 +29,7 @@ def _with_torch_func(network: nn.Module) -> Callable[[Tensor, Tensor], Layers]:
     weights = {name: weight.detach() for name, weight in trainable(network.eval()).items()}
 
     def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return loss_of(torch.func.functional_call(network, weights, x[None].clone()), y[None])
+        return task_of(y[None]).loss(torch.func.functional_call(network, weights, x[None].clone()), y[None])
 
     def gradient(x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([value.flatten() for value in torch.func.grad(loss)(weights, x, y).values()])
@@ -47,7 +47,7 @@ def gradient_query(
     """
     weights = trainable(network).values()
     size, on_cpu = sum(weight.numel() for weight in weights), all(weight.is_cpu for weight in weights)
-    tile = min(100, 2**22 // size) if on_cpu else min(256, 2**27 // size)
+    micro_batch_size = min(100, 2**22 // size) if on_cpu else min(256, 2**27 // size)
     gradients: Callable[[Tensor, Tensor], Layers]
     if built_in and FusedConvNet.suits(network):
         fused = FusedConvNet(network)
@@ -63,13 +63,13 @@ def gradient_query(
         # A linear layer's gradient is never formed, so it takes no room.
         formed = sum(layer.weight.numel() for layer in network.modules() if isinstance(layer, nn.Conv2d))
         if not formed:
-            tile = min(2048, 2**20 // math.prod(shape)) if on_cpu else 2**26 // math.prod(shape)
+            micro_batch_size = min(2048, 2**20 // math.prod(shape)) if on_cpu else 2**26 // math.prod(shape)
         elif on_cpu:
-            tile = max(tile, min(2**22 // formed, 2**18 // math.prod(shape), 320))
+            micro_batch_size = max(micro_batch_size, min(2**22 // formed, 2**18 // math.prod(shape), 320))
     else:
         gradients = _with_torch_func(copy.deepcopy(network))
 
     def vectors(batch: Batch) -> list[Layers]:
         return [gradients(prepare(batch.x), batch.y)]
 
-    return Query((Part((1, size), bound),), vectors, tile=max(1, tile))
+    return Query((Part((1, size), bound),), vectors, micro_batch_size=max(1, micro_batch_size))

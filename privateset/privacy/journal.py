@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from privateset.privacy.ledger import Event, Ledger, Stage
+from privateset.privacy.stages import Event, Stage, Stages
 from privateset.system.files import to_json, versioned_json, write_json
 from privateset.system.version import VERSION, VERSION_PATTERN
 
@@ -120,7 +120,7 @@ class Journal:
     def charges(self) -> int:
         return sum(phase.charged for phase in self._phases.values())
 
-    def ledger(self) -> Ledger:
+    def ledger(self) -> Stages:
         """The stages, with each event's count as charged."""
         counts = (phase.charged for phase in sorted(self._phases.values(), key=lambda p: (p.stage, p.position)))
 

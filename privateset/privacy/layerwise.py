@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from privateset.models.classifiers import loss_of
+from privateset.models.label_tasks import task_of
 from privateset.privacy.query import Vectors
 
 # A layer's input and the gradient at its output give the gradients of its weight and of its bias.
@@ -78,7 +78,7 @@ def layer_gradients(network: nn.Module, x: Tensor, y: Tensor) -> list[Vectors]:
     hooks = [layer.register_forward_hook(keep) for layer in layers]
     try:
         with torch.enable_grad():
-            loss = loss_of(network(x), y)
+            loss = task_of(y).loss(network(x), y)
             slopes = torch.autograd.grad(loss, [ends[layer][1] for layer in layers])
     finally:
         for hook in hooks:

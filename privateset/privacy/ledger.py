@@ -1,152 +1,158 @@
-"""What was spent, as plain data. These fields are the `stages` of `privacy.json`, and never change meaning."""
+"""The `--ledger` file: what all releases from one dataset have spent together."""
 
-import math
-import numbers
+import datetime
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from privateset.privacy.journal import Journal
+from privateset.privacy.stages import Budget, is_number
 from privateset.system.errors import InputError
+from privateset.system.files import to_json, versioned_json, write_json, writing
+from privateset.system.locations import location_hashes
 
-# The range in which the accountant's grid is known to be accurate.
-MIN_EPSILON = 0.01
-MIN_DELTA = 1e-10
-
-ACCOUNTANTS = ("pure", "pld", "gaussian_filter", "renyi_filter")
-MOST_KEYS, _OF_KEYS = 10_000, ("most_keys", "threshold")
+FORMAT = 2
+NOTES = ("run", "time", "method", "fingerprint", "owner", "recipient", "purpose")
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _add(values: Iterable[float]) -> Decimal:
+    """Add numbers as they were typed, so that 0.1 and 0.2 fit in 0.3."""
+    return sum((Decimal(repr(value)) for value in values), Decimal(0))
 
 
-def check_delta(delta: float) -> None:
-    if not is_number(delta) or not MIN_DELTA <= delta < 1:
-        raise InputError(
-            f"--delta must be at least {MIN_DELTA:g} and below 1, not {delta!r}. "
-            "Choose a value well under 1 / the number of records, such as 1e-5."
-        )
+def _read(path: Path) -> tuple[str, float | None, list[dict[str, Any]]]:
+    with versioned_json(path, FORMAT, "Restore it from a backup: a new one would forget the past.") as value:
+        unit, limit, releases = value["unit"], value["total_epsilon"], value["releases"]
+        if not (isinstance(unit, str) and isinstance(releases, list)):
+            raise ValueError("its unit is not text, or its releases are not a list")
+        to_json(value).encode()  # What could not be written back is refused now.
+        amounts = [release[key] for release in releases for key in ("epsilon", "delta")]
+        if not all(is_number(a) and 0 <= float(a) < float("inf") for a in [*amounts, 0 if limit is None else limit]):
+            raise ValueError("an amount is not a number of at least 0")
+        return unit, limit, releases
+
+
+def summary(path: Path) -> dict[str, Any]:
+    """The account, with what is spent and what is left. Entries that lack a note have None for it."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the one that --ledger wrote.")
+    unit, limit, releases = _read(path)
+    epsilon, delta = (_add(entry[key] for entry in releases) for key in ("epsilon", "delta"))
+    left = None if limit is None else max(0.0, float(_add([limit]) - epsilon))
+    notes = [{name: None if entry.get(name) is None else str(entry[name]) for name in NOTES} for entry in releases]
+    entries = [own | {"epsilon": e["epsilon"], "delta": e["delta"]} for own, e in zip(notes, releases, strict=True)]
+    found = {"unit": unit, "total_epsilon": limit, "epsilon": float(epsilon), "delta": float(delta), "left": left}
+    return found | {"releases": entries}
+
+
+def is_made_from(path: Path, fingerprint: str, location: Path) -> bool | None:
+    """Whether the release with this fingerprint was made from the data at `location`, if the ledger knows."""
+    for entry in _read(path)[2]:
+        if entry.get("fingerprint") == fingerprint and isinstance(entry.get("data"), list):
+            return any(known in entry["data"] for known in location_hashes(location, path.parent, str(entry["run"])))
+    return None
 
 
 @dataclass(frozen=True)
-class Budget:
-    """The ε and δ that a user allows. An infinite ε is the non-private control. A `pure` budget has no δ."""
+class Ledger:
+    """A request to spend `budget` for `unit` from the ledger at `path`. The file remembers its total and `notes`.
 
-    epsilon: float
-    delta: float
-    pure: bool = field(default=False, repr=False)
-
-    def __post_init__(self) -> None:
-        if not is_number(self.epsilon) or not self.epsilon >= MIN_EPSILON:
-            raise InputError(
-                f"--eps must be a number of at least {MIN_EPSILON}, not {self.epsilon!r}. "
-                "Try 1 for a strong guarantee, or 10 for a weak one."
-            )
-        check_delta(self.delta)
-        object.__setattr__(self, "epsilon", float(self.epsilon))
-        object.__setattr__(self, "delta", 0.0 if self.pure else float(self.delta))
-
-    @property
-    def private(self) -> bool:
-        return math.isfinite(self.epsilon)
-
-
-@dataclass(frozen=True)
-class Event:
-    """`count` noised sums, each over a fresh Poisson sample of the units.
-
-    The multiplier is the Gaussian deviation over the L2 bound, or the Laplace scale over the L1 bound.
-
-    With `most_keys`, it is a histogram over keys that no public list holds. A unit has at most that many, and only
-    those whose noised weight passes `threshold` are released. That costs δ: see `accounting.threshold_delta`.
+    The `unit` is None until the data has been read, if the data decides it. `location` is where that data is.
     """
 
-    mechanism: str
-    noise_multiplier: float
-    sample_rate: float
-    count: int
-    most_keys: int = 0
-    threshold: float = 0.0
+    path: Path
+    total_epsilon: float | None
+    budget: Budget
+    unit: str | None
+    notes: Mapping[str, str] = field(default_factory=dict)
+    location: Path | None = None
 
     def __post_init__(self) -> None:
-        if not (
-            self.mechanism in ("gaussian", "laplace")
-            and is_number(self.noise_multiplier)
-            and is_number(self.sample_rate)
-            and 0 <= float(self.noise_multiplier) < math.inf
-            and 0 <= self.sample_rate <= 1
-            and type(self.count) is int
-            and 0 <= self.count < 2**63
-            and type(self.most_keys) is int
-            and 0 <= self.most_keys <= MOST_KEYS
-            and is_number(self.threshold)
-            and 0 <= float(self.threshold) < math.inf
-            and (self.mechanism == "gaussian" if self.most_keys else not self.threshold)
-        ):
-            raise ValueError(f"impossible event: {self}")
+        if not self.budget.private:
+            raise InputError("--eps inf has no guarantee to add up. Give a finite --eps, or leave out --ledger.")
+        limit = self.total_epsilon
+        if limit is not None and not (is_number(limit) and 0 < limit < float("inf")):
+            raise InputError(f"--total-eps must be a finite number above 0, not {limit!r}.")
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if self.most_keys or name not in _OF_KEYS}
+    def _read(self) -> tuple[str, float | None, list[dict[str, Any]]]:
+        return _read(self.path) if self.path.exists() else (self.unit or "", None, [])
 
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Event":
-        usual = (value[name] for name in ("mechanism", "noise_multiplier", "sample_rate", "count"))
-        return cls(*usual, **{name: value[name] for name in _OF_KEYS if name in value})
+    def holds(self, run: str) -> bool:
+        return any(release.get("run") == run for release in self._read()[2])
 
+    def with_run(self, run: str) -> dict[str, Any]:
+        """The file as it would be with `run` in it, or a refusal. A run that is there already is not added again."""
+        unit, limit, releases = self._read()
+        if self.unit is not None and unit.casefold() != self.unit.casefold():
+            raise InputError(
+                f"The ledger {self.path} protects the unit {unit!r}, and this run {self.unit!r}. "
+                "Their budgets do not add up: use the same --unit."
+            )
+        if self.total_epsilon is not None:
+            if limit is not None and self.total_epsilon > limit:
+                raise InputError(
+                    f"The ledger {self.path} has a total of ε = {limit:g}, which --total-eps cannot raise. "
+                    'Leave the flag out or, if a larger total has been agreed, edit "total_epsilon" in that file.'
+                )
+            limit = float(self.total_epsilon)
+        if not any(release.get("run") == run for release in releases):
+            spent = _add(release["epsilon"] for release in releases)
+            if limit is not None and spent + _add([self.budget.epsilon]) > _add([limit]):
+                left = float(_add([limit]) - spent)
+                fix = f"Use --eps {left:g} or less." if left >= 0.01 else "No further release fits in --total-eps."
+                raise InputError(
+                    f"The ledger {self.path} has spent ε = {float(spent):g} of its total of {limit:g}, "
+                    f"so it cannot pay {self.budget.epsilon:g} more. {fix}"
+                )
+            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            entry = {"run": run, "time": now, "epsilon": self.budget.epsilon, "delta": self.budget.delta, **self.notes}
+            if self.location:
+                entry["data"] = location_hashes(self.location, self.path.parent, run)
+            releases.append(entry)
+        return {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases}
 
-@dataclass(frozen=True)
-class Stage:
-    """A budget fixed in advance, and the events that it pays for. Branches cover disjoint units."""
+    def check(self, journal: Journal) -> dict[str, Any]:
+        """As `with_run`, and refuses a copy of a stopped run that has since gone on from another copy."""
+        content = self.with_run(journal.run)
+        entry = next(entry for entry in content["releases"] if entry.get("run") == journal.run)
+        if "token" in entry:
+            is_stale = entry["token"] not in journal.facts.get("tokens", ())
+        else:
+            is_stale = "fingerprint" in entry and not journal.facts.get("writing")
+        if is_stale:
+            raise InputError(
+                f"The ledger {self.path} has seen this run go on, or finish, from another copy of its folder. This "
+                "copy would spend the same budget again. Delete it, and use the other copy or its release."
+            )
+        return content
 
-    epsilon: float
-    delta: float
-    accountant: str
-    branches: tuple[tuple[Event, ...], ...]
-    order: float | None = None
+    def reserve(self, journal: Journal) -> tuple[float, float]:
+        """Take the run's whole budget under a lock, for good. Returns the ledger's (ε, δ) with it.
 
-    def __post_init__(self) -> None:
-        if not (self.epsilon >= 0 and 0 <= self.delta < 1):
-            raise ValueError(f"impossible budget for a stage: ε = {self.epsilon}, δ = {self.delta}")
-        if self.accountant not in ACCOUNTANTS:
-            raise ValueError(f"unknown accountant {self.accountant!r}")
-        if self.accountant == "renyi_filter" and not 1 < (self.order or 0) < math.inf:
-            raise ValueError("a Rényi filter needs an order above 1")
+        A run on disk also gets a new token, in its journal first, so that no other copy of that journal can go on.
+        """
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.path}.lock"):
+                content = self.check(journal)
+                if journal.path:
+                    entry = next(entry for entry in content["releases"] if entry.get("run") == journal.run)
+                    entry["token"] = secrets.token_hex(8)
+                    journal.note(tokens=[*journal.facts.get("tokens", ()), entry["token"]])
+                write_json(self.path, content)
+        epsilon, delta = (float(_add(entry[key] for entry in content["releases"])) for key in ("epsilon", "delta"))
+        return epsilon, delta
 
-    @property
-    def is_filter(self) -> bool:
-        """Whether its events may be chosen as the run goes, until their cost would pass the budget."""
-        return self.accountant.endswith("_filter")
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "epsilon": epsilon_to_json(self.epsilon),
-            "delta": self.delta,
-            "accountant": self.accountant,
-            **({} if self.order is None else {"order": self.order}),
-            "branches": [[event.to_json() for event in branch] for branch in self.branches],
-        }
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Stage":
-        branches = tuple(tuple(map(Event.from_json, branch)) for branch in value["branches"])
-        epsilon = epsilon_from_json(value["epsilon"])
-        return cls(epsilon, value["delta"], value["accountant"], branches, value.get("order"))
-
-
-Ledger = tuple[Stage, ...]
-
-
-def total(stages: Iterable[Stage]) -> tuple[float, float]:
-    """The (ε, δ) of stages run one after another. Each may depend on what the earlier ones released."""
-    stages = list(stages)
-    return math.fsum(stage.epsilon for stage in stages), math.fsum(stage.delta for stage in stages)
-
-
-def epsilon_to_json(epsilon: float) -> float | None:
-    return epsilon if math.isfinite(epsilon) else None
-
-
-def epsilon_from_json(value: Any) -> float:
-    if value is not None and not (is_number(value) and value >= 0):
-        raise ValueError(f"{value!r} is not an ε")
-    return math.inf if value is None else float(value)
+    def record(self, run: str, fingerprint: str) -> None:
+        """Tie the run's entry to the release that it wrote."""
+        with writing(self.path), FileLock(f"{self.path}.lock"):
+            unit, limit, releases = _read(self.path)
+            releases = [
+                entry | {"fingerprint": fingerprint} if entry.get("run") == run else entry for entry in releases
+            ]
+            write_json(self.path, {"format": FORMAT, "unit": unit, "total_epsilon": limit, "releases": releases})

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from privateset.privacy.ledger import Ledger
+from privateset.privacy.stages import Stages
 
 FALSE_ALARMS = 0.01
 
@@ -16,7 +16,7 @@ def most_found(false_positives: ArrayLike, eps: float, delta: float) -> NDArray[
     return np.minimum(1, np.minimum(factor * rate + delta, 1 - (1 - delta - rate) / factor))
 
 
-def most_found_if_gaussian(false_positives: ArrayLike, stages: Ledger) -> NDArray[np.float64]:
+def most_found_if_gaussian(false_positives: ArrayLike, stages: Stages) -> NDArray[np.float64]:
     """The same for Laplace stages and then one of unsampled Gaussian events (Dong, Roth and Su, 2022), which is lower.
 
     It holds only for a method that never samples, whatever the noisy size.

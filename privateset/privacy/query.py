@@ -49,7 +49,7 @@ Layers = Sequence[Vectors]
 
 @dataclass(frozen=True)
 class Query:
-    """`vectors` gives one `Vectors` or `Layers` a part, for at most `tile` records at a time.
+    """`vectors` gives one `Vectors` or `Layers` a part, for at most `micro_batch_size` records at a time.
 
     A record's vectors must depend on that record, its unit's size and public values alone. `vectors` must keep nothing,
     change no state and draw no randomness. It need not clip: the door does.
@@ -58,7 +58,7 @@ class Query:
     parts: tuple[Part, ...]
     vectors: Callable[[Batch], Sequence[Vectors | Layers]]
     mechanism: str = "gaussian"
-    tile: int = 256
+    micro_batch_size: int = 256
 
     def __post_init__(self) -> None:
         if not all(0 < part.bound < torch.inf and part.share > 0 for part in self.parts):

@@ -11,7 +11,7 @@ from torch import Tensor
 from privateset.models.classifiers import as_pixels
 from privateset.privacy.query import Batch
 from privateset.system.devices import send
-from privateset.system.labelling import IMAGE, NO_COLUMNS, TEXT, Kind, Labelling, Schema
+from privateset.system.labelling import NO_COLUMNS, Labelling, Modality, Schema
 from privateset.system.scratch import room_for
 
 # From images or texts to rows. Each row must follow from its own record alone, and have a public length.
@@ -30,7 +30,7 @@ class Records:
     y: Tensor
     classes: tuple[str, ...]
     owner: Tensor | None = None
-    kind: Kind = IMAGE
+    modality: Modality = Modality.IMAGE
     texts: Sequence[str] = ()
     labelling: Labelling = NO_COLUMNS
     unit_ids: Sequence[str] = ()
@@ -46,13 +46,13 @@ class Records:
         """As the records were read, whatever they have been encoded to."""
         if self._as_read:
             return self._as_read
-        shape = self.shape if self.kind == IMAGE else (0, 0, 0)
-        return Schema(self.kind, self.classes, shape, self.labelling, self.y.ndim == 2)
+        shape = self.shape if self.modality == Modality.IMAGE else (0, 0, 0)
+        return Schema(self.modality, self.classes, shape, self.labelling, self.y.ndim == 2)
 
     @property
     def raw(self) -> Any:
         """What an encoder takes."""
-        return self.texts if self.kind == TEXT else self.x
+        return self.texts if self.modality == Modality.TEXT else self.x
 
     def encoded(self, encoder: Encoder) -> "Records":
         return replace(self, x=encoder(self.raw), unit_ids=(), files=(), _as_read=self.schema)
@@ -96,7 +96,7 @@ class Records:
         """Whether `units` is one unit, with more than `size` records."""
         return self.owner is not None and len(units) == 1 and int(self._groups[1][units]) > size
 
-    def tiles(self, units: Tensor, size: int) -> Iterator[Tensor]:
+    def micro_batches(self, units: Tensor, size: int) -> Iterator[Tensor]:
         """Split `units` into runs that hold at most `size` records. A larger unit is a run of its own."""
         if self.owner is None:
             yield from units.split(size) if len(units) else ()

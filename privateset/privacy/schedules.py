@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from privateset.privacy import accounting
-from privateset.privacy.ledger import Event, Stage
-from privateset.system.options import MOST_EPOCHS
+from privateset.privacy.stages import Event, Stage
+from privateset.system.options import MAX_EPOCHS
 
 # The `validation` schedule looks every so many epochs, and multiplies the noise by this if accuracy has stalled.
 PERIOD, DECAY = 10, 0.8
@@ -67,7 +67,7 @@ class Schedule:
         near = near or accounting.epsilon(self.events(epochs), delta)
         return accounting.stage_epsilon(self._stage(self.events(epochs), near, delta))
 
-    def epochs_within(self, eps: float, delta: float, limit: int = MOST_EPOCHS) -> int:
+    def epochs_within(self, eps: float, delta: float, limit: int = MAX_EPOCHS) -> int:
         return most(lambda epochs: accounting.within_budget(self._stage(self.events(epochs), eps, delta)), limit)
 
     def calibrated(self, epochs: int, eps: float, delta: float) -> "Schedule":
@@ -89,6 +89,6 @@ class Schedule:
             def fits(count: int) -> bool:
                 return accounting.within_budget(self._stage([replace(level, count=count)], eps, delta))
 
-            return replace(level, count=most(fits, MOST_EPOCHS * self.each))
+            return replace(level, count=most(fits, MAX_EPOCHS * self.each))
 
-        return [event for event in map(affordable, self.events(MOST_EPOCHS)) if event.count]
+        return [event for event in map(affordable, self.events(MAX_EPOCHS)) if event.count]

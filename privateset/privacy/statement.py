@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from privateset.privacy.ledger import Ledger, Stage, epsilon_from_json, epsilon_to_json, is_number, total
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found
+from privateset.privacy.stages import Stage, Stages, epsilon_from_json, epsilon_to_json, is_number, total
 from privateset.system.people import PERSON, RECORD, names_a_person
 
 WORDING = 3
@@ -41,7 +41,7 @@ class Statement:
     epsilon: float
     delta: float
     unit: str
-    stages: Ledger
+    stages: Stages
     public: Mapping[str, Any]
     wording: int = WORDING
 

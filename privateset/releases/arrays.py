@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from privateset.releases.release import SEVERAL, kind_of
+from privateset.releases.release import MULTI_LABEL, modality_of
 from privateset.releases.schema import MAX_FILE_BYTES, MAX_SAMPLE_SIDE, MAX_SAMPLES
-from privateset.system.labelling import TEXT, Labelling
+from privateset.system.labelling import Labelling, Modality
 from privateset.system.options import MAX_CLUSTERS
 
 MAX_ARRAYS = 10_000
@@ -64,10 +64,10 @@ def _check_sample_headers(headers: Mapping[str, _Header], recipe: Mapping[str, A
     count = headers["y"].shape[0]
     if not 1 <= count <= MAX_SAMPLES:
         raise ValueError(f"it must have 1 to {MAX_SAMPLES:,} samples")
-    _expect(headers, "y", (count, classes) if recipe.get(SEVERAL) else (count,), ("<i", "|u1", "|i1"))
+    _expect(headers, "y", (count, classes) if recipe.get(MULTI_LABEL) else (count,), ("<i", "|u1", "|i1"))
     _expect(headers, "classes", (classes,), ("<U",))
     names = {"y", "classes"}
-    if kind_of(recipe) == TEXT:
+    if modality_of(recipe) == Modality.TEXT:
         _expect(headers, "texts", (count,), ("<U",))
         names.add("texts")
         if recipe["method"] == "distill":
@@ -96,7 +96,7 @@ def check_samples(path: Path, recipe: Mapping[str, Any], public: Mapping[str, An
     with np.load(path, allow_pickle=False) as arrays:
         y = arrays["y"]
         fits = arrays["classes"].tolist() == classes and 0 <= y.min() <= y.max() < (2 if y.ndim == 2 else len(classes))
-        if kind_of(recipe) == TEXT:
+        if modality_of(recipe) == Modality.TEXT:
             fits = fits and list(Labelling(recipe["labels"]).classes) == classes and y.ndim == 1
             "".join(arrays["texts"].tolist()).encode()  # Half of a surrogate pair could not be written again.
         if not fits:

@@ -8,11 +8,11 @@ from torch import nn
 
 from privateset.models.architecture import Architecture
 from privateset.models.encoders.pooling import POOLINGS, pooling_of
-from privateset.models.encoders.scattering import MOST_SIDE
+from privateset.models.encoders.scattering import MAX_WORKING_SIDE
 from privateset.models.predictors import LENGTH, LORA, PROBE, SCATTERING
 from privateset.models.training import GREY
-from privateset.releases.release import SEVERAL
-from privateset.reports.readme import notes
+from privateset.releases.release import MULTI_LABEL
+from privateset.rendering.readme import notes
 from privateset.system.devices import choose_device, seeded
 
 _KINDS = {
@@ -42,7 +42,7 @@ def logits(x):
         return (real**2 + imaginary**2).sqrt().unflatten(0, (len(x), -1)).flatten(1, 2)
 
     fine, coarse, rows, columns = (weights[f"scattering.{{name}}"] for name in ("fine", "coarse", "rows", "columns"))
-    x = F.adaptive_avg_pool2d(x, [min(side, {MOST_SIDE}) for side in x.shape[2:]])
+    x = F.adaptive_avg_pool2d(x, [min(side, {MAX_WORKING_SIDE}) for side in x.shape[2:]])
     first = torch.cat([x, waves(x, fine, 1)], dim=1)
     maps = torch.cat([F.avg_pool2d(first, 2, ceil_mode=True), waves(first, coarse, 2)], dim=1)
     cells = (rows @ maps @ columns.T).sqrt()
@@ -176,7 +176,7 @@ def card(recipe: Mapping[str, Any], guarantee: str) -> tuple[str, str]:
         else "a list of texts"
     )
     gives, predict = "their class names", _PREDICT
-    if recipe.get(SEVERAL):
+    if recipe.get(MULTI_LABEL):
         gives, predict = "a list of labels for each. Each logit is the log odds of its own label", _PREDICT_SEVERAL
     batching = "Poisson" if settings["batching"] == "poisson" else "shuffled"
     opening = f"""\

@@ -14,7 +14,7 @@ from privateset.releases.coreset import Coreset, load
 from privateset.releases.release import GET_ANOTHER
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
-from privateset.system.labelling import TEXT, folded, in_order
+from privateset.system.labelling import Modality, folded, in_order
 from privateset.system.people import RECORD
 from privateset.system.version import VERSION
 
@@ -27,14 +27,14 @@ def _conversion(part: Coreset) -> dict[str, Any]:
 
 def _check(parts: Sequence[Coreset], names: Sequence[str], disjoint: bool) -> None:
     for part, name in zip(parts, names, strict=True):
-        if part.kind == TEXT:
+        if part.modality == Modality.TEXT:
             raise InputError(f"{name} is text, and only images can be combined. Send the releases side by side.")
-        if part._several:
+        if part.multi_label:
             raise InputError(f"{name} has several labels a sample, and cannot be combined. Send it beside the others.")
-        if faults := part._statement.faults():
+        if faults := part.statement.faults():
             raise InputError(f"The statement of {name} is not sound. {faults[0]} {GET_ANOTHER}")
     for (a, first), (b, second) in combinations(zip(parts, names, strict=True), 2):
-        units, ranges = [part._statement.unit for part in (a, b)], [_conversion(part).get("range") for part in (a, b)]
+        units, ranges = [part.statement.unit for part in (a, b)], [_conversion(part).get("range") for part in (a, b)]
         shapes = [" × ".join(map(str, part.x.shape[1:])) for part in (a, b)]
         for flags, (one, other) in (
             ("--unit", map(folded, units)),
@@ -48,7 +48,7 @@ def _check(parts: Sequence[Coreset], names: Sequence[str], disjoint: bool) -> No
                 )
         if torch.equal(a.x, b.x):
             raise InputError(f"{first} and {second} are the same release. Give each once.")
-    if disjoint and parts[0]._statement.unit != RECORD:
+    if disjoint and parts[0].statement.unit != RECORD:
         raise InputError(
             "These releases protect people, and a person may be in several, so their budgets always add up. "
             "Leave out --disjoint."
@@ -77,7 +77,7 @@ def combine(releases: Sequence[Coreset | StrPath], *, disjoint: bool = False) ->
     x = torch.cat([part.x for part in parts])[order]
 
     public = {"classes": list(classes), "shape": list(x.shape[1:])}
-    statement = together([part._statement for part in parts], disjoint, public)
+    statement = together([part.statement for part in parts], disjoint, public)
     if statement.private and statement.unit == RECORD and not disjoint:
         _log.info("The budgets are added. If no record went into two of the releases, --disjoint claims the largest.")
     recipe: dict[str, Any] = {
@@ -87,6 +87,6 @@ def combine(releases: Sequence[Coreset | StrPath], *, disjoint: bool = False) ->
         "preprocessing": {key: value for part in parts for key, value in _conversion(part).items() if value},
         "training": training.advice(x.shape[1]),
     }
-    if warnings := list(dict.fromkeys(text for part in parts for text in part._warnings)):
+    if warnings := list(dict.fromkeys(text for part in parts for text in part.warnings)):
         recipe["warnings"] = [f"In one of the combined releases: {text}" for text in warnings]
     return Coreset(x, y[order], classes, statement, recipe)

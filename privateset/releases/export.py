@@ -17,10 +17,10 @@ from PIL import Image
 
 from privateset.releases.coreset import Coreset, describe, labelling_of, load, text_column_of, write_table
 from privateset.releases.release import README, check_outside_releases
-from privateset.reports.readme import dataset_card
+from privateset.rendering.readme import dataset_card
 from privateset.system.errors import InputError, check_choice
 from privateset.system.files import StrPath, is_clutter, resolve, to_json, writing
-from privateset.system.labelling import TEXT, folded
+from privateset.system.labelling import Modality, folded
 from privateset.system.options import EXPORTS
 from privateset.system.spreadsheets import as_cell, unused_name, write_rows
 from privateset.system.workspaces import recover, staged_output
@@ -29,7 +29,7 @@ _log = logging.getLogger("privateset")
 
 # What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
-_MOST_BYTES, _CLASSES = 255, "classes.json"
+_MAX_BYTES, _CLASSES = 255, "classes.json"
 _SHARD = "data/train-00000-of-00001.parquet"
 
 
@@ -53,8 +53,8 @@ def _begin_folder(coreset: Coreset, out: Path) -> None:
 def _folder_name(name: str, label: int) -> str:
     """A class's name, as far as a file system allows. No escaped name has `%%`, so a shortened one is like no other."""
     safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
-    if len(safe.encode()) > _MOST_BYTES or safe.lower() in (README.lower(), _CLASSES) or is_clutter(safe):
-        return f"{safe.encode()[: _MOST_BYTES - 8].decode(errors='ignore')}%%{label}"
+    if len(safe.encode()) > _MAX_BYTES or safe.lower() in (README.lower(), _CLASSES) or is_clutter(safe):
+        return f"{safe.encode()[: _MAX_BYTES - 8].decode(errors='ignore')}%%{label}"
     return safe
 
 
@@ -70,7 +70,7 @@ def _listed_images(coreset: Coreset, out: Path) -> None:
 
 def _images(coreset: Coreset, out: Path) -> None:
     _begin_folder(coreset, out)
-    if coreset._several:
+    if coreset.multi_label:
         _listed_images(coreset, out)
         return
     folders = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
@@ -91,13 +91,13 @@ def _idx(coreset: Coreset, out: Path) -> None:
 
 
 def _csv(coreset: Coreset, out: Path) -> None:
-    if coreset.kind == TEXT:
+    if coreset.modality == Modality.TEXT:
         write_table(coreset, out)
         return
-    x, names, several = coreset.x.flatten(1).numpy(), list(map(as_cell, coreset.classes)), coreset._several
-    labels = (label if several else [names[label]] for label in coreset.y.tolist())
+    x, names, multi_label = coreset.x.flatten(1).numpy(), list(map(as_cell, coreset.classes)), coreset.multi_label
+    labels = (label if multi_label else [names[label]] for label in coreset.y.tolist())
     rows = (list(map(str, (*label, *pixels))) for label, pixels in zip(labels, x, strict=True))
-    label_columns = names if several else ["label"]
+    label_columns = names if multi_label else ["label"]
     prefix = "pixel"
     while any(re.fullmatch(rf"{prefix}\d+", folded(name)) for name in label_columns):
         prefix += "_"
@@ -120,7 +120,7 @@ def _parquet(coreset: Coreset, out: Path) -> None:
         return {"_type": "ClassLabel", "names": list(values)}
 
     y, columns = coreset.y.tolist(), dict[str, tuple[Any, Any]]()
-    if coreset.kind == TEXT:
+    if coreset.modality == Modality.TEXT:
         labelling = labelling_of(coreset)
         columns[text_column_of(labelling)] = coreset.texts, {"_type": "Value", "dtype": "string"}
         for name, values in labelling.columns.items():
@@ -128,14 +128,14 @@ def _parquet(coreset: Coreset, out: Path) -> None:
     else:
         files = [{"bytes": _png(pixels), "path": f"{index:05}.png"} for index, pixels in enumerate(_as_bytes(coreset))]
         columns["image"], columns["label"] = (files, {"_type": "Image"}), (y, named(coreset.classes))
-        if coreset._several:
+        if coreset.multi_label:
             listed = [np.flatnonzero(marks).tolist() for marks in y]
             columns["label"] = listed, {"_type": "Sequence", "feature": named(coreset.classes)}
     about = json.dumps({"info": {"features": {name: feature for name, (_, feature) in columns.items()}}})
     (out / _SHARD).parent.mkdir(parents=True)
     table = pa.table({name: values for name, (values, _) in columns.items()}, metadata={"huggingface": about})
     pq.write_table(table, out / _SHARD)
-    card = dataset_card(describe(coreset), _SHARD, coreset.kind == TEXT)
+    card = dataset_card(describe(coreset), _SHARD, coreset.modality == Modality.TEXT)
     (out / README).write_text(card, encoding="utf-8")
 
 
@@ -158,7 +158,7 @@ def export(release: Coreset | StrPath, to: str, out: StrPath) -> None:
     """
     coreset = release if isinstance(release, Coreset) else load(release)
     check_choice("--to", to, EXPORTS)
-    if coreset.kind == TEXT and to not in ("csv", "pt", "parquet"):
+    if coreset.modality == Modality.TEXT and to not in ("csv", "pt", "parquet"):
         raise InputError(f"The release is text, and --to {to} is for images. Use --to csv, pt or parquet.")
     path = resolve(out)
     recover(path)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from privateset.privacy.statement import VALIDATION, Statement, assumptions
-from privateset.releases.release import READ_BY, kind_of
-from privateset.system.labelling import TEXT
+from privateset.releases.release import READ_BY, modality_of
+from privateset.system.labelling import Modality
 from privateset.system.people import RECORD, names_a_person
 from privateset.system.version import VERSION, is_before
 
@@ -37,7 +37,7 @@ def _before_0_3(recipe: Mapping[str, Any], statement: Statement) -> Iterator[str
         yield "Were its unit ids given beside a DataLoader with a sampler, or beside a stream that shuffles?"
     yield "Did its table have a quotation mark that was never closed, or a JSON key `path` in only some records?"
     yield "Are any of its class names people's names, as when each patient has a folder?"
-    if kind_of(recipe) == TEXT:
+    if modality_of(recipe) == Modality.TEXT:
         yield "Do its texts or terms hold a person's name? Names were not withheld, even those of --block."
     else:
         yield "Were its images MR, PET, CT or 12-bit files read with no --range or --window? They may have been black."

@@ -22,7 +22,7 @@ from privateset.releases.verification import checked
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
-from privateset.system.labelling import TEXT
+from privateset.system.labelling import Modality
 
 
 class Model(Release):
@@ -51,7 +51,7 @@ class Model(Release):
             raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
         if encoders is not None and "encoders" not in settings:
             raise InputError("The release is a trained model, and has no image encoders. Leave out --encoder.")
-        if self.kind == TEXT:
+        if self.modality == Modality.TEXT:
             encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
             if not encoder.is_like(settings):
                 raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
@@ -67,7 +67,7 @@ class Model(Release):
             raise InputError(f"The weights are for the network {name}, and a release holds no code. Give its --arch.")
         # The recipe's name is never taken for a file: a release must not be able to run code.
         chosen = Architecture(name) if arch is None else one_architecture(arch)
-        with chosen.blamed():
+        with chosen.wrapping_errors():
             return Network(chosen, (channels, height, width), classes, device)
 
     def _ready(
@@ -93,7 +93,7 @@ class Model(Release):
 
     def logits(self, records: Any) -> Tensor:
         """(N, classes) on the CPU, for a list of texts, or for images (N, C, H, W) as bytes or on 0..1."""
-        if self.kind == TEXT:
+        if self.modality == Modality.TEXT:
             sound = isinstance(records, Sequence) and not isinstance(records, str)
             if not (sound and records and all(isinstance(text, str) for text in records)):
                 raise InputError("This model classifies text. Give a list of strings.")
@@ -109,7 +109,7 @@ class Model(Release):
 
     def predict(self, records: Any) -> list[Any]:
         """For records given as for `logits`: each one's likeliest class or, with several labels, a list of them."""
-        if self._several:
+        if self.multi_label:
             return [list(compress(self.classes, row)) for row in (self.logits(records) > 0).tolist()]
         return [self.classes[label] for label in self.logits(records).argmax(1).tolist()]
 

@@ -1,11 +1,13 @@
 """The release folder and its manifest, `privacy.json`: writing them, reading them, and checking the files."""
 
 import hashlib
+import json
 import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,7 @@ from privateset.system.files import (
     versioned_json,
     writing,
 )
-from privateset.system.labelling import IMAGE, TEXT, Kind
+from privateset.system.labelling import Modality
 from privateset.system.memory import in_bytes
 from privateset.system.workspaces import recover, staged_output
 
@@ -34,7 +36,7 @@ MANIFEST, RECIPE, README = "privacy.json", "recipe.json", "README.md"
 SAMPLES, TABLE, PREVIEW, WEIGHTS = "coreset.npz", "coreset.csv", "preview.png", "model.safetensors"
 STATISTICS = "statistics.npz"
 # The key in a recipe that says that a record or a sample may have several labels.
-SEVERAL = "multi_label"
+MULTI_LABEL = "multi_label"
 # The key in a recipe of the version that read the records, if a later one wrote the release.
 READ_BY = "read_by"
 UNFINISHED = ".unfinished"
@@ -72,39 +74,44 @@ def seal(folder: Path, statement: Statement) -> None:
     (folder / MANIFEST).write_text(to_json({"format": FORMAT, **statement.to_json(), "files": files}), encoding="utf-8")
 
 
-def kind_of(recipe: Mapping[str, Any]) -> Kind:
+def modality_of(recipe: Mapping[str, Any]) -> Modality:
     """No format has a field for it, and only a release of text has `labels`."""
-    return TEXT if "labels" in recipe else IMAGE
+    return Modality.TEXT if "labels" in recipe else Modality.IMAGE
 
 
 class Release(ABC):
     """Samples or a model, with the privacy statement that covers them."""
 
     def __init__(self, statement: Statement, recipe: Mapping[str, Any]) -> None:
-        self._statement, self.recipe, self.kind = statement, dict(recipe), kind_of(recipe)
+        self.statement, self.recipe, self.modality = statement, dict(recipe), modality_of(recipe)
         # Told the fingerprint when the release is written, for the ledger that paid for it.
-        self._on_written: Callable[[str], None] | None = None
+        self.on_written: Callable[[str], None] | None = None
+
+    @cached_property
+    def spec(self) -> schema.Recipe:
+        """The recipe, typed."""
+        return schema.Recipe.model_validate(json.loads(to_json(self.recipe)))
 
     @property
     def epsilon(self) -> float:
         """The guarantee's ε; infinite for the non-private control."""
-        return self._statement.epsilon
+        return self.statement.epsilon
 
     @property
     def delta(self) -> float:
-        return self._statement.delta
+        return self.statement.delta
 
     @property
     def guarantee(self) -> str:
         """The guarantee in plain words."""
-        return "\n\n".join(self._statement.in_words())
+        return "\n\n".join(self.statement.in_words())
 
     @property
-    def _several(self) -> bool:
-        return bool(self.recipe.get(SEVERAL))
+    def multi_label(self) -> bool:
+        return bool(self.recipe.get(MULTI_LABEL))
 
     @property
-    def _warnings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the run found against itself, from the noisy size."""
         return list(self.recipe.get("warnings", ()))
 
@@ -128,15 +135,15 @@ class Release(ABC):
 
 def write_release(released: Release, out: Path, scratch: Path | None = None) -> None:
     """Write the folder, replacing whatever is at `out`."""
-    warning = {} if released._statement.private else {"warning": NOT_PRIVATE}
+    warning = {} if released.statement.private else {"warning": NOT_PRIVATE}
     with staged(out, scratch, MANIFEST) if scratch else staged_output(out, MANIFEST) as folder:
         folder.mkdir()
         released._fill(folder, warning)
         (folder / README).write_text("\n".join(released._readme()), encoding="utf-8")
         (folder / RECIPE).write_text(to_json(warning | released.recipe), encoding="utf-8")
-        seal(folder, released._statement)
-    if released._on_written:
-        released._on_written(fingerprint_of(out))
+        seal(folder, released.statement)
+    if released.on_written:
+        released.on_written(fingerprint_of(out))
 
 
 @dataclass(frozen=True)
@@ -171,7 +178,7 @@ class Manifest:
             return f"{name} is missing or unreadable: {reason(error)}."
         return None
 
-    def strangers(self) -> list[str]:
+    def unlisted_files(self) -> list[str]:
         """What is in the folder without being part of the release."""
         return _others(self.folder, {MANIFEST, *self.files})
 
@@ -196,9 +203,9 @@ def check_destination(out: Path, overwrite: bool, half_written: bool = False) ->
         raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace a release.")
     if not empty and not (out / MANIFEST).is_file():
         raise InputError(f"{out} is not a release, and --overwrite replaces nothing else. Choose another --out.")
-    if not empty and (strangers := others(MANIFEST, *Manifest.read(out).files)):
+    if not empty and (unlisted_files := others(MANIFEST, *Manifest.read(out).files)):
         raise InputError(
-            f"--overwrite would delete {', '.join(strangers)} in {out}, which the release does not list. "
+            f"--overwrite would delete {', '.join(unlisted_files)} in {out}, which the release does not list. "
             "Move that away, or choose another --out."
         )
 

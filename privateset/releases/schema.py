@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from privateset.privacy.ledger import MOST_KEYS
+from privateset.privacy.stages import MAX_KEYS
 from privateset.system.labelling import class_count
-from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_SIDE, MOST_EPOCHS
+from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_EPOCHS, MAX_SIDE
 from privateset.system.version import VERSION_PATTERN
 
 MAX_FILES = 100
@@ -61,7 +61,7 @@ class Event(_Part):
     noise_multiplier: float = Field(ge=0)
     sample_rate: float = Field(ge=0, le=1)
     count: int = Field(ge=0, lt=2**63)
-    most_keys: int = Field(default=0, ge=0, le=MOST_KEYS)
+    most_keys: int = Field(default=0, ge=0, le=MAX_KEYS)
     threshold: float = Field(default=0, ge=0)
 
 
@@ -134,7 +134,7 @@ class Settings(_Part):
     arch_is_yours: bool = False
     batching: Literal["poisson", "shuffle"] = "poisson"
     schedule: Annotated[str, Field(pattern=r"^[a-z]{1,20}$")] = ""
-    epochs: float | None = Field(default=None, ge=0, le=MOST_EPOCHS)
+    epochs: float | None = Field(default=None, ge=0, le=MAX_EPOCHS)
     epochs_run: int = Field(default=0, ge=0, le=10**9)
     rounds: int = Field(default=0, ge=0)
     classes: Classes = []
@@ -160,6 +160,7 @@ class Settings(_Part):
 class Preprocessing(_Part):
     size: Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
+    bands: Annotated[list[Annotated[int, Field(ge=1, le=9999)]], Field(min_length=1, max_length=3)] | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     text_column: Name | list[Name] | None = None
     max_tokens: Tokens | None = None
@@ -177,7 +178,7 @@ class Recipe(_Part):
     multi_label: bool = False
     units: int = Field(default=1, ge=0, le=10**12)
     warnings: list[Sentence] = Field(default=[], max_length=1000)
-    trail: dict[Literal["owner", "recipient", "purpose"], Sentence] = {}
+    provenance: dict[Literal["owner", "recipient", "purpose"], Sentence] = Field(default={}, alias="trail")
 
     @property
     def _is_text(self) -> bool:

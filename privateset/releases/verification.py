@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from privateset.privacy.ledger import epsilon_to_json, total
+from privateset.privacy.stages import epsilon_to_json, total
 from privateset.privacy.statement import assumptions
 from privateset.releases import arrays, schema
 from privateset.releases.history import questions_for_maker
@@ -23,11 +23,11 @@ from privateset.releases.release import (
     WEIGHTS,
     Manifest,
     fingerprint_of,
-    kind_of,
+    modality_of,
 )
 from privateset.system.errors import InputError, is_out_of_memory, listed, reason
 from privateset.system.files import StrPath, read_json
-from privateset.system.labelling import TEXT, Labelling
+from privateset.system.labelling import Labelling, Modality
 
 _GUARANTEE = "The guarantee\n\n"
 _log = logging.getLogger("privateset")
@@ -36,7 +36,7 @@ _log = logging.getLogger("privateset")
 def _needed(recipe: Mapping[str, Any]) -> list[str]:
     if recipe["method"] == "publish":
         return [WEIGHTS, README]
-    return [SAMPLES, README, *[TABLE] * (kind_of(recipe) == TEXT)]
+    return [SAMPLES, README, *[TABLE] * (modality_of(recipe) == Modality.TEXT)]
 
 
 def _most_branches(recipe: Mapping[str, Any]) -> int:
@@ -164,8 +164,8 @@ def checked(path: StrPath) -> tuple[Manifest, dict[str, Any]]:
     found, recipe = _own_faults(manifest)
     if found or recipe is None:
         raise InputError(f"The release {path} fails verification. {' '.join(found)} {GET_ANOTHER}")
-    if strangers := manifest.strangers():
-        _log.warning(f"{path} also holds {listed(strangers, 10)}, which its guarantee does not cover.")
+    if unlisted_files := manifest.unlisted_files():
+        _log.warning(f"{path} also holds {listed(unlisted_files, 10)}, which its guarantee does not cover.")
     return manifest, recipe
 
 
@@ -185,7 +185,7 @@ def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
     statement, own = manifest.statement, fingerprint_of(manifest.folder)
     found, recipe = _own_faults(manifest)
     # A release is sent whole, so a file that it does not list is a fault too.
-    found += [manifest.fault(name) or "" for name in manifest.strangers()]
+    found += [manifest.fault(name) or "" for name in manifest.unlisted_files()]
     if expected not in (None, own):
         found.append(f"Its fingerprint is {own}, and not {expected}: it is another release, or was changed.")
     if (left := manifest.folder.with_name(manifest.folder.name + UNFINISHED)).exists():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from privateset.audit.membership import LEAST, Exposure, Membership, curves_of, read_for
+from privateset.attacks.membership import LEAST, Exposure, Membership, curves_of, read_for
 from privateset.datasets.copies import (
     copies_in_words,
     count_copies,
@@ -33,8 +33,9 @@ from privateset.releases.model import Model
 from privateset.review.nearest import Nearest, nearest
 from privateset.review.results import Result, result_of
 from privateset.system.devices import seeded
-from privateset.system.labelling import TEXT, folded
+from privateset.system.labelling import Modality, folded
 from privateset.system.people import PERSON, RECORD
+from privateset.system.reading_flags import ReadingFlags
 
 _log = logging.getLogger("privateset")
 
@@ -120,7 +121,10 @@ def examine(
     progress: bool,
 ) -> Holder:
     """`reading` has the flags for reading, and `models` has `arch`, `model` and `encoder`."""
-    options, samples = options_for(released, **reading), released if isinstance(released, Coreset) else None
+    options, samples = (
+        options_for(released, ReadingFlags.of(reading)),
+        released if isinstance(released, Coreset) else None,
+    )
     train = read_for(released, sides[0], options, "--train")
     test = read_for(released, sides[1], replace(options, test=True), "--test")
     given = {**models, **({"real": train} if samples else {})}
@@ -136,11 +140,11 @@ def examine(
                 attack = Membership(released, (train, test), options, models["arch"], models["model"], device)
             exposure = attack.attack(released)
     if samples:
-        encoder = TextEncoder(models["model"], device) if released.kind == TEXT else None
+        encoder = TextEncoder(models["model"], device) if released.modality == Modality.TEXT else None
         near = nearest(samples, train, test, encoder, progress)
     scores.sort(key=lambda found: (found.matched, found.arch != "tfidf", found.without_data is not None))
     copies, overlap, first = count_copies(train), count_overlap(train, test), scores[0].per_class
-    unit = released._statement.unit
+    unit = released.statement.unit
     return Holder(
         records=len(train.y),
         units=train.units if train.unit_ids else None,

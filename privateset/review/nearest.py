@@ -14,7 +14,7 @@ from privateset.models.classifiers import as_pixels
 from privateset.models.encoders.text import TextEncoder
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset
-from privateset.reports.plots import distances_figure
+from privateset.rendering.plots import distances_figure
 from privateset.system.bar import bar
 
 # A copy is far nearer to its record than to that record's own neighbours (Carlini and others, 2023).
@@ -22,7 +22,7 @@ RATIO, NEIGHBOURS, SAME = 0.4, 20, 2e-3
 STANDARDISED_SIDE = 32
 # An image whose pixels vary less than this, on 0..1, has nothing by which it could be a copy once it is altered.
 BLANK_DEVIATION = 0.01
-MOST_SIDE, MOST_HELD_OUT, MOST_SHOWN, _AT_ONCE = 64, 1000, 200, 1024
+MAX_WORKING_SIDE, MAX_HELD_OUT, MAX_SHOWN, _AT_ONCE = 64, 1000, 200, 1024
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class Nearest:
 
 def _pixels(x: Tensor) -> Tensor:
     """Scaled so that a distance is the root mean square difference."""
-    small = F.adaptive_avg_pool2d(as_pixels(x).clamp(0, 1), [min(side, MOST_SIDE) for side in x.shape[2:]]).flatten(1)  # type: ignore[arg-type]
+    small = F.adaptive_avg_pool2d(
+        as_pixels(x).clamp(0, 1),
+        [min(side, MAX_WORKING_SIDE) for side in x.shape[2:]],  # type: ignore[arg-type]
+    ).flatten(1)
     return (small - 0.5) / small.shape[1] ** 0.5
 
 
@@ -114,7 +117,7 @@ def nearest(coreset: Coreset, train: Records, test: Records, encoder: TextEncode
     """Texts are compared in the `encoder`."""
     embed: Callable[[Any], Tensor] = encoder.features if encoder else _pixels
     samples: Any = coreset.texts if encoder else coreset.x
-    others = test.raw[:: -(-len(test.y) // MOST_HELD_OUT)]
+    others = test.raw[:: -(-len(test.y) // MAX_HELD_OUT)]
     count = len(coreset)
     distances, neighbours = _search(torch.cat([embed(samples), embed(others)]), train.raw, embed, shown)
     ratios, rows, first = _ratios(distances), neighbours[:, 0], distances[:, 0]
@@ -129,7 +132,7 @@ def nearest(coreset: Coreset, train: Records, test: Records, encoder: TextEncode
         ratios = altered.where(is_altered_copy, ratios)
         rows = altered_rows.where(is_altered_copy, rows)
     flagged = ratios < RATIO
-    order = ratios[:count].argsort(stable=True)[:MOST_SHOWN].tolist()
+    order = ratios[:count].argsort(stable=True)[:MAX_SHOWN].tolist()
     return Nearest(
         f"the features of {encoder.name}" if encoder else "the root mean square difference of their pixels",
         [Pair(samples[i], train.raw[int(rows[i])], float(first[i]), bool(flagged[i])) for i in order],

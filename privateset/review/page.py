@@ -8,16 +8,15 @@ from typing import Any, Unpack
 
 import torch
 
-from privateset.datasets.options import Columns, LayoutKeywords, Size
 from privateset.datasets.reading import Data
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
-from privateset.privacy.account import is_made_from, summary
+from privateset.privacy.ledger import is_made_from, summary
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model, open_release
 from privateset.releases.release import check_outside_releases
 from privateset.releases.verification import verify
-from privateset.reports.pages import render
+from privateset.rendering.pages import render
 from privateset.review.holder import examine
 from privateset.review.public import describe
 from privateset.review.verdict import STOP, LedgerState, judge
@@ -25,21 +24,14 @@ from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import StrPath, check_writable, resolve, writing
 from privateset.system.locations import location_of
-from privateset.system.options import RunOptions, flag_of, refuse_unknown
+from privateset.system.options import flag_of, refuse_unknown
+from privateset.system.reading_flags import ReadingKeywords
+from privateset.system.run_options import RunOptions
 from privateset.system.workspaces import staged_output
 
 _HOLDERS = "PRIVATE. This page shows real records and exact figures. Keep it with the data, and do not send it."
 _CONTROL = "NOT PRIVATE. This release has no guarantee, so treat it and this page like the real records."
 _STOPPED = "DO NOT SEND this page or its release. Mend what the verdict names, and make the page again."
-
-
-class _ReadingKeywords(LayoutKeywords, total=False):
-    size: Size | None
-    channels: int | None
-    range: Sequence[float] | None
-    text_column: Columns | None
-    label_column: Columns | None
-    skip_bad: bool
 
 
 def _destination(out: StrPath, overwrite: bool) -> Path:
@@ -59,7 +51,7 @@ def _verified(release: Coreset | Model | StrPath) -> dict[str, Any]:
         return verify(release)
     with TemporaryDirectory() as scratch:
         unrecorded = copy.copy(release)
-        unrecorded._on_written = None
+        unrecorded.on_written = None
         unrecorded.save(Path(scratch) / "release")
         return verify(Path(scratch) / "release")
 
@@ -84,7 +76,7 @@ def _mark(released: Coreset | Model, for_holder: bool, level: str) -> str | None
     """What stands above a page that must not be sent."""
     if for_holder:
         return _HOLDERS
-    if not released._statement.private:
+    if not released.statement.private:
         return _CONTROL
     return _STOPPED if level == STOP else None
 
@@ -103,7 +95,7 @@ def report(
     device: str | torch.device = "auto",
     seed: int = 0,
     progress: bool = True,
-    **reading: Unpack[_ReadingKeywords],
+    **reading: Unpack[ReadingKeywords],
 ) -> dict[str, Any]:
     """Write one self-contained HTML page, and return what `privateset report --json` prints.
 

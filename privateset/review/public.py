@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from privateset.privacy.ledger import Event, Stage
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found, most_found_if_gaussian
+from privateset.privacy.stages import Event, Stage
 from privateset.privacy.statement import DECLARED_SIZE, SHARED_WORDS, WORDING
 from privateset.releases.coreset import Coreset
 from privateset.releases.history import questions_for_maker
 from privateset.releases.model import Model
-from privateset.reports.plots import limits_figure
-from privateset.system.labelling import TEXT
+from privateset.rendering.plots import limits_figure
+from privateset.system.labelling import Modality
 
 # At most so many samples are shown of each class, and about so many in all.
-_EACH, _ALL, _MOST_LINES = 10, 400, 6
+_EACH, _ALL, _MAX_LINES = 10, 400, 6
 _NAMES = {"classes": "Class names", "shape": "Image shape", "labels": "Label columns", "models": "Pretrained models"}
 _NAMES |= {"records": "Number of units", "disjoint": "The holder's word"}
 
@@ -41,7 +41,7 @@ class Described:
     protects_people: bool
     units: float | None
     questions: list[str]
-    trail: Mapping[str, str]
+    provenance: Mapping[str, str]
     by_class: Mapping[str, list[Any]]
     guarantee: list[str]
     limit: str
@@ -63,7 +63,7 @@ def _event_in_words(event: Event) -> str:
 
 def _stage(stage: Stage) -> dict[str, Any]:
     lines = [_event_in_words(event) for event in stage.branches[0] if event.count]
-    lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more kinds"] * (len(lines) > _MOST_LINES)
+    lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more kinds"] * (len(lines) > _MAX_LINES)
     lines += [f"The like for {len(stage.branches) - 1} other parts, with no record in common"] * (
         len(stage.branches) > 1
     )
@@ -92,7 +92,7 @@ def _assumptions(public: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _never_samples(released: Coreset | Model) -> bool:
     """Whether all its Gaussian sums take every unit, and would have on any other data."""
-    recipe, (*pure, last) = released.recipe, released._statement.stages
+    recipe, (*pure, last) = released.recipe, released.statement.stages
     fixed = recipe["method"] in ("keywords", "evolve") or recipe["settings"].get("preset") == "pretrained"
     plain = all(event.mechanism == "gaussian" and event.sample_rate == 1 for b in last.branches for event in b)
     return fixed and plain and len(last.branches) == 1 and all(stage.accountant == "pure" for stage in pure)
@@ -100,11 +100,11 @@ def _never_samples(released: Coreset | Model) -> bool:
 
 def _units(released: Coreset | Model) -> float | None:
     """The size that its run planned for. Before format 2 it is known only where it was declared."""
-    return released.recipe.get("units", released._statement.public.get(DECLARED_SIZE))
+    return released.recipe.get("units", released.statement.public.get(DECLARED_SIZE))
 
 
 def describe(released: Coreset | Model, fingerprint: str) -> Described:
-    statement, recipe, classes = replace(released._statement, wording=WORDING), released.recipe, len(released.classes)
+    statement, recipe, classes = replace(released.statement, wording=WORDING), released.recipe, len(released.classes)
     rates, limits, gaussian = np.geomspace(0.001, 1, 200), None, None
     if statement.private:
         curves = {f"Any method with ε = {statement.epsilon:g}": most_found(rates, statement.epsilon, statement.delta)}
@@ -113,7 +113,7 @@ def describe(released: Coreset | Model, fingerprint: str) -> Described:
             gaussian = in_percent(float(most_found_if_gaussian(FALSE_ALARMS, statement.stages)))
         lines = {name: (100 * curve).tolist() for name, curve in curves.items()}
         limits = limits_figure((100 * rates).tolist(), lines, 100 * FALSE_ALARMS)
-    text, in_classes = released.kind == TEXT, f" {classes:,} classes" * (classes > 1)
+    text, in_classes = released.modality == Modality.TEXT, f" {classes:,} classes" * (classes > 1)
     if isinstance(released, Model):
         title, by_class = f"A classifier for{in_classes}", {}
     else:
@@ -131,8 +131,8 @@ def describe(released: Coreset | Model, fingerprint: str) -> Described:
         one="one person" if statement.protects_people else statement.unit_in_words,
         protects_people=statement.protects_people,
         units=_units(released),
-        questions=questions_for_maker(recipe, released._statement),
-        trail=recipe.get("trail", {}),
+        questions=questions_for_maker(recipe, released.statement),
+        provenance=recipe.get("trail", {}),
         by_class=by_class,
         guarantee=statement.in_words(),
         limit=in_percent(float(most_found(FALSE_ALARMS, statement.epsilon, statement.delta))),
@@ -141,6 +141,6 @@ def describe(released: Coreset | Model, fingerprint: str) -> Described:
         stages=list(map(_stage, statement.stages)),
         public=dict(_assumptions(statement.public)),
         terms=recipe["settings"].get("terms", []),
-        warnings=released._warnings,
+        warnings=released.warnings,
         instructions=released._readme()[1],
     )

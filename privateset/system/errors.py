@@ -4,6 +4,9 @@ import errno
 import numbers
 import unicodedata
 from collections.abc import Collection, Sequence
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
 
 
 class InputError(ValueError):
@@ -34,7 +37,7 @@ def check_text(flag: str, value: object) -> str:
     return line
 
 
-def check_choice(flag: str, value: object, choices: Collection[object]) -> object:
+def check_choice(flag: str, value: _Value, choices: Collection[object]) -> _Value:
     if value not in list(choices):
         raise InputError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value!r}.")
     return value
@@ -68,7 +71,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
-def several_labels_refused(what: str) -> InputError:
+def multi_label_refusal(what: str) -> InputError:
     return InputError(
         f"{what} needs one label a record, and these may have several. Use publish or, for images, distill --preset "
         "pretrained, which take several. If each record has exactly one of --labels, add --one-hot."

@@ -4,15 +4,19 @@ import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from itertools import product
-from typing import Final, Literal
 
-Kind = Literal["image", "text"]
-IMAGE: Final = "image"
-TEXT: Final = "text"
 # The one class of text that has no labels.
 UNLABELLED = "all"
+
+
+class Modality(StrEnum):
+    """What a dataset's records are."""
+
+    IMAGE = "image"
+    TEXT = "text"
 
 
 def folded(text: str) -> str:
@@ -67,11 +71,11 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
 class Schema:
     """What is public about a dataset. Images have a `shape` (C, H, W), and texts a `labelling`.
 
-    With `several`, a record has any number of the classes as its labels.
+    With `multi_label`, a record has any number of the classes as its labels.
     """
 
-    kind: Kind
+    modality: Modality
     classes: tuple[str, ...]
     shape: tuple[int, int, int] = (0, 0, 0)
     labelling: Labelling = NO_COLUMNS
-    several: bool = False
+    multi_label: bool = False

@@ -18,7 +18,7 @@ from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import claim_room
 from privateset.system.memory import memory_limit
 
-MOST_IN_MEMORY = 2**29
+MAX_IN_MEMORY = 2**29
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def _mapped(file: IO[bytes], size: int) -> Tensor:
 
 
 def _most_in_memory() -> float:
-    return min(MOST_IN_MEMORY, memory_limit() / 8)
+    return min(MAX_IN_MEMORY, memory_limit() / 8)
 
 
 def room_for(count: int, like: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from torch.utils.data import Subset, TensorDataset
 from privateset.datasets import arrays
 from privateset.jobs.inspect import digest
 from privateset.system.errors import InputError
-from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
-from tests.support import picture, write_files
+from tests.support.data import picture, write_files
+from tests.support.expected import COLOUR, GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 
 
 @pytest.fixture
@@ -79,10 +79,10 @@ LABELS = [
 def test_any_layout_depth_and_labelling_reads_back(tmp_path_factory, seed, width, colour, layout, depth, labelling):
     random = np.random.default_rng(seed)
     x = random.integers(0, 256, (66, 9, width, *[3] * colour), dtype=np.uint8)
-    (stored, value_range), (y, names) = depth, labelling(random.permutation(Y))
+    (stored, range), (y, names) = depth, labelling(random.permutation(Y))
     np.savez(path := tmp_path_factory.mktemp("npz") / "a.npz", x=layout(stored(x)), y=y)
-    assert_holds(read_as(path, value_range=value_range), x, names)
-    assert_holds(read_as((layout(stored(x)), y), value_range=value_range), x, names)
+    assert_holds(read_as(path, range=range), x, names)
+    assert_holds(read_as((layout(stored(x)), y), range=range), x, names)
 
 
 def test_classes_are_sorted_with_whole_numbers_in_numeric_order():

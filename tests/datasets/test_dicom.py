@@ -7,8 +7,8 @@ import numpy as np
 import pydicom
 import pytest
 
-from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, assert_holds, read_as, tree
-from tests.support import dicom, write_files
+from tests.support.data import dicom, write_files
+from tests.support.expected import COLOUR, GREY, NAMES, PEOPLE, assert_holds, read_as, tree
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_range_is_in_rescaled_units_whatever_each_scanner_stored(tmp_path):
     # With no flag this was once refused, as rescaled values were held against the range of the stored ones.
     stored = [(4 * x.astype(int) + (24, 1000)[index % 2]) // (1, 2)[index % 2] for index, x in enumerate(GREY)]
     assert_holds(read_as(tmp_path), np.rint(np.array(stored) * 255 / 4095), NAMES)
-    assert_holds(read_as(tmp_path, value_range=(-1000, 20)), GREY, NAMES)
+    assert_holds(read_as(tmp_path, range=(-1000, 20)), GREY, NAMES)
 
 
 def test_patient_id_is_the_unit_in_folders_and_in_manifests(cli, tmp_path):
@@ -158,4 +158,4 @@ def test_12_bits_in_16_with_a_hot_pixel_are_not_spent_on(cli, tmp_path, source):
     data = write_files(tmp_path / "data", tree(map(lambda x, who: dicom(x, who, bits=16), deep, PEOPLE), name="a.dcm"))
     cli("distill", data, "--eps", 1, "--out", tmp_path / "release").refused("Nothing was spent", "--range")
     assert source.draws == []
-    assert not read_as(data, value_range=(0, 4095)).questions
+    assert not read_as(data, range=(0, 4095)).questions

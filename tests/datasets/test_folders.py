@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, assert_holds, read_as, tree
-from tests.support import picture, write_files
+from tests.support.data import picture, write_files
+from tests.support.expected import COLOUR, GREY, NAMES, PEOPLE, assert_holds, read_as, tree
 
 
 def as_palette(x):
@@ -84,7 +84,7 @@ def test_12_bit_data_is_scaled_by_its_type_unless_a_range_is_declared(tmp_path, 
     write_files(tmp_path, tree((picture(x.astype(order), "TIFF") for x in deep), name="a.tif"))
     assert_holds(read_as(tmp_path), np.rint(deep / 257), NAMES)
     assert "--range 0,4095" in read_as(tmp_path).questions[0]
-    assert_holds(read_as(tmp_path, value_range=(0, 4095)), np.rint(deep / 4095 * 255), NAMES)
+    assert_holds(read_as(tmp_path, range=(0, 4095)), np.rint(deep / 4095 * 255), NAMES)
 
 
 def test_a_range_is_not_silently_ignored_for_16_bit_colour(cli, tmp_path):
@@ -229,4 +229,4 @@ def test_a_range_is_in_the_values_that_a_deep_pgm_stores(tmp_path):
     write_files(
         tmp_path, tree((b"P5 12 10 4095\n" + (4 * x.astype(">u2")).astype(">u2").tobytes() for x in GREY), name="a.pgm")
     )
-    assert_holds(read_as(tmp_path, value_range=(0, 1020)), GREY, NAMES)
+    assert_holds(read_as(tmp_path, range=(0, 1020)), GREY, NAMES)

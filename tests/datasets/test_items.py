@@ -10,7 +10,7 @@ import torch
 from privateset import InputError
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
-from tests.datasets.expected import GREY, NAMES, assert_holds
+from tests.support.expected import GREY, NAMES, assert_holds
 
 GLOBAL = {"torch": lambda: float(torch.rand(())), "numpy": np.random.rand, "random": random.random}
 

@@ -17,8 +17,8 @@ import privateset
 from privateset.datasets import archives
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_any
-from tests.datasets.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
-from tests.support import picture, table, write_files
+from tests.support.data import picture, table, write_files
+from tests.support.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 
 PNG = list(map(picture, GREY))
 IDS = [f"scan.{n:03}" for n in range(66)]
@@ -263,4 +263,4 @@ def test_stray_quotes_that_pair_up_in_many_places_are_text(tmp_path):
 
 def test_classes_that_were_declared_by_number_keep_their_numbers(tmp_path):
     write_files(tmp_path, {"a.parquet": parquet({"text": TEXTS, "label": Y}, LABEL)})
-    assert read_any(tmp_path / "a.parquet", ReadOptions.checked(classes="0,1,2")).y.tolist() == Y.tolist()
+    assert read_any(tmp_path / "a.parquet", ReadOptions.of({"classes": "0,1,2"})).y.tolist() == Y.tolist()

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.datasets.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
-from tests.support import picture, table, write_files
+from tests.support.data import picture, table, write_files
+from tests.support.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 
 FILES = tree(map(picture, GREY), ["scans"] * 66, name="é, 1.png")
 HEADER = ["path", "label", "patient"]

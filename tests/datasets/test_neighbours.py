@@ -24,8 +24,8 @@ from hypothesis import strategies as st
 from privateset import InputError
 from privateset.datasets import arrays, copies, delimited, reading
 from privateset.datasets.options import ReadOptions
-from tests.support import dicom, picture, table, write_files
-from tests.text.test_reading import as_parquet, workbook
+from tests.support.data import dicom, picture, table, write_files
+from tests.support.tables import as_parquet, workbook
 
 
 @dataclass(frozen=True)
@@ -297,7 +297,7 @@ def units_read(container, rows, by_person, skip_bad):
     _, write, unit = CONTAINERS[container]
     unit = None if not by_person else [row.unit for row in rows] if unit == IDS else unit
     given = KEYWORDS.get(container, {}) | {"unit_pattern" if unit == IN_NAME else "unit": unit}
-    options = ReadOptions.checked(classes="0,1" if container == "idx" else "a,b", skip_bad=skip_bad, **given)
+    options = ReadOptions.of({"classes": "0,1" if container == "idx" else "a,b", "skip_bad": skip_bad, **given})
     with tempfile.TemporaryDirectory() as folder:
         try:
             found = reading.read_any(write(Path(folder), rows), options)

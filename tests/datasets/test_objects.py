@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 from torchvision.datasets import ImageFolder
 
 import privateset
-from tests.datasets.expected import COLOUR, GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
-from tests.support import picture, write_files
+from tests.support.data import picture, write_files
+from tests.support.expected import COLOUR, GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 
 
 def test_a_hugging_face_dataset_gives_its_names_its_rows_and_its_split():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 from torchvision.datasets import ImageFolder
 
 import privateset
-from tests.support import dicom, picture, stripes, table, write_files
+from tests.support.data import dicom, picture, stripes, table, write_files
 
 X, Y = stripes(120, classes=2)
 # 40 people with three records each, all of one class.

@@ -10,8 +10,8 @@ import pytest
 import privateset
 from privateset.datasets import decoding
 from privateset.system import scratch
-from tests.datasets.expected import GREY, NAMES, PEOPLE, assert_holds, read_as, tree
-from tests.support import picture, write_files
+from tests.support.data import picture, write_files
+from tests.support.expected import GREY, NAMES, PEOPLE, assert_holds, read_as, tree
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 def test_workers_give_the_records_their_problems_and_their_notices(folder, monkeypatch, caplog, platform):
     monkeypatch.setattr(decoding.sys, "platform", platform if sys.platform == "linux" else "darwin")
     (folder / "oak" / "p0" / "bad.png").write_bytes(b"")
-    assert_holds(read_as(folder, unit="folder", skip_bad=True, value_range=(0, 4095)), GREY, NAMES, PEOPLE)
+    assert_holds(read_as(folder, unit="folder", skip_bad=True, range=(0, 4095)), GREY, NAMES, PEOPLE)
     assert "66 8-bit images" in caplog.text
     assert "oak/p0/bad.png" in caplog.text
 
@@ -42,7 +42,7 @@ def test_a_decoder_that_dies_is_a_refusal(cli, folder, monkeypatch):
 def test_records_on_disk_are_the_same_and_only_their_owner_can_reach_them(folder, four, tmp_path, monkeypatch, brief):
     (place := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(place))
-    monkeypatch.setattr(scratch, "MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(scratch, "MAX_IN_MEMORY", 1000)
 
     def open_files():
         links = [entry.path for entry in os.scandir("/proc/self/fd")]
@@ -59,6 +59,6 @@ def test_records_on_disk_are_the_same_and_only_their_owner_can_reach_them(folder
 
 
 def test_a_lack_of_disk_space_is_found_at_the_first_image(cli, folder, monkeypatch):
-    monkeypatch.setattr(scratch, "MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(scratch, "MAX_IN_MEMORY", 1000)
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 5000}))
     cli("inspect", folder).refused("TMPDIR", "needs 1 MB")

@@ -5,8 +5,8 @@ import torch
 import privateset
 from privateset.methods import merf
 from privateset.methods.method import apportion
-from privateset.privacy import door
-from tests.support import SeededSource, stripes
+from privateset.privacy import private_data
+from tests.support.data import SeededSource, stripes
 
 
 def test_the_features_are_unit_vectors_that_estimate_the_gaussian_kernel():
@@ -25,7 +25,7 @@ def test_samples_follow_the_shares_and_no_class_is_left_out():
 
 @pytest.mark.slow
 def test_the_generator_learns_each_class_and_their_noisy_shares(monkeypatch):
-    monkeypatch.setattr(door, "Source", SeededSource)
+    monkeypatch.setattr(private_data, "Source", SeededSource)
     monkeypatch.setattr(merf, "UPDATES", 120)
     x, y = stripes(6000, shape=(8, 8), classes=2)
     keep = (y == 0) | (np.arange(6000) < 2000)

@@ -8,8 +8,8 @@ from torch import nn
 
 import privateset
 from privateset.system.errors import InputError
-from tests.support import ROOT, SMALL
-from tests.test_publishing import run_card
+from tests.support.cards import run_card
+from tests.support.data import ROOT, SMALL
 
 
 class Layer(nn.Module):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from privateset.models.classifiers import first_padding
 from privateset.models.features import blurred, convnet_cells, in_torch, random_kernels
-from tests.support import CPU
+from tests.support.data import CPU
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 17, 30), (1, 8, 8)])

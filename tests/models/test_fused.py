@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from privateset.models.architecture import Architecture
 from privateset.models.fused.classifier import FusedConvNet, quickest
-from tests.support import CPU
+from tests.support.data import CPU
 
 SHAPES = [(1, 28, 28), (3, 32, 32), (1, 8, 8), (3, 17, 41), (1, 3, 70), (3, 96, 80)]
 

@@ -1,11 +1,11 @@
 import math
 
 import pytest
-from opacus.accountants import PRVAccountant
 from scipy.stats import norm
 
 from privateset.privacy import accounting
-from privateset.privacy.ledger import Event, Stage
+from privateset.privacy.stages import Event, Stage
+from tests.support.accountants import second_opinion
 
 # σ, sampling rate, steps, ε at δ = 1e-5.
 TABLE = [
@@ -19,12 +19,6 @@ TABLE = [
     (1, 256 / 60000, 100_000, 8.6740),
     (0.5, 0.02, 3000, 44.4216),
 ]
-
-
-def second_opinion(*events):
-    accountant = PRVAccountant()
-    accountant.history = [(e.noise_multiplier, e.sample_rate, e.count) for e in events]
-    return accountant.get_epsilon(1e-5)
 
 
 @pytest.mark.parametrize(("sigma", "rate", "steps", "expected"), TABLE)

@@ -7,17 +7,11 @@ import torch
 from scipy import stats
 
 import privateset
-from privateset.privacy import door as door_module
+from privateset.privacy import private_data as door_module
 from privateset.privacy.noise import Ahead, Source, add_noise
-from privateset.privacy.query import Part, Query, Vectors
-from tests.support import SeededSource, door, random_records
-
-
-def zeros_query(parts, mechanism):
-    def vectors(batch):
-        return [Vectors(torch.zeros_like(batch.y), batch.x.new_zeros(len(batch.y), part.shape[1])) for part in parts]
-
-    return Query(parts, vectors, mechanism)
+from privateset.privacy.query import Part
+from tests.support.data import SeededSource, private_data, random_records
+from tests.support.queries import zeros_query
 
 
 @pytest.mark.parametrize("rate", [1.0, 1e-12], ids=["everyone", "empty batch"])
@@ -33,7 +27,7 @@ def zeros_query(parts, mechanism):
 def test_the_deviation_is_the_multiplier_times_the_bound(mechanism, shares, deviations, rate):
     """With the real source. Two million draws put 0.5% at over six standard errors."""
     query = zeros_query(tuple(Part((1, 2_000_000), 3.0, share) for share in shares), mechanism)
-    data = door(random_records(1), mechanism, multiplier=2.0, rate=rate)
+    data = private_data(random_records(1), mechanism, multiplier=2.0, rate=rate)
     for noise, deviation in zip(data.release(query, "query"), deviations, strict=True):
         assert noise.std().item() == pytest.approx(deviation, rel=0.005)
         assert abs(noise.mean()) < 0.005 * deviation
@@ -95,7 +89,7 @@ def test_the_draws_equal_the_ledger(data, monkeypatch, preset, sums_a_query):
     source = SeededSource()
     monkeypatch.setattr(door_module, "Source", lambda: source)
     coreset = privateset.distill(data, eps=1, spc=1, steps=7, batch_size=4, preset=preset, arch="mlp")
-    events = [event for stage in coreset._statement.stages for event in stage.branches[0]]
+    events = [event for stage in coreset.statement.stages for event in stage.branches[0]]
     charged = {kind: sum(e.count for e in events if e.mechanism == kind) for kind in ("laplace", "gaussian")}
     assert source.draws.count("laplace") == charged["laplace"] > 0
     assert source.draws.count("gaussian") == sums_a_query * charged["gaussian"]
@@ -133,5 +127,5 @@ def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, 
 def test_merfs_blocks_together_are_one_gaussian_query_with_fresh_noise(data, brief):
     first, second = (privateset.generate(data, 4.3772 / 0.98, method="merf", samples=6, records=600) for _ in range(2))
     assert not torch.equal(first.x, second.x)
-    [[event]] = first._statement.stages[-1].branches
+    [[event]] = first.statement.stages[-1].branches
     assert event.noise_multiplier / math.sqrt(event.count) == pytest.approx(1, rel=2e-3)  # σ = 1 costs ε = 4.3772.

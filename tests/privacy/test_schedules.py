@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from privateset.privacy.schedules import Schedule
-from tests.privacy.test_accounting import second_opinion
+from tests.support.accountants import second_opinion
 
 # Yu and others (2019): each schedule's σ at epoch t, and the epochs that ρ = 0.78125 buys.
 PAPER = {

@@ -10,21 +10,21 @@ from scipy.stats import norm
 
 from privateset.privacy import accounting
 from privateset.privacy.clipping import key_weights
-from privateset.privacy.door import OverspendError, PrivateData
-from privateset.privacy.ledger import Budget, Event, Stage
+from privateset.privacy.private_data import OverspendError, PrivateData
 from privateset.privacy.query import KeyQuery, unpacked
 from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
-from tests.support import CPU, SeededSource
+from privateset.privacy.stages import Budget, Event, Stage
+from tests.support.data import CPU, SeededSource
 
 WORDS = KeyQuery(str.split)
 
 
 def released(texts, event, owner=None, query=WORDS, seed=0):
     records = Records(torch.zeros(len(texts), 1), torch.zeros(len(texts)).long(), ("a",), owner, "text", texts)
-    door = PrivateData(records, Budget(math.inf, 0.9), CPU, source=SeededSource(seed))
-    door.plan(math.inf, 0.9, {"words": event})
-    keys, weights = door.release(query, "words")
+    private_data = PrivateData(records, Budget(math.inf, 0.9), CPU, source=SeededSource(seed))
+    private_data.plan(math.inf, 0.9, {"words": event})
+    keys, weights = private_data.release(query, "words")
     return dict(zip(unpacked(keys), weights.tolist(), strict=True))
 
 

@@ -23,17 +23,11 @@ from privateset.models.architecture import Arch, architectures
 from privateset.models.training import protocol_for
 from privateset.releases.coreset import Coreset
 from privateset.system.devices import seeded
-from privateset.system.errors import InputError, check_choice, several_labels_refused
+from privateset.system.errors import InputError, check_choice, multi_label_refusal
 from privateset.system.files import StrPath, check_writable, resolve, staged
-from privateset.system.options import (
-    BASELINES,
-    PRESETS,
-    STRATEGIES,
-    GeneratorOptions,
-    MatchingOptions,
-    RunOptions,
-    refuse_unknown,
-)
+from privateset.system.method_options import PRESETS, GeneratorOptions, MatchingOptions
+from privateset.system.options import BASELINES, STRATEGIES, refuse_unknown
+from privateset.system.run_options import RunOptions
 
 # A generator's samples are weaker than distilled ones and cost no more privacy, so DP-MERF replays more of them.
 MERF_SAMPLES = 5
@@ -85,7 +79,7 @@ def _plot_path(run: Run, plot: StrPath | None) -> Path | None:
 
 
 def _draw(run: Run, curves: Mapping[str, Sequence[float]], tasks: Sequence[Sequence[str]], path: Path) -> None:
-    from privateset.reports.pictures import draw_course
+    from privateset.rendering.pictures import draw_course
 
     title = f"ε = {run.budget.epsilon:g} for each learner. From real test data: not private."
     with staged(path) as draft:
@@ -123,8 +117,8 @@ def continual(
         raise InputError("--eval-arch must be one network here. Score others on the release, with evaluate.")
     picture = _plot_path(run, plot)
     held = run.read(data, read)
-    if held.schema.several:
-        raise several_labels_refused("continual, whose tasks must have no record in common,")
+    if held.schema.multi_label:
+        raise multi_label_refusal("continual, whose tasks must have no record in common,")
     matching = with_preset(matching, held.schema, run.resumed_setting("--preset"))
     setup, shape, classes = run.setup(held), held.shape, held.classes
     sample_labels(len(classes), matching.spc)
@@ -159,7 +153,7 @@ def continual(
         found = [methods[0].rehearse() for methods in (distillers, generators) if methods]
         return len(groups) * sum(seconds for seconds, _ in found), f"{len(groups)} tasks, each of {found[0][1]}"
 
-    with run.begin(held, flags, values, rehearsal) as door:
+    with run.begin(held, flags, values, rehearsal) as private_data:
         if coreset := run.written():
             samples = [torch.cat([coreset.x[coreset.y == label] for label in task]) for task in groups]
             return Course(coreset, names, scorer.replay("replay", samples), {}, picture)
@@ -180,6 +174,6 @@ def continual(
         joined = replace(results[0], settings={"tasks": settings}, x=torch.cat(samples)[y.argsort(stable=True)])
         kept = {f"{i}/{name}": value for i, result in enumerate(results) for name, value in result.statistics.items()}
         # The baselines' stages come last, and nothing in the release depends on them.
-        stages = door.journal.ledger()[: -len(others) or None]
+        stages = private_data.journal.ledger()[: -len(others) or None]
         coreset = run.deliver("continual", replace(joined, y=y.sort().values, statistics=kept), stages)
         return Course(coreset, names, curves.pop("replay"), curves, picture)

@@ -17,9 +17,9 @@ from privateset.methods.merf import Merf
 from privateset.methods.method import Method, Result, example
 from privateset.methods.state import State, stepping
 from privateset.privacy import accounting
-from privateset.privacy.door import Encoder, PrivateData
-from privateset.privacy.ledger import Event
-from privateset.privacy.size import Size
+from privateset.privacy.private_data import Encoder, PrivateData
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.options import STRATEGIES
 
 Steps = Callable[[PrivateData, State], Iterator[str]]
@@ -31,15 +31,17 @@ class Strategies:
 
     run: Run
     tasks: Tasks
-    size: Size
+    size: PublicSize
 
-    def _size(self, index: int) -> Size:
+    def _size(self, index: int) -> PublicSize:
         return self.size.of_classes(self.tasks[index])
 
     def _plan(self, name: str, turn: int, phases: Callable[[int, float], Mapping[str, Event]]) -> None:
-        door, run = self.run.door, self.run
-        if not door.has_tasks(name):
-            door.plan_tasks(name, door.left_of(run.budgets(turn).epsilon), run.budget.delta, self.tasks, phases)
+        private_data, run = self.run.private_data, self.run
+        if not private_data.has_tasks(name):
+            private_data.plan_tasks(
+                name, private_data.left_of(run.budgets(turn).epsilon), run.budget.delta, self.tasks, phases
+            )
 
     def _drive(
         self, name: str, index: int, steps: Steps, titles: Mapping[str, str], encoder: Encoder | None = None
@@ -47,7 +49,9 @@ class Strategies:
         titles = {
             phase: f"{STRATEGIES[name]}, task {index + 1} of {len(self.tasks)}: {t}" for phase, t in titles.items()
         }
-        return self.run.drive(steps, self.run.door.task(name, self.tasks[index], encoder), titles, f"{name}/{index}/")
+        return self.run.drive(
+            steps, self.run.private_data.task(name, self.tasks[index], encoder), titles, f"{name}/{index}/"
+        )
 
     def _encoder(self, method: Method[Any]) -> Encoder | None:
         like = method.encode(example(method.setup.schema))
@@ -58,12 +62,14 @@ class Strategies:
         return (self._drive(name, index, m.run, m.titles, self._encoder(m)) for index, m in enumerate(methods))
 
     def distil(self, methods: Sequence[Method[Any]]) -> list[Result]:
-        door, budget = self.run.door, self.run.budget
-        if "recipes" not in door.journal.facts:
+        private_data, budget = self.run.private_data, self.run.budget
+        if "recipes" not in private_data.journal.facts:
             sharing = len(self.tasks) if methods[0].setup.people else 1
-            eps = accounting.share_of(door.left_of(budget.epsilon), budget.delta, sharing)
-            door.journal.note(recipes=[method.choose(self._size(index), eps) for index, method in enumerate(methods)])
-        for method, chosen in zip(methods, door.journal.facts["recipes"], strict=True):
+            eps = accounting.share_of(private_data.left_of(budget.epsilon), budget.delta, sharing)
+            private_data.journal.note(
+                recipes=[method.choose(self._size(index), eps) for index, method in enumerate(methods)]
+            )
+        for method, chosen in zip(methods, private_data.journal.facts["recipes"], strict=True):
             method.adopt(chosen)
         states = enumerate(self._through("replay", 1, methods))
         return [methods[index].finish(state, self._size(index)) for index, state in states]
@@ -83,8 +89,8 @@ class Strategies:
             first = sum(map(len, self.tasks[:index]))
             given = descents[index], network, built_in, range(first, first + len(task))
 
-            def steps(door: PrivateData, state: State, given: Any = given) -> Iterator[str]:
-                return stepping(DpSgd(door, *given, state=state), state)  # type: ignore[misc]
+            def steps(private_data: PrivateData, state: State, given: Any = given) -> Iterator[str]:
+                return stepping(DpSgd(private_data, *given, state=state), state)  # type: ignore[misc]
 
             self._drive("dpsgd", index, steps, {STEPS: "Training"})
             networks.append(copy.deepcopy(network))

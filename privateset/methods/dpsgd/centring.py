@@ -11,10 +11,10 @@ from torch import Tensor
 from privateset.methods.dpsgd.epochs import EpochPlan, level_name
 from privateset.methods.pretrained.queries import COUNT, one_group, sums_query
 from privateset.methods.state import State
-from privateset.privacy.door import PrivateData
+from privateset.privacy.private_data import PrivateData
 
 # It stops once the mean's error is under this, for features of length 1, or when it has had this share of the plan.
-ENOUGH, MOST_SHARE = 0.05, 0.2
+ENOUGH, MAX_SHARE = 0.05, 0.2
 
 
 def centre_of(state: State) -> Tensor:
@@ -29,16 +29,16 @@ def _estimate(state: State) -> tuple[Tensor, Tensor]:
     return sums / count, len(sums) * state["variance"] / count.square()
 
 
-def find_centre(door: PrivateData, plan: EpochPlan, state: State) -> Iterator[str]:
+def find_centre(private_data: PrivateData, plan: EpochPlan, state: State) -> Iterator[str]:
     """Spend the plan's first events on it. With shuffled batches one is an epoch, and takes every unit at once."""
-    phases = [phase for phase in map(level_name, range(len(list(door.journal)))) if door.planned(phase)]
-    most, [width] = int(MOST_SHARE * plan.epochs * plan.noise.each), door.layout
+    phases = [phase for phase in map(level_name, range(len(list(private_data.journal)))) if private_data.planned(phase)]
+    most, [width] = int(MAX_SHARE * plan.epochs * plan.noise.each), private_data.layout
     state.setdefault("sums", torch.zeros(width + 1, dtype=torch.float64))
     state.setdefault("variance", torch.ones((), dtype=torch.float64))
     query = sums_query(1, width, 1.0, lambda batch: (one_group(batch), batch.x))
-    while sum(map(door.used, phases)) < most and _estimate(state)[1] >= ENOUGH**2:
-        phase = next(filter(door.remaining, phases))
-        door.prepay(phase, 1)
-        state["sums"] = state["sums"] + door.release(query, phase)[0][0].cpu()
-        state["variance"] = state["variance"] + door.event(phase).noise_multiplier ** 2
+    while sum(map(private_data.used, phases)) < most and _estimate(state)[1] >= ENOUGH**2:
+        phase = next(filter(private_data.remaining, phases))
+        private_data.prepay(phase, 1)
+        state["sums"] = state["sums"] + private_data.release(query, phase)[0][0].cpu()
+        state["variance"] = state["variance"] + private_data.event(phase).noise_multiplier ** 2
         yield phase

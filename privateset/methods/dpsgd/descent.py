@@ -13,11 +13,11 @@ from privateset.methods.state import State, restore, snapshot
 from privateset.models.architecture import Architecture
 from privateset.models.training import FIXED
 from privateset.privacy.accounting import calibrate
-from privateset.privacy.door import PrivateData
 from privateset.privacy.gradients import gradient_query, like_weights, trainable
 from privateset.privacy.isolation import check_network
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Query
+from privateset.privacy.stages import Event
 from privateset.system.devices import seeded
 
 
@@ -88,7 +88,7 @@ class DpSgd:
 def rehearse_descent(setup: Setup, arch: Architecture) -> None:
     """Take one step on invented records."""
     shape, classes = setup.schema.shape, len(setup.schema.classes)
-    with arch.blamed(), seeded(setup.device, "rehearsal"):
+    with arch.wrapping_errors(), seeded(setup.device, "rehearsal"):
         check_network(arch, shape, classes)
         network = arch.build(shape, classes).to(setup.device)
         next(DpSgd(setup.stand_in(2, steps=1), Descent(2), network, arch.factory is None, range(classes), {}).run())

@@ -10,14 +10,14 @@ from torch import nn
 
 from privateset.methods.dpsgd.descent import follow
 from privateset.methods.state import State, restore, snapshot
-from privateset.privacy.door import PrivateData, block_of
 from privateset.privacy.gradients import trainable
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData, block_of
 from privateset.privacy.query import Query
 from privateset.privacy.schedules import PERIOD, Schedule
+from privateset.privacy.stages import Event
 
 # Accuracy has stalled when its mean over the last so many epochs has gained less than this since the last look.
-WINDOW, LEAST_GAIN = 5, 0.01
+WINDOW, MIN_GAIN = 5, 0.01
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def stalled(accuracies: list[float]) -> bool:
     if len(accuracies) % PERIOD:
         return False
     before = accuracies[: max(WINDOW, len(accuracies) - PERIOD)]
-    return statistics.fmean(accuracies[-WINDOW:]) - statistics.fmean(before[-WINDOW:]) < LEAST_GAIN
+    return statistics.fmean(accuracies[-WINDOW:]) - statistics.fmean(before[-WINDOW:]) < MIN_GAIN
 
 
 class Epochs:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from privateset.methods.dpsgd.epochs import EpochPlan
 from privateset.models.predictors import Defaults
-from privateset.privacy.ledger import Budget
 from privateset.privacy.size import size_share
+from privateset.privacy.stages import Budget
 from privateset.system.errors import InputError
-from privateset.system.options import MOST_EPOCHS, PublishOptions
+from privateset.system.method_options import PublishOptions
+from privateset.system.options import MAX_EPOCHS
 
 # Shuffled batches earn nothing from being small, so by default they are this many times larger.
 SHUFFLED_BATCH = 8
@@ -45,7 +46,7 @@ def epoch_plan(options: PublishOptions, defaults: Defaults, units: float, eps: f
     draft = EpochPlan(options.schedule, options.batching, batches, epochs, options.sigma or 1.0)
     if options.sigma is None:
         draft = replace(draft, sigma=draft.noise.calibrated(epochs, eps, delta).sigma)
-    elif epochs := draft.noise.epochs_within(eps, delta, options.epochs or MOST_EPOCHS):
+    elif epochs := draft.noise.epochs_within(eps, delta, options.epochs or MAX_EPOCHS):
         draft = replace(draft, epochs=epochs)
     else:
         raise InputError(
@@ -53,4 +54,6 @@ def epoch_plan(options: PublishOptions, defaults: Defaults, units: float, eps: f
             f"{eps:.3g} to spend. Raise --sigma to {1.01 * draft.noise.calibrated(1, eps, delta).sigma:.3g} or "
             "more, or leave it out to have the noise fitted to --eps."
         )
-    return replace(draft, learning_rate=options.learning_rate or defaults.travel / math.sqrt(epochs * batches))
+    return replace(
+        draft, learning_rate=options.learning_rate or defaults.learning_rate_scale / math.sqrt(epochs * batches)
+    )

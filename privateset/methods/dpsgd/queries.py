@@ -23,7 +23,7 @@ def predictor_query(predictor: Predictor) -> Query:
         return gradient_query(network, predictor.layout, BOUND, predictor.prepare, predictor.built_in)
 
     def vectors(batch: Batch) -> list[Layers]:
-        groups = list(of_equal_length(batch.x, predictor.encoder.tile))
+        groups = list(of_equal_length(batch.x, predictor.encoder.micro_batch_size))
         order = torch.cat([rows for rows, _ in groups]).argsort()
 
         def joined(parts: list[Any]) -> Any:
@@ -33,7 +33,7 @@ def predictor_query(predictor: Predictor) -> Query:
         return [[Vectors(joined([v.left for v in layer]), joined([v.right for v in layer])) for layer in layers]]
 
     size = sum(weight.numel() for weight in trainable(network).values())
-    return Query((Part((1, size), BOUND),), vectors, tile=1024)
+    return Query((Part((1, size), BOUND),), vectors, micro_batch_size=1024)
 
 
 def check_adapters(predictor: AdaptedEncoder) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from privateset.methods.matching import kmeans
-from privateset.methods.matching.bodies import Bodies
-from privateset.methods.matching.last_layer import Readout, last_layer_query
+from privateset.methods.matching.backbones import Backbones
+from privateset.methods.matching.last_layer import LinearHead, last_layer_query
 from privateset.methods.matching.objective import Loss, cosine_decay
 from privateset.methods.matching.priors import Generated, Pixels, Prior
 from privateset.methods.matching.proxies import MlpProxy
@@ -24,7 +24,7 @@ from privateset.system.processes import Team, divided
 # The MLP is matched at every so many steps, on so many augmented copies of the samples, and replaced after its life.
 MLP_PACE, MLP_COPIES, MLP_LIFE = 2, 200, 300
 # Past this many pixels, the samples' activations are recomputed in the backward pass, to bound memory.
-MOST_PIXELS = 2**20
+MAX_PIXELS = 2**20
 
 
 def _spread(classes: int, spc: int, each: int) -> Tensor:
@@ -44,7 +44,7 @@ class LastLayerMatching:
         team: Team | None = None,
     ) -> None:
         self._recipe, self._shape, self._classes, self._device = recipe, shape, classes, device
-        self._bodies = Bodies(recipe, archs, shape, classes, device)
+        self._bodies = Backbones(recipe, archs, shape, classes, device)
         self._with_mlp = recipe.mlp_weight > 0 and list(archs) == [CONVNET]
         self._mlp: MlpProxy | None = None
         self._team = team or Team()
@@ -68,7 +68,7 @@ class LastLayerMatching:
         rows = send(_spread(self._classes, self._recipe.spc, each), x.device)
         return paper_augmentation(x.shape[1])(x[rows]), y[rows]
 
-    def _readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> Readout:
+    def _readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> LinearHead:
         recipe, body = self._recipe, self._bodies(step, x.detach(), y)
         if round(recipe.jitter):
             x = Augmentation(("shift",), True, round(recipe.jitter), (1, 1), 0)(x)
@@ -77,18 +77,20 @@ class LastLayerMatching:
             x, y = torch.cat([x, copies]), torch.cat([y, labels])
 
         def features(x: Tensor) -> Tensor:
-            parts = x.split(max(1, MOST_PIXELS // x[0, 0].numel())) if self._bodies.keep_activations else [x]
+            parts = x.split(max(1, MAX_PIXELS // x[0, 0].numel())) if self._bodies.keep_activations else [x]
             return body(x) if len(parts) == 1 else torch.cat([checkpoint(body, p, use_reentrant=False) for p in parts])
 
         raw = divided(features, x, self._team)
-        return Readout.fitted(lambda records: body(normalise(records)), raw, y, self._classes, recipe.ridge)
+        return LinearHead.fitted(lambda records: body(normalise(records)), raw, y, self._classes, recipe.ridge)
 
-    def _mlp_readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> Readout:
+    def _mlp_readout(self, x: Tensor, y: Tensor, normalise: Normaliser, step: int) -> LinearHead:
         if self._mlp is None or step % MLP_LIFE == 0:
             self._mlp = MlpProxy(self._shape, self._classes, self._device)
         (x, y), body = self._copies(x, y, MLP_COPIES // self._classes), self._mlp.features
         self._mlp.learn(x.detach(), y)
-        return Readout.fitted(lambda records: body(normalise(records)), body(x), y, self._classes, self._recipe.ridge)
+        return LinearHead.fitted(
+            lambda records: body(normalise(records)), body(x), y, self._classes, self._recipe.ridge
+        )
 
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         recipe, classes, normalise = self._recipe, self._classes, Normaliser.of(samples)
@@ -107,7 +109,7 @@ class LastLayerMatching:
             mismatch = sum(weight * (readout.gradient(part).T * readout.head).sum() for part, readout, weight in heads)
             return mismatch - recipe.mean_weight * (gap * means).sum()
 
-        return last_layer_query(readouts, means, recipe, self._bodies.tile), loss
+        return last_layer_query(readouts, means, recipe, self._bodies.micro_batch_size), loss
 
     def upkeep(self, samples: Tensor) -> float:
         return 0.0

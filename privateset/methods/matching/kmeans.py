@@ -12,7 +12,7 @@ from privateset.privacy.query import Batch, Part, Query, Vectors
 from privateset.system.devices import constant
 
 # Larger images are clustered at this size: their fine detail would be lost in the noise.
-MOST_SIDE = 32
+MAX_WORKING_SIDE = 32
 FIRST_GREY = 0.3
 # The clipping bound, as a root mean square over the pixels of a record's distance from its centre.
 RESIDUAL = 0.18
@@ -21,7 +21,7 @@ COLOUR_POWER = 0.1
 
 
 def working_shape(shape: Shape) -> Shape:
-    return shape[0], min(shape[1], MOST_SIDE), min(shape[2], MOST_SIDE)
+    return shape[0], min(shape[1], MAX_WORKING_SIDE), min(shape[2], MAX_WORKING_SIDE)
 
 
 def first_centres(classes: int, shape: Shape, device: torch.device) -> Tensor:
@@ -53,7 +53,9 @@ def cluster_query(centres: Tensor, shape: Shape, first: bool) -> Query:
         return [Vectors(cluster, (x - flat[batch.y, nearest]) * weight), Vectors(cluster, weight)]
 
     sums = Part((classes * clusters, flat.shape[2]), bound, SUM_SHARE)
-    return Query((sums, Part((classes * clusters, 1), 1.0, 1 - SUM_SHARE)), vectors, tile=2**20 // math.prod(shape))
+    return Query(
+        (sums, Part((classes * clusters, 1), 1.0, 1 - SUM_SHARE)), vectors, micro_batch_size=2**20 // math.prod(shape)
+    )
 
 
 def _denoise(update: Tensor, noise_variance: Tensor, signal_variance: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.matching.bodies import Features
+from privateset.methods.matching.backbones import Features
 from privateset.methods.matching.recipes import Recipe
 from privateset.privacy.query import Batch, Part, Query, Vectors
 from privateset.system.devices import constant, send
@@ -64,7 +64,7 @@ class Whitening:
 
 
 @dataclass(frozen=True)
-class Readout:
+class LinearHead:
     """A network fitted to the samples.
 
     `features` maps records to their scaled features. `samples` are the samples' own, and `head` (D + 1, classes) is the
@@ -78,7 +78,7 @@ class Readout:
     whitening: Whitening | None = None
 
     @classmethod
-    def fitted(cls, body: Features, raw: Tensor, labels: Tensor, classes: int, ridge: float) -> "Readout":
+    def fitted(cls, body: Features, raw: Tensor, labels: Tensor, classes: int, ridge: float) -> "LinearHead":
         """`raw` are the features of the labelled samples, and `body` gives those of records."""
         centre = raw.detach().mean(0)
         scale = (raw.detach() - centre).square().sum(1).mean().sqrt().clamp(min=1e-12)
@@ -86,7 +86,7 @@ class Readout:
         head = ridge_head(F.pad(scaled, (0, 1), value=BIAS), F.one_hot(labels, classes) - 1 / classes, ridge)
         return cls(lambda x: (body(x) - centre).div_(scale), scaled, head)
 
-    def whitened(self, strength: float) -> "Readout":
+    def whitened(self, strength: float) -> "LinearHead":
         return replace(self, whitening=Whitening.of(self.samples.detach(), strength)) if strength else self
 
     def gradient(self, released: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Readout:
         return torch.cat([self.whitening.undo(released[:, :-1]), released[:, -1:]], dim=1)
 
 
-def last_layer_query(readouts: Sequence[Readout], means: Tensor, recipe: Recipe, tile: int) -> Query:
+def last_layer_query(readouts: Sequence[LinearHead], means: Tensor, recipe: Recipe, micro_batch_size: int) -> Query:
     """One event: each class's residual from `means` in the first readout, and the cross-entropy gradient at each head.
 
     Each record is brought within the bounds before its class's weight applies, since clipping would undo the weight.
@@ -123,4 +123,8 @@ def last_layer_query(readouts: Sequence[Readout], means: Tensor, recipe: Recipe,
 
     mean_share, *shares = SHARES[len(heads)]
     gradients = (Part((len(means), len(head)), recipe.bound, share) for head, share in zip(heads, shares, strict=True))
-    return Query((Part((len(means), means.shape[1]), MEAN_BOUND, mean_share), *gradients), vectors, tile=tile)
+    return Query(
+        (Part((len(means), means.shape[1]), MEAN_BOUND, mean_share), *gradients),
+        vectors,
+        micro_batch_size=micro_batch_size,
+    )

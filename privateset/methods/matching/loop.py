@@ -17,14 +17,14 @@ from privateset.methods.matching.start import Start
 from privateset.methods.method import Method, Setup, sample_labels
 from privateset.methods.state import State, restore, snapshot, stepping
 from privateset.models.architecture import Architecture
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
-from privateset.privacy.size import Size
+from privateset.privacy.private_data import PrivateData
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.devices import seconds_of, seeded
-from privateset.system.options import MatchingOptions
+from privateset.system.method_options import MatchingOptions
 
 # A query takes its records a tile at a time, so a rehearsal on more than this would need no more memory.
-MOST_RECORDS = 1024
+MAX_RECORDS = 1024
 # Textures are measured far better than the steps' noisy sums can correct them, so these move them more slowly.
 TEXTURE_PACE = 0.2
 _Options = TypeVar("_Options", bound=MatchingOptions)
@@ -104,10 +104,10 @@ class Distillation(Method[_Options]):
         self.labels, self.by_class = sample_labels(len(setup.schema.classes), options.spc), options.preset == "fast"
 
     @abstractmethod
-    def recipe_for(self, size: Size, eps: float) -> Recipe: ...
+    def recipe_for(self, size: PublicSize, eps: float) -> Recipe: ...
 
     @abstractmethod
-    def objective(self, door: PrivateData, recipe: Recipe) -> Objective: ...
+    def objective(self, private_data: PrivateData, recipe: Recipe) -> Objective: ...
 
     @abstractmethod
     def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
@@ -122,15 +122,17 @@ class Distillation(Method[_Options]):
         fewer = ", or less with few records" * (not setup.records)
         return self.seconds(recipe), f"{recipe.steps:,} steps on {setup.device}{fewer}; --steps shortens the run"
 
-    def choose(self, size: Size, eps: float) -> Mapping[str, Any]:
+    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
         return asdict(self.recipe_for(size, eps))
 
     def adopt(self, chosen: Mapping[str, Any]) -> None:
         self.recipe = Recipe.recalled(chosen, len(self.setup.schema.classes))
 
-    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
         return self.recipe.events(eps, delta)
 
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        self.matching = Matching(door, self.recipe, self.objective(door, self.recipe), self.setup.seed, state)
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
+        self.matching = Matching(
+            private_data, self.recipe, self.objective(private_data, self.recipe), self.setup.seed, state
+        )
         return stepping(self.matching, state)

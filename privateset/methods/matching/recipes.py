@@ -11,12 +11,12 @@ from privateset.methods.signal import what_would_help
 from privateset.methods.state import recalled
 from privateset.models.classifiers import Shape
 from privateset.privacy.accounting import calibrate, gaussian_signal
-from privateset.privacy.ledger import Budget, Event
-from privateset.privacy.size import Size
-from privateset.system.options import MatchingOptions
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Budget, Event
+from privateset.system.method_options import MatchingOptions
 
 TEXT_STEPS = 80
-PEOPLE_A_BATCH, MOST_COPIES, LIFE = 256, 50, 150
+PEOPLE_A_BATCH, MAX_COPIES, LIFE = 256, 50, 150
 # A CPU's steps are cut, down to the fewest, so that a run passes about so many pixels through its networks.
 # With many samples it may pass twice as many.
 CPU_PIXELS, FEWEST_STEPS = 1.5e6 * 28 * 28, 200
@@ -116,7 +116,7 @@ def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _paper(options: MatchingOptions, size: Size) -> Recipe:
+def _paper(options: MatchingOptions, size: PublicSize) -> Recipe:
     """Chen, Kerkouche and Fritz (2022). Their table has 1, 10, 20 and 50 a class; this rule passes through it."""
     outer, inner = min(options.spc, 50), 1 if options.spc == 1 else int(_clamp(500 // options.spc, 10, 50))
     if options.prior == "generator":
@@ -139,7 +139,7 @@ def _paper(options: MatchingOptions, size: Size) -> Recipe:
     )
 
 
-def _balance(size: Size, classes: int, firmly: bool = False) -> tuple[list[float], list[float]]:
+def _balance(size: PublicSize, classes: int, firmly: bool = False) -> tuple[list[float], list[float]]:
     """Each class's weight, and its number of units after weighting.
 
     A weight is the inverse square root of the noisy count, scaled to at most 1. The full inverse would balance the
@@ -154,18 +154,18 @@ def _balance(size: Size, classes: int, firmly: bool = False) -> tuple[list[float
     return weights, [weight * count for weight, count in zip(weights, counts, strict=True)]
 
 
-def _typical_class(size: Size, classes: int) -> float:
+def _typical_class(size: PublicSize, classes: int) -> float:
     """The geometric mean of the classes' weighted units."""
     return min(statistics.geometric_mean(_balance(size, classes)[1]), size.units / classes)
 
 
-def signal(size: Size, eps: float, delta: float, classes: int) -> float:
+def signal(size: PublicSize, eps: float, delta: float, classes: int) -> float:
     """A typical class's units over the noise of the whole budget: what the run has to work with."""
     return gaussian_signal(eps, delta) * _typical_class(size, classes)
 
 
 def _fast(
-    options: MatchingOptions, size: Size, classes: int, name: str, strength: float, many: float, people: bool
+    options: MatchingOptions, size: PublicSize, classes: int, name: str, strength: float, many: float, people: bool
 ) -> Recipe:
     """From a named recipe. Its `learning_rate` is still for all the steps together."""
     given: dict[str, Any] = settings_at(name, strength, many)
@@ -174,7 +174,7 @@ def _fast(
     batch = min(options.batch_size or max(PEOPLE_A_BATCH if people else usual, 4 * classes), size.units)
     # The start needs no more units than give it a strong signal, so a larger set is sampled.
     start_rate = STRONG_SIGNAL / min(strength, _typical_class(size, classes))
-    given["augmented"] = round(given["augmented"] * min(2 * options.spc, MOST_COPIES // classes))
+    given["augmented"] = round(given["augmented"] * min(2 * options.spc, MAX_COPIES // classes))
     given["start_rounds"], given["life"] = round(given["start_rounds"]), LIFE * round(given["life"])
     return Recipe(
         "fast",
@@ -194,7 +194,7 @@ def _fast(
 
 def choose_recipe(
     options: MatchingOptions,
-    size: Size,
+    size: PublicSize,
     shape: Shape,
     classes: int,
     eps: float,
@@ -222,7 +222,7 @@ def choose_recipe(
     return replace(recipe, steps=steps, learning_rate=min(0.03, recipe.learning_rate / steps) / slower)
 
 
-def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
+def text_recipe(options: MatchingOptions, size: PublicSize, tokens: int) -> Recipe:
     """The records' features are fixed, so the fast preset takes few steps, on all of them or on very many."""
     if options.preset == "paper":
         return replace(_paper(options, size), prior="tokens", tokens=tokens)
@@ -244,7 +244,7 @@ def text_recipe(options: MatchingOptions, size: Size, tokens: int) -> Recipe:
     )
 
 
-def cautions(size: Size, classes: int, needed: float, budget: Budget) -> list[str]:
+def cautions(size: PublicSize, classes: int, needed: float, budget: Budget) -> list[str]:
     """The release's own warning, from the noisy size, if a typical class has fewer units than are `needed`."""
     typical = _typical_class(size, classes)
     if typical >= needed:

@@ -8,7 +8,7 @@ from privateset.methods.matching import kmeans
 from privateset.methods.matching.recipes import START, Recipe
 from privateset.methods.matching.textures import Textures, lack_layout
 from privateset.methods.state import State
-from privateset.privacy.door import PrivateData
+from privateset.privacy.private_data import PrivateData
 
 
 class Start:

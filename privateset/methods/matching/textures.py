@@ -20,8 +20,8 @@ from privateset.privacy.query import Batch, Part, Query, Vectors
 # Class means that vary less than this over the image, as a deviation on 0..1, show no layout.
 FLAT = 0.035
 # Contrast is measured in the middle of a larger image, in so many octaves of brightness and bands of each colour.
-MOST_SIDE, OCTAVES, COLOUR_BANDS = 64, 5, 2
-LEAST_CONTRAST = 1e-4
+MAX_WORKING_SIDE, OCTAVES, COLOUR_BANDS = 64, 5, 2
+MIN_CONTRAST = 1e-4
 # The first guess, for brightness and for colour: the contrast, and the deviation of the images' means.
 CONTRAST, TONE_DEVIATION = (0.02, 0.004), (0.15, 0.03)
 # A whitened description is clipped to this root mean square.
@@ -72,10 +72,10 @@ def _tones(spectrum: Tensor) -> Tensor:
 
 def describe(x: Tensor) -> Tensor:
     """For each image alone: its mean in each tone, then the logarithm of amplitude × frequency in each band."""
-    top, left = (max(0, side - MOST_SIDE) // 2 for side in x.shape[2:])
-    spectrum = spectrum_of(x[..., top : top + MOST_SIDE, left : left + MOST_SIDE])
+    top, left = (max(0, side - MAX_WORKING_SIDE) // 2 for side in x.shape[2:])
+    spectrum = spectrum_of(x[..., top : top + MAX_WORKING_SIDE, left : left + MAX_WORKING_SIDE])
     power = spectrum.square().flatten(1) @ _band_means(spectrum.shape[1:], x.device).to(x.dtype)
-    return torch.cat([_tones(spectrum), (power + LEAST_CONTRAST**2).log() / 2], dim=1)
+    return torch.cat([_tones(spectrum), (power + MIN_CONTRAST**2).log() / 2], dim=1)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Textures:
             return [Vectors(batch.y, shared), Vectors(shared, residual)]
 
         parts = Part((classes, width), bound, MEAN_SHARE), Part((width, width), bound**2, 1 - MEAN_SHARE)
-        return Query(parts, vectors, tile=max(1, 2**20 // math.prod(shape)))
+        return Query(parts, vectors, micro_batch_size=max(1, 2**20 // math.prod(shape)))
 
     def moved(self, sums: Tensor, products: Tensor) -> "Textures":
         """After the answer to `query`. No variance changes by more than fourfold, whatever the noise.
@@ -139,7 +139,7 @@ class Textures:
         draws = torch.randn(spc, self.means.shape[1]).to(device)
         described = self.means[:, None] + (draws - draws.mean(0)) @ self.root.T
         bands, waves = _bands(shape, device)
-        amplitudes = described[..., channels:].clamp(max=0).exp()[..., bands] / waves.clamp(min=1 / MOST_SIDE)
+        amplitudes = described[..., channels:].clamp(max=0).exp()[..., bands] / waves.clamp(min=1 / MAX_WORKING_SIDE)
         spectrum = amplitudes * torch.randn(spc, *shape).to(device)
         spectrum[..., 0, 0] = described[..., :channels] * math.sqrt(shape[1] * shape[2])
         return image_of(spectrum).clamp(0, 1)

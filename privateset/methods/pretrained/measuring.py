@@ -11,7 +11,7 @@ from privateset.methods.pretrained.queries import BIAS, COUNT, head_query, main_
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.statistics import Statistics, denoised
 from privateset.methods.state import State
-from privateset.privacy.door import PrivateData
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Query
 from privateset.system.devices import constant, seeded, send
 from privateset.system.errors import InputError
@@ -25,7 +25,7 @@ DISTANCES = 0.3
 # A head starts as the nearest class mean, at this sharpness.
 SHARPNESS, SHARPNESS_OF_SEVERAL, MOMENTUM = 20.0, 10.0, 0.8
 # A record with more labels than this counts for less in how often labels go together.
-MOST_LABELS = 3
+MAX_LABELS = 3
 # A common label may be no record's rarest, and its mean is then all noise. So with several labels, a mean is taken to
 # lie about this many radii from the centre until the answers say otherwise.
 LABEL_REACH = 0.5
@@ -71,13 +71,15 @@ class Measurement:
     def _squares(self, rows: Tensor) -> Tensor:
         return torch.stack([block.square().sum(-1) for block in rows.split(self._widths, -1)], dim=-1)
 
-    def _ask(self, door: PrivateData, query: Query, phase: str) -> tuple[Tensor, float]:
+    def _ask(self, private_data: PrivateData, query: Query, phase: str) -> tuple[Tensor, float]:
         """Sums whose last column is the count, and the deviation of their noise."""
-        [sums], bound = door.release(query, phase), query.parts[0].bound
+        [sums], bound = private_data.release(query, phase), query.parts[0].bound
         counts = sums[:, -1:] / (COUNT * bound)
-        return torch.cat([sums[:, :-1], counts], dim=1).float(), door.event(phase).noise_multiplier * bound + _NO_NOISE
+        return torch.cat([sums[:, :-1], counts], dim=1).float(), private_data.event(
+            phase
+        ).noise_multiplier * bound + _NO_NOISE
 
-    def _find_centre(self, door: PrivateData) -> None:
+    def _find_centre(self, private_data: PrivateData) -> None:
         state, blocks = self._state, len(self._widths)
         weight = DISTANCES / blocks**0.5
 
@@ -85,7 +87,7 @@ class Measurement:
             offsets = self._offsets(batch.x)
             return one_group(batch), torch.cat([offsets * self._weights, weight * self._squares(offsets).sqrt()], dim=1)
 
-        [sums], deviation = self._ask(door, sums_query(1, len(self._weights) + blocks, 1.0, place), CENTRE)
+        [sums], deviation = self._ask(private_data, sums_query(1, len(self._weights) + blocks, 1.0, place), CENTRE)
         count = sums[-1].clamp(min=_least_count(deviation))
         mean, distances = sums[: -blocks - 1] / self._weights / count, sums[-blocks - 1 : -1] / weight / count
         # James and Stein's estimate: each block moves by the share of its mean's square that is not noise.
@@ -95,16 +97,16 @@ class Measurement:
         left = distances.square() + 2 * doubt - trust.square() * self._squares(mean)
         state["radii"] = state["radii"] * left.clamp(0.1, 4).sqrt()
 
-    def _find_labels(self, door: PrivateData) -> None:
+    def _find_labels(self, private_data: PrivateData) -> None:
         """Which labels go with each main class. The last group is of the records that have none."""
         state, classes = self._state, len(self._shares)
         query = sums_query(
             classes + 1,
             classes,
-            MOST_LABELS**0.5,
+            MAX_LABELS**0.5,
             lambda b: (main_class(b.y, self._shares) % (classes + 1), b.y.float()),
         )
-        answer, deviation = self._ask(door, query, LABELS)
+        answer, deviation = self._ask(private_data, query, LABELS)
         state["labels"], state["labels_variance"] = state["labels"] + answer, state["labels_variance"] + deviation**2
 
     def _rates(self) -> Tensor:
@@ -115,7 +117,7 @@ class Measurement:
         rates = ((sums[:-1, :-1] - deviation).relu() / counts[:-1, None]).clamp(max=1).maximum(own)
         return torch.cat([rates, (counts[:-1] @ rates / counts.sum()).clamp(1e-3, 0.99)[None]])
 
-    def _find_means(self, door: PrivateData, phase: str) -> None:
+    def _find_means(self, private_data: PrivateData, phase: str) -> None:
         """One round of k-means, or of the classes' means alone. A round of `CLUSTERS` asks only for the features."""
         state, (classes, clusters, _) = self._state, self._state["guides"].shape
         clusters, columns = (
@@ -130,8 +132,8 @@ class Measurement:
             offsets = self._offsets(batch.x[:, :columns]) - means[y]
             return nearest(offsets[:, : self._features], y, guides[:, :clusters]), offsets * weights
 
-        bound = WITHIN if door.used(MEANS) else 1.0
-        answer, deviation = self._ask(door, sums_query(classes * clusters, columns, bound, place), phase)
+        bound = WITHIN if private_data.used(MEANS) else 1.0
+        answer, deviation = self._ask(private_data, sums_query(classes * clusters, columns, bound, place), phase)
         sums, counts = answer[:, :-1] / weights, answer[:, -1:].clamp(min=_least_count(deviation))
         if phase == DETAIL:  # As offsets from the centre, since the means move between rounds.
             rows = sums + answer[:, -1:] * means.repeat_interleave(clusters, 0)
@@ -142,7 +144,7 @@ class Measurement:
         if phase == CLUSTERS:
             within = (sums / counts).view(classes, clusters, -1) - shift[:, None]
             smooth = self._denoised(within, deviation / counts * self._weights[0] / weights[0])[1]
-            with seeded(door.device, self._seed, phase, door.used(phase)):
+            with seeded(private_data.device, self._seed, phase, private_data.used(phase)):
                 state["guides"] = _evened(smooth, answer[:, -1].view(classes, -1), means)
         gained = (sizes * weights / deviation).square() / clusters
         rest = (0, len(self._weights) - columns)
@@ -151,7 +153,7 @@ class Measurement:
         state["precision"] = state["precision"] + F.pad(gained, rest)
         state["weights"] = self._nearest_mean()
         if phase == MEANS:
-            with seeded(door.device, self._seed, phase):
+            with seeded(private_data.device, self._seed, phase):
                 state["guides"] = _nudges(state["means"][:, : self._features], guides.shape[:2])
 
     def _denoised(self, within: Tensor, deviations: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,31 +177,31 @@ class Measurement:
             * torch.cat(heads, dim=1)
         )
 
-    def _train_heads(self, door: PrivateData) -> None:
+    def _train_heads(self, private_data: PrivateData) -> None:
         state, widths = self._state, self._widths[: self._encoders]
         heads = state["weights"].split([width + 1 for width in widths], dim=1)
         prior = self._rates()[-1].logit() if self._plan.labels_share else self._shares.log()
         query = head_query(heads, prior, lambda rows: self._offsets(rows[:, : self._features]).split(widths, 1))
-        layers = door.release(query, HEAD)[0][0].float().split([head.numel() for head in heads])
+        layers = private_data.release(query, HEAD)[0][0].float().split([head.numel() for head in heads])
         gradient = torch.cat([layer.view(head.shape) for layer, head in zip(layers, heads, strict=True)], dim=1)
         state["velocity"] = MOMENTUM * state["velocity"] + gradient / self._plan.units
         state["weights"] = state["weights"] - self._plan.head_rate * state["velocity"]
         # The mean over the second half of the steps, scaled so that it gives the logits of plain offsets.
-        averaged = max(1, door.used(HEAD) - HEAD_STEPS // 2)
+        averaged = max(1, private_data.used(HEAD) - HEAD_STEPS // 2)
         state["heads"] = state["heads"].lerp(state["weights"] * len(heads) ** 0.5, 1 / averaged)
 
-    def run(self, door: PrivateData) -> Iterator[str]:
+    def run(self, private_data: PrivateData) -> Iterator[str]:
         for phase in self._plan.phases:
-            while door.remaining(phase):
+            while private_data.remaining(phase):
                 if phase == CENTRE:
-                    self._find_centre(door)
+                    self._find_centre(private_data)
                 elif phase == LABELS:
-                    self._find_labels(door)
+                    self._find_labels(private_data)
                 elif phase == HEAD:
-                    self._train_heads(door)
+                    self._train_heads(private_data)
                 else:
-                    self._find_means(door, phase)
-                door.agree(self._state.values())
+                    self._find_means(private_data, phase)
+                private_data.agree(self._state.values())
                 yield phase
 
     def statistics(self) -> Statistics:

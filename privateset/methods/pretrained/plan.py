@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from privateset.methods.matching.recipes import signal
 from privateset.privacy.accounting import calibrate, gaussian_signal
-from privateset.privacy.ledger import Event
-from privateset.privacy.size import Size
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.options import MAX_CLUSTERS
 
 CENTRE, MEANS, CLUSTERS, DETAIL, HEAD = "centre", "means", "clusters", "detail", "head"
@@ -48,10 +48,12 @@ class Allocation:
         return events | {HEAD: calibrate(eps, delta, 1.0, HEAD_STEPS, tuple(events.values()))}
 
 
-def allocate(size: Size, classes: int, eps: float, delta: float, people: bool, several: bool = False) -> Allocation:
+def allocate(
+    size: PublicSize, classes: int, eps: float, delta: float, people: bool, multi_label: bool = False
+) -> Allocation:
     """A person's records spread over the clusters, so a person tells each of them half as much."""
     overall, each = gaussian_signal(eps, delta) * size.units, signal(size, eps, delta, classes) / (1 + people)
     clusters = max(1, round(min(each / SIGNAL_A_CLUSTER, MAX_CLUSTERS, size.units / classes / 10)))
     shares = tuple(count / sum(size.by_class) for count in size.by_class)
     centre, rate = min(max(80 / overall, 0.02), 0.3), min(overall / 40, 150)
-    return Allocation(clusters, centre, 0.4, rate, size.units, shares, 0.04 * several)
+    return Allocation(clusters, centre, 0.4, rate, size.units, shares, 0.04 * multi_label)

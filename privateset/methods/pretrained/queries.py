@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.classifiers import as_marks
+from privateset.models.label_tasks import multi_hot
 from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
 
 # A last column of this value counts the records, each as far as clipping leaves it. Sums over it are weighted means.
@@ -37,7 +37,7 @@ def sums_query(groups: int, width: int, bound: float, place: Callable[[Batch], t
         weights = _weights(batch) * (group >= 0)[:, None]
         return [Vectors(group.clamp(min=0), F.pad(values, (0, 1), value=COUNT * bound) * weights)]
 
-    return Query((Part((groups, width + 1), bound),), vectors, tile=_TILE)
+    return Query((Part((groups, width + 1), bound),), vectors, micro_batch_size=_TILE)
 
 
 def nearest(offsets: Tensor, y: Tensor, guides: Tensor) -> Tensor:
@@ -60,9 +60,9 @@ def head_query(heads: Sequence[Tensor], prior: Tensor, features: Callable[[Tenso
         inputs = [F.pad(z, (0, 1), value=BIAS) / len(heads) ** 0.5 for z in features(batch.x)]
         logits = (len(heads) * z @ head.T + prior for z, head in zip(inputs, heads, strict=True))
         errors = (found.sigmoid() if batch.y.ndim == 2 else found.softmax(1) for found in logits)
-        truth = as_marks(batch.y, len(prior))
+        truth = multi_hot(batch.y, len(prior))
         return [
             [Vectors((error - truth.float()) * _weights(batch), z) for error, z in zip(errors, inputs, strict=True)]
         ]
 
-    return Query((Part((1, sum(head.numel() for head in heads)), HEAD_BOUND),), vectors, tile=_TILE)
+    return Query((Part((1, sum(head.numel() for head in heads)), HEAD_BOUND),), vectors, micro_batch_size=_TILE)

@@ -13,7 +13,7 @@ from privateset.models.encoders.images import ImageEncoder
 from privateset.system.devices import seeded
 
 # Wider stages would add more noise than they tell.
-MOST_CHANNELS = 256
+MAX_CHANNELS = 256
 # By the number of channels.
 THUMBNAIL_SIDES = {1: 14, 3: 5}
 
@@ -36,7 +36,7 @@ class _Moments(torch.autograd.Function):
 
 def texture(stages: Sequence[Tensor]) -> list[Tensor]:
     """Each channel's mean and deviation, for the narrow stages before the last size. A plain transformer has none."""
-    early = [maps.float() for maps in stages if maps.shape[1] <= MOST_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
+    early = [maps.float() for maps in stages if maps.shape[1] <= MAX_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
     return [torch.cat([mean, (variance + 1e-6).sqrt()], dim=1) for mean, variance in map(_Moments.apply, early)]
 
 

@@ -18,7 +18,7 @@ from privateset.methods.pretrained.targets import targets_of
 from privateset.methods.state import State, restore, snapshot
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
-from privateset.models.encoders.images import ImageEncoder, resized, tile_of
+from privateset.models.encoders.images import ImageEncoder, micro_batch_size_of, resized
 from privateset.models.generator import most_weights
 from privateset.system.devices import quick_precision, seconds_of, seeded
 from privateset.system.processes import Team
@@ -26,12 +26,12 @@ from privateset.system.processes import Team
 STEPS = 120
 LEARNING_RATES = {"pixels": 0.01, "generator": 0.003}
 # A run of fewer steps takes larger ones, by the square root of the ratio and up to so many times.
-MOST_HASTE = 2
+MAX_HASTE = 2
 # Beside the first encoder's features, and beside an encoder's gradient, whose length is made 1.
 TEXTURE, ROUGHNESS, OUTSIDE = 3.5, 0.15, 3.0
 # The share of colour in the finest level. It doubles with each coarser one, as real images have little fine colour.
 COLOUR = 0.1
-LEAST_CROP = 0.85
+MIN_CROP = 0.85
 # Winograd's kernels are large, so a CPU takes so many tiles for each reading of them.
 CPU_TILES = 2
 
@@ -54,7 +54,7 @@ class Pyramid(Prior):
 
 
 @dataclass(frozen=True)
-class Order:
+class SynthesisConfig:
     """What is to be made. `thumbnail` is the shape of a row's last block."""
 
     shape: Shape
@@ -69,7 +69,7 @@ class Order:
         return self.spc * classes * math.prod(self.shape) * 4 // 3 + most_weights(classes) * (self.prior == "generator")
 
     def learning_rate(self) -> float:
-        haste = min(max(1, math.sqrt(STEPS / self.steps)), MOST_HASTE) if self.prior == "pixels" else 1
+        haste = min(max(1, math.sqrt(STEPS / self.steps)), MAX_HASTE) if self.prior == "pixels" else 1
         return haste * LEARNING_RATES[self.prior]
 
     def settings(self) -> dict[str, Any]:
@@ -82,10 +82,14 @@ class Synthesis:
     Crops and several encoders keep the images from fitting one network's quirks. `state` is a checkpoint to go on from.
     """
 
-    def __init__(self, statistics: Statistics, encoders: Sequence[ImageEncoder], order: Order, state: State) -> None:
+    def __init__(
+        self, statistics: Statistics, encoders: Sequence[ImageEncoder], order: SynthesisConfig, state: State
+    ) -> None:
         self._encoders = [encoder.for_samples for encoder in encoders]
         self._order, self._device = order, encoders[0].device
-        self._tile = tile_of(encoders[0].side, self._device) * (CPU_TILES if self._device.type == "cpu" else 1)
+        self._tile = micro_batch_size_of(encoders[0].side, self._device) * (
+            CPU_TILES if self._device.type == "cpu" else 1
+        )
         self._radii, (channels, *sides) = statistics.radii.tolist(), order.shape
         # The encoders cannot see finer detail than this.
         height, width = (min(side, encoders[0].side) for side in sides)
@@ -107,7 +111,7 @@ class Synthesis:
         return resized(x.clamp(0, 1), self._order.shape[1:])
 
     def _mismatch(self, index: int, x: Tensor, rows: slice) -> Tensor:
-        crops = random_crops(self._whole(x), LEAST_CROP, self._draws[index, rows])
+        crops = random_crops(self._whole(x), MIN_CROP, self._draws[index, rows])
         with quick_precision(self._device):
             features, stages = self._encoders[index].with_stages(crops)
         loss = (features - F.normalize(self._targets[index][rows])).square().sum() / self._radii[index] ** 2
@@ -131,14 +135,17 @@ class Synthesis:
 
     def run(self, team: Team | None = None) -> Iterator[None]:
         """Yields after each step. The processes of a `team` each take some of the samples."""
-        order, tile, team = self._order, self._tile, team or Team()
+        order, micro_batch_size, team = self._order, self._tile, team or Team()
         own = team.own(len(self.labels))
-        tiles = [slice(start, min(start + tile, own.stop)) for start in range(own.start, own.stop, tile)]
+        micro_batches = [
+            slice(start, min(start + micro_batch_size, own.stop))
+            for start in range(own.start, own.stop, micro_batch_size)
+        ]
         while self.done < order.steps:
             with seeded(self._device, order.seed, "synthesis", self.done), torch.enable_grad():
                 # For all the samples, so that a crop does not depend on how they are shared out.
                 x, self._draws = self._prior(), torch.rand_like(self._draws)
-                gradients = [self._gradient(x[rows].detach(), rows, self.done) for rows in tiles]
+                gradients = [self._gradient(x[rows].detach(), rows, self.done) for rows in micro_batches]
                 x.backward(team.joined(torch.cat([x[:0].detach(), *gradients]), len(x)))
             cooled = (1 + math.cos(math.pi * self.done / order.steps)) / 2
             self._optimiser.param_groups[0]["lr"] = order.learning_rate() * cooled
@@ -149,12 +156,15 @@ class Synthesis:
 
     def seconds_a_step(self) -> float:
         """From a turn of each encoder on one tile, with all the samples in memory."""
-        turns, tile = max(1, len(self._encoders) - 1), slice(self._tile)
+        turns, micro_batch_size = max(1, len(self._encoders) - 1), slice(self._tile)
         with seeded(self._device, "rehearsal"), torch.enable_grad():
             x = self._prior()
             x.sum().backward()
-            seconds = [seconds_of(partial(self._gradient, x[tile].detach(), tile, turn)) for turn in range(turns)]
-        return sum(seconds) / turns * len(x) / len(x[tile])
+            seconds = [
+                seconds_of(partial(self._gradient, x[micro_batch_size].detach(), micro_batch_size, turn))
+                for turn in range(turns)
+            ]
+        return sum(seconds) / turns * len(x) / len(x[micro_batch_size])
 
     def state(self) -> State:
         return snapshot("prior", self._prior, self._optimiser) | {"done": torch.tensor(self.done)}
@@ -165,5 +175,5 @@ class Synthesis:
         return (self._whole(self._prior().cpu()) * 255).round().contiguous() / 255
 
 
-def seconds_for(statistics: Statistics, encoders: Sequence[ImageEncoder], order: Order) -> float:
+def seconds_for(statistics: Statistics, encoders: Sequence[ImageEncoder], order: SynthesisConfig) -> float:
     return order.steps * Synthesis(statistics, encoders, order, {}).seconds_a_step()

@@ -11,7 +11,7 @@ from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.endpoint import Endpoint, EndpointError
 from privateset.models.language import LanguageModel
 from privateset.system.errors import InputError, StoppedError, listed
-from privateset.system.options import CallingOptions
+from privateset.system.method_options import CallingOptions
 
 
 class SilentModelError(RuntimeError):

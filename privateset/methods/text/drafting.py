@@ -19,10 +19,10 @@ from privateset.methods.text.terms import as_written, content_words, is_phrase, 
 from privateset.models.language import LanguageModel
 from privateset.models.writing import STOPS, Prompt, is_whole
 from privateset.system.devices import seeded
-from privateset.system.options import KeywordOptions
+from privateset.system.method_options import KeywordOptions
 
 WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TERMS_A_DRAFT, SHOWN_EXAMPLES, MOST_ROUNDS = 5, 3, 4
+TERMS_A_DRAFT, SHOWN_EXAMPLES, MAX_ROUNDS = 5, 3, 4
 # The power by which a term's share counts in choosing drafts.
 EVENNESS = 0.75
 # In choosing, the cost of a draft's surprise, and the share of what the classes' features have in common that is taken
@@ -135,7 +135,7 @@ class Drafter:
     def draft(self, profiles: Profiles, wanted: Sequence[int], drafts: list[Draft]) -> Iterator[int]:
         """Add to `drafts`, a batch at a time, going on after those that it has. A class that is short gets more."""
         start = 0
-        for round_ in range(MOST_ROUNDS):
+        for round_ in range(MAX_ROUNDS):
             have = [len(texts) for texts in _distinct(drafts[:start], len(wanted))]
             short = [max(0, quota - count) for quota, count in zip(wanted, have, strict=True)]
             asks = self._asks(profiles, [count * (self._options.drafts + round_) for count in short], round_)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from privateset.methods.matching.loop import MOST_RECORDS, Distillation, Matching, seconds_a_step
+from privateset.methods.matching.loop import MAX_RECORDS, Distillation, Matching, seconds_a_step
 from privateset.methods.matching.objective import Objective
 from privateset.methods.matching.recipes import STEPS, TEXT_STEPS, Recipe, text_recipe
 from privateset.methods.method import Result, Setup
@@ -21,13 +21,13 @@ from privateset.models.encoders.pooling import resumed_pooling
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.textcnn import CNN_TOKENS
 from privateset.privacy.accounting import calibrate, gaussian_signal
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
-from privateset.privacy.size import Size
+from privateset.privacy.private_data import PrivateData
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.errors import InputError
-from privateset.system.labelling import TEXT, as_words
-from privateset.system.options import DistillOptions
+from privateset.system.labelling import Modality, as_words
+from privateset.system.method_options import DistillOptions
 
 TOKENS = 10
 # Of μ² and of δ, for the histogram of words under the fast preset.
@@ -40,7 +40,7 @@ NO_EVIDENCE = (
 
 
 class TextMatching(Distillation[DistillOptions]):
-    kind, titles = TEXT, {STEPS: "Matching"}
+    modality, titles = Modality.TEXT, {STEPS: "Matching"}
     screen: Screen
 
     def __init__(self, setup: Setup, options: DistillOptions) -> None:
@@ -69,37 +69,39 @@ class TextMatching(Distillation[DistillOptions]):
     def encode(self, records: list[str]) -> Tensor:
         return (self._encoder.features if self._fast else self._encoder.tokens)(records, self._read)
 
-    def recipe_for(self, size: Size, eps: float) -> Recipe:
+    def recipe_for(self, size: PublicSize, eps: float) -> Recipe:
         return text_recipe(self.options, size, self._tokens)
 
-    def plan(self, size: Size, eps: float, delta: float) -> Mapping[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
         if not self._fast:
             return super().plan(size, eps, delta)
         left = (1 - THRESHOLD_SHARE) * delta
         words = histograms({WORDS: WORDS_SHARE}, gaussian_signal(eps, left), delta - left)
         return words | {STEPS: calibrate(eps, left, self.recipe.sample_rate, self.recipe.steps, (words[WORDS],))}
 
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        yield from find_terms(door, state, self.screen.without_names, self.screen.passes)
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
+        yield from find_terms(private_data, state, self.screen.without_names, self.screen.passes)
         terms = {TERMS: state.pop(TERMS)} if TERMS in state else {}
-        for phase in super().run(door, state):
+        for phase in super().run(private_data, state):
             state.update(terms)
             yield phase
         state.update(terms)
 
-    def objective(self, door: PrivateData, recipe: Recipe) -> Objective:
+    def objective(self, private_data: PrivateData, recipe: Recipe) -> Objective:
         names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
         return (ProbeMatching if self._fast else CnnMatching)(recipe, self._encoder, names)
 
     def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
         record = torch.ones(self._encoder.width) if self._fast else self._encoder.words[0][: self._read].int()
         batch = math.ceil(recipe.expected_batch_size)
-        count = min(batch, 16 * MOST_RECORDS if self._fast else MOST_RECORDS)
-        door = self.setup.stand_in(count, record, steps=2)
-        step = batch / count * seconds_a_step(Matching(door, recipe, self.objective(door, recipe), seed=0))
+        count = min(batch, 16 * MAX_RECORDS if self._fast else MAX_RECORDS)
+        private_data = self.setup.stand_in(count, record, steps=2)
+        step = (
+            batch / count * seconds_a_step(Matching(private_data, recipe, self.objective(private_data, recipe), seed=0))
+        )
         return (recipe.steps + TEXT_STEPS * self._fast) * step  # Decoding takes about as long as the usual steps.
 
-    def finish(self, state: State, size: Size) -> Result:
+    def finish(self, state: State, size: PublicSize) -> Result:
         encoder, recipe, samples = self._encoder, self.recipe, self.matching.samples()
         found, public = list(filter(self.screen.passes, found_terms(state))), ordinary_words(encoder, self.screen)
         if self._fast:

@@ -17,17 +17,17 @@ from privateset.models.encoders.text import READ_TOKENS
 from privateset.models.language import LanguageModel
 from privateset.models.writing import Fragment
 from privateset.privacy.accounting import calibrate
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Part, Query, Vectors, packed, unpacked
-from privateset.privacy.size import Size, known_size
+from privateset.privacy.size import PublicSize, known_size
+from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
-from privateset.system.options import EvolutionOptions
+from privateset.system.method_options import EvolutionOptions
 
 VOTES = "votes"
 # Classes that share a prompt vote on each other's texts too, unless that makes more candidates than this.
-MOST_SHARED = 100_000
+MAX_SHARED = 100_000
 
 _log = logging.getLogger("privateset")
 
@@ -41,7 +41,7 @@ def vote_query(candidates: Tensor, labels: Tensor) -> Query:
         nearness = (batch.x.double() @ precise.T).masked_fill(batch.y[:, None] != labels, -torch.inf)
         return [Vectors(nearness.round(decimals=9).argmax(1), batch.x.new_ones(len(batch.y), 1))]
 
-    return Query((Part((len(labels), 1), 1.0),), vectors, tile=max(1, 2**22 // len(labels)))
+    return Query((Part((len(labels), 1), 1.0),), vectors, micro_batch_size=max(1, 2**22 // len(labels)))
 
 
 def choose(votes: Tensor, labels: Tensor, quotas: Sequence[int], selection: str) -> list[int]:
@@ -105,7 +105,7 @@ class Evolution(Writing[EvolutionOptions]):
         setup.stand_in(2, rows[0], votes=1).release(query, VOTES)
         return seconds, f"the model to write {self._calls:,} texts"
 
-    def plan(self, size: Size, eps: float, delta: float) -> dict[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> dict[str, Event]:
         return {VOTES: calibrate(eps, delta, 1.0, self.options.rounds)} if self.options.rounds else {}
 
     def _fill(self, found: list[Candidate], parents: Sequence[Candidate], round_: int) -> Iterator[int]:
@@ -121,41 +121,48 @@ class Evolution(Writing[EvolutionOptions]):
         self._features = {text: known[text] for text in texts}
         return torch.stack([known[text] for text in texts])
 
-    def _evolve(self, door: PrivateData, pool: dict[str, Any]) -> Iterator[int]:
+    def _evolve(self, private_data: PrivateData, pool: dict[str, Any]) -> Iterator[int]:
         """Yields how many texts were written, each time that the pool has changed."""
-        options, wanted = self.options, apportion(self.samples, known_size(door).by_class)
+        options, wanted = self.options, apportion(self.samples, known_size(private_data).by_class)
         yield from self._fill(pool["kept"], [(label, "") for label in wanted.tolist()], -1)
-        while door.planned(VOTES) and door.remaining(VOTES):
+        while private_data.planned(VOTES) and private_data.remaining(VOTES):
             top, kept = options.selection == "top", pool["kept"]
             # The older method replaces each chosen text by one variation of it.
             parents = [text for text in kept for _ in range(options.variations if top else pool["voted"])]
-            yield from self._fill(pool["young"], parents, door.used(VOTES))
+            yield from self._fill(pool["young"], parents, private_data.used(VOTES))
             candidates = kept + pool["young"] if top else pool["young"] or kept
-            if len(set(self.prompts)) == 1 < len(self.prompts) and len(candidates) * len(self.prompts) <= MOST_SHARED:
+            if len(set(self.prompts)) == 1 < len(self.prompts) and len(candidates) * len(self.prompts) <= MAX_SHARED:
                 texts = dict.fromkeys(text for _, text in candidates)  # No text is any class's own yet.
                 if len(texts) >= wanted.bincount().max():
                     candidates = [(label, text) for label in range(len(self.prompts)) for text in texts]
             labels = torch.tensor([label for label, _ in candidates])
             features = self._embedded([text for _, text in candidates])
-            [votes] = door.release(vote_query(features.to(door.device), labels.to(door.device)), VOTES)
-            with seeded(door.device, self.setup.seed, VOTES, door.used(VOTES)):
+            [votes] = private_data.release(
+                vote_query(features.to(private_data.device), labels.to(private_data.device)), VOTES
+            )
+            with seeded(private_data.device, self.setup.seed, VOTES, private_data.used(VOTES)):
                 chosen = choose(votes[:, 0].cpu(), labels, wanted.bincount().tolist(), options.selection)
             pool |= {"kept": [candidates[row] for row in chosen], "young": [], "voted": True}
             yield 0
 
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
         rounds, pool = self.options.rounds, _pool(state)
-        done = calls(self.options, len(pool["kept"]), door.used(VOTES) if rounds else 0) + len(pool["young"])
-        with bar("Writing", self._calls, self.setup.progress, done) as progress, as_stops(bool(door.journal.path)):
-            for count in self._evolve(door, pool):
+        done = calls(self.options, len(pool["kept"]), private_data.used(VOTES) if rounds else 0) + len(pool["young"])
+        with (
+            bar("Writing", self._calls, self.setup.progress, done) as progress,
+            as_stops(bool(private_data.journal.path)),
+        ):
+            for count in self._evolve(private_data, pool):
                 pool["cut"] = sorted(_fragments(pool))
                 state["texts"] = packed(pool)
                 yield VOTES
                 if rounds:  # The figure covers the round that these texts are for.
-                    progress.set_postfix_str(spent(door, VOTES, min(door.used(VOTES) + 1, rounds)), refresh=False)
+                    progress.set_postfix_str(
+                        spent(private_data, VOTES, min(private_data.used(VOTES) + 1, rounds)), refresh=False
+                    )
                 progress.update(count)
 
-    def finish(self, state: State, size: Size) -> Result:
+    def finish(self, state: State, size: PublicSize) -> Result:
         pool, unused = _pool(state), ["variations"] * (self.options.selection != "top")
         texts = [Fragment(text) if text in pool.get("cut", ()) else text for _, text in pool["kept"]]
         models = called_models(self._writer, self._encoder)

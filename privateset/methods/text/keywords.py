@@ -30,15 +30,15 @@ from privateset.methods.text.writer import Writing
 from privateset.models.encoders.text import READ_TOKENS
 from privateset.models.writing import TRIES
 from privateset.privacy.accounting import calibrate, gaussian_signal
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import packed, unpacked
-from privateset.privacy.size import Size
+from privateset.privacy.size import PublicSize
+from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, listed
 from privateset.system.labelling import as_words
-from privateset.system.options import KeywordOptions
+from privateset.system.method_options import KeywordOptions
 
 COUNTS, FEATURES = "counts", "features"
 # Shares of μ². The features have the rest.
@@ -88,7 +88,7 @@ class Keywords(Writing[KeywordOptions]):
     def min_units(self) -> float:
         """The threshold that a word must pass, and each unit gives it a weight of at most 1."""
         budget = self.setup.budget
-        return self.plan(Size(1), budget.epsilon, budget.delta)[WORDS].threshold
+        return self.plan(PublicSize(1), budget.epsilon, budget.delta)[WORDS].threshold
 
     def units_needed(self) -> float:
         """A class needs enough for a word of its own too."""
@@ -125,7 +125,7 @@ class Keywords(Writing[KeywordOptions]):
         # A full batch takes about a quarter as long a text.
         return (time.perf_counter() - began) / len(asks) * calls / 4, f"the model to write {calls:,} drafts"
 
-    def plan(self, size: Size, eps: float, delta: float) -> dict[str, Event]:
+    def plan(self, size: PublicSize, eps: float, delta: float) -> dict[str, Event]:
         """The sums are asked twice, so that a crash cannot lose one whole."""
         left = (1 - THRESHOLD_SHARE) * delta
         signal = gaussian_signal(eps, left)
@@ -133,8 +133,8 @@ class Keywords(Writing[KeywordOptions]):
         events[COUNTS] = Event("gaussian", math.sqrt(2 / COUNTS_SHARE) / signal, 1.0, 2)
         return events | {FEATURES: calibrate(eps, left, 1.0, 2, tuple(events.values()))}
 
-    def describe(self, door: PrivateData, size: Size) -> str:
-        needed = max(2, door.event(WORDS).threshold / USUAL_WEIGHT)
+    def describe(self, private_data: PrivateData, size: PublicSize) -> str:
+        needed = max(2, private_data.event(WORDS).threshold / USUAL_WEIGHT)
         return f"7 queries of them all, which find the words that about {needed:,.0f} or more of them use"
 
     def _profiles(self, state: State) -> Profiles:
@@ -145,20 +145,28 @@ class Keywords(Writing[KeywordOptions]):
         found.check(classes, self._drafter.encoder.width)
         return found.only(list(map(self.screen.passes, terms)))
 
-    def run(self, door: PrivateData, state: State) -> Iterator[str]:
-        yield from find_terms(door, state, self.screen.without_names, self.screen.passes)
-        classes = len(door.classes)
-        queries = {COUNTS: counts_query(found_terms(state), classes), FEATURES: means_query(door.layout[0], classes)}
+    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
+        yield from find_terms(private_data, state, self.screen.without_names, self.screen.passes)
+        classes = len(private_data.classes)
+        queries = {
+            COUNTS: counts_query(found_terms(state), classes),
+            FEATURES: means_query(private_data.layout[0], classes),
+        }
         for phase, query in queries.items():
-            while door.remaining(phase):
-                state[phase] = door.release(query, phase)[0].cpu() + state.get(phase, 0)
+            while private_data.remaining(phase):
+                state[phase] = private_data.release(query, phase)[0].cpu() + state.get(phase, 0)
                 if phase == COUNTS:
-                    state["variance"] = state.get("variance", torch.zeros(())) + door.event(phase).noise_multiplier ** 2
+                    state["variance"] = (
+                        state.get("variance", torch.zeros(())) + private_data.event(phase).noise_multiplier ** 2
+                    )
                 yield phase
         drafts = self._drafts(state)
         total = max(len(drafts), self.samples * self.options.drafts)
-        with bar("Writing", total, self.setup.progress, len(drafts)) as progress, as_stops(bool(door.journal.path)):
-            progress.set_postfix_str(spent(door, FEATURES, 2), refresh=False)
+        with (
+            bar("Writing", total, self.setup.progress, len(drafts)) as progress,
+            as_stops(bool(private_data.journal.path)),
+        ):
+            progress.set_postfix_str(spent(private_data, FEATURES, 2), refresh=False)
             for count in self._drafter.draft(self._profiles(state), self._wanted, drafts):
                 state["drafts"] = packed(drafts)
                 yield FEATURES
@@ -170,7 +178,7 @@ class Keywords(Writing[KeywordOptions]):
         drafts = [Draft(*draft) for draft in unpacked(state["drafts"])] if "drafts" in state else []
         return [draft if self.screen.passes(draft.text) else draft._replace(text="") for draft in drafts]
 
-    def finish(self, state: State, size: Size) -> Result:
+    def finish(self, state: State, size: PublicSize) -> Result:
         drafter, profiles = self._drafter, self._profiles(state)
         kept = drafter.choose(profiles, self._wanted, self._drafts(state))
         texts, labels = [draft.text for draft in kept], torch.tensor([draft.label for draft in kept])

@@ -13,7 +13,7 @@ from privateset.methods.matching.priors import Prior, Tokens
 from privateset.methods.matching.recipes import Recipe
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.pretrained import PAD
-from privateset.models.probe import FREEDOM, Probe
+from privateset.models.probe import INVERSE_REGULARISATION, Probe
 from privateset.models.textcnn import Standardised, TextCnn
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
@@ -21,7 +21,7 @@ from privateset.privacy.query import Batch, Part, Query, Vectors
 MEAN_SHARE = 0.05
 PROBE_UPDATES = 20
 # Past this many tokens, the samples' activations are recomputed in the backward pass, to bound memory.
-MOST_TOKENS = 8192
+MAX_TOKENS = 8192
 FILTERS = 8
 # A start as large as real embeddings would outweigh all that the steps can add.
 START_DEVIATION = 0.1
@@ -41,7 +41,7 @@ def probe_query(probe: Probe, recipe: Recipe) -> Query:
         return [Vectors(error * weight, z), Vectors(None, z[:, :-1])]
 
     parts = Part((classes, rows), recipe.bound, 1 - MEAN_SHARE), Part((1, rows - 1), 1.0, MEAN_SHARE)
-    return Query(parts, vectors, tile=2048)
+    return Query(parts, vectors, micro_batch_size=2048)
 
 
 class ProbeMatching:
@@ -67,7 +67,7 @@ class ProbeMatching:
 
     def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
         recipe, classes, pooled = self._recipe, len(self._names), self._encoder.pooled
-        parts = samples.split(max(1, MOST_TOKENS // samples.shape[1]))
+        parts = samples.split(max(1, MAX_TOKENS // samples.shape[1]))
         if len(parts) == 1:
             features = pooled(samples, quick=True)
         else:
@@ -79,7 +79,7 @@ class ProbeMatching:
             # Both terms are linear in a released sum, so the noise averages out over the steps.
             theirs, gap = (value.float() / recipe.expected_batch_size for value in sums)
             ours = (probe(features).softmax(1) - F.one_hot(self._labels, classes)).T @ probe.inputs(features)
-            return -FREEDOM * (ours * theirs).sum() - recipe.mean_weight * gap[0] @ features.mean(0)
+            return -INVERSE_REGULARISATION * (ours * theirs).sum() - recipe.mean_weight * gap[0] @ features.mean(0)
 
         return probe_query(probe, recipe), loss
 
@@ -94,7 +94,7 @@ def cnn_query(network: TextCnn, table: Standardised, bound: float) -> Query:
     def vectors(batch: Batch) -> list[Vectors]:
         return [Vectors(None, network.record_gradients(table(batch.x), batch.y))]
 
-    return Query((Part((1, size), bound),), vectors, tile=32 if table.table.is_cpu else 256)
+    return Query((Part((1, size), bound),), vectors, micro_batch_size=32 if table.table.is_cpu else 256)
 
 
 class CnnMatching(TrainedAlong):

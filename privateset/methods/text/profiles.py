@@ -34,7 +34,7 @@ def counts_query(terms: Sequence[str], classes: int) -> Query:
 
 
 def means_query(width: int, classes: int) -> Query:
-    return Query((Part((classes, width), 1.0),), lambda batch: _by_class(batch, batch.x), tile=1024)
+    return Query((Part((classes, width), 1.0),), lambda batch: _by_class(batch, batch.x), micro_batch_size=1024)
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ import regex
 
 from privateset.methods.state import State
 from privateset.privacy.accounting import thresholded
-from privateset.privacy.door import PrivateData
-from privateset.privacy.ledger import Event
+from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import KeyQuery, packed, unpacked
+from privateset.privacy.stages import Event
 from privateset.privacy.statement import SHARED_WORDS
 
 COMMON_WORDS, WORDS, PHRASES = "common words", "words", "phrases"
 TERMS = "terms"
 # So many of a text's characters are read, and a unit counts towards so many terms in one histogram.
-READ_CHARACTERS, MOST_TERMS, LONGEST_WORD = 1000, 24, 30
+READ_CHARACTERS, MAX_TERMS, LONGEST_WORD = 1000, 24, 30
 OF_THE_RECORDS = {SHARED_WORDS: "the terms in recipe.json are from the records, by a threshold whose δ is counted"}
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # In scripts that have no spaces, each character stands for a word.
@@ -79,7 +79,7 @@ def partners(phrases: Sequence[str], shares: Mapping[str, float]) -> dict[str, s
 def histograms(shares: Mapping[str, float], signal: float, delta: float) -> dict[str, Event]:
     """An event for each phase, from its share of `signal`². Together their thresholds cost `delta`."""
     return {
-        phase: thresholded(1 / signal / math.sqrt(share), MOST_TERMS, delta / len(shares))
+        phase: thresholded(1 / signal / math.sqrt(share), MAX_TERMS, delta / len(shares))
         for phase, share in shares.items()
     }
 
@@ -89,14 +89,14 @@ def found_terms(state: State) -> list[str]:
 
 
 def find_terms(
-    door: PrivateData, state: State, without_names: Callable[[str], str], allowed: Callable[[str], bool]
+    private_data: PrivateData, state: State, without_names: Callable[[str], str], allowed: Callable[[str], bool]
 ) -> Iterator[str]:
     """The rounds that are planned, over all the classes together. `without_names` must see each text alone.
 
     A round leaves out the words that are found already, so that rarer ones get more weight (Swanberg and others, 2023).
     """
     for phase in (COMMON_WORDS, WORDS, PHRASES):
-        if not (door.planned(phase) and door.remaining(phase)):
+        if not (private_data.planned(phase) and private_data.remaining(phase)):
             continue
         known = frozenset(found_terms(state))
 
@@ -107,6 +107,6 @@ def find_terms(
             pairs = pairwise(_read(without_names(text[:READ_CHARACTERS])))
             return list(dict.fromkeys(" ".join(pair) for pair in pairs if known.issuperset(pair)))
 
-        keys, _ = door.release(KeyQuery(phrases if phase == PHRASES else new_words), phase)
+        keys, _ = private_data.release(KeyQuery(phrases if phase == PHRASES else new_words), phase)
         state[TERMS] = packed(sorted(known.union(filter(allowed, unpacked(keys)))))
         yield phase

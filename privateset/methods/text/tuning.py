@@ -13,7 +13,7 @@ from privateset.models.pretrained import PAD
 from privateset.models.writing import Prompt
 from privateset.privacy.query import Batch, Part, Query, Vectors
 from privateset.system.labelling import Labelling
-from privateset.system.options import FinetuneOptions
+from privateset.system.method_options import FinetuneOptions
 
 # A wrong prompt is pushed no further than this many nats a token behind the right one.
 MARGIN = 1.0
@@ -22,7 +22,7 @@ NEAR_TIE = 1e-2
 # The label vectors' share of each event. LoRA has the rest.
 LABEL_SHARE = 0.6
 # How many tokens go through the model at once, and how many numbers of the documents' gradients are held.
-MOST_TOKENS, MOST_VALUES = 400, 2**24
+MAX_TOKENS, MAX_VALUES = 400, 2**24
 
 # A document's tokens, and the classes of its right prompt and perhaps of a wrong one.
 Document = tuple[list[int], list[int]]
@@ -68,7 +68,7 @@ class TunedModel:
         for index, (text, classes) in enumerate(documents):
             by_shape[len(classes), len(text) + max(len(self._ids[label]) for label in classes)].append(index)
         for (rows, width), group in by_shape.items():
-            size = max(1, MOST_TOKENS // (rows * width)) if self.model.keeps_rows_apart else 1
+            size = max(1, MAX_TOKENS // (rows * width)) if self.model.keeps_rows_apart else 1
             yield from (group[start : start + size] for start in range(0, len(group), size))
 
     def query(self, shift: int) -> Query:
@@ -91,7 +91,7 @@ class TunedModel:
             return [Vectors(None, F.normalize(rows)) for rows in (own, lora)]
 
         parts = Part((1, sizes[0]), 1.0, LABEL_SHARE), Part((1, sizes[1]), 1.0, 1 - LABEL_SHARE)
-        return Query(parts, vectors, tile=max(1, MOST_VALUES // sum(sizes)))
+        return Query(parts, vectors, micro_batch_size=max(1, MAX_VALUES // sum(sizes)))
 
     @torch.no_grad()
     def write(self, labels: Sequence[int]) -> list[str]:

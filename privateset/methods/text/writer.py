@@ -13,10 +13,10 @@ from privateset.methods.text.screen import Screen, screen_for
 from privateset.models.hub import label_of
 from privateset.models.writing import Fragment
 from privateset.system.errors import check_whole, listed
-from privateset.system.labelling import TEXT
-from privateset.system.options import WritingOptions
+from privateset.system.labelling import Modality
+from privateset.system.method_options import WritingOptions
 
-SAMPLES, MOST_SAMPLES = 200, 100_000
+SAMPLES, MAX_SAMPLES = 200, 100_000
 
 _Options = TypeVar("_Options", bound=WritingOptions)
 _log = logging.getLogger("privateset")
@@ -25,14 +25,14 @@ _log = logging.getLogger("privateset")
 class Writing(Method[_Options]):
     """`samples` is how many texts to write."""
 
-    kind = TEXT
+    modality = Modality.TEXT
     screen: Screen
     advice = "as on any text; weight the classes, whose shares follow the records'"
 
     def __init__(self, setup: Setup, options: _Options) -> None:
         super().__init__(setup, options)
         classes = len(setup.schema.classes)
-        self.samples = check_whole("--samples", options.samples or max(SAMPLES, classes), classes, MOST_SAMPLES)
+        self.samples = check_whole("--samples", options.samples or max(SAMPLES, classes), classes, MAX_SAMPLES)
         self.by_class, self.screen = classes > 1, screen_for(options, setup.schema.classes)
 
     def flags(self) -> dict[str, Any]:

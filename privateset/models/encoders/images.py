@@ -126,7 +126,7 @@ class ImageEncoder:
         return self.with_stages(x)[0]
 
 
-def tile_of(side: int, device: torch.device) -> int:
+def micro_batch_size_of(side: int, device: torch.device) -> int:
     """How many images go through an encoder at once."""
     return max(1, (10 if device.type == "cpu" else 160) * ENCODER_SIZE**2 // side**2)
 
@@ -137,19 +137,19 @@ def rows_of(encode: Callable[[Tensor], Tensor], images: Tensor, like: ImageEncod
 
     The last tile is filled up. With batches of one shape, not even an image's round-off depends on the others.
     """
-    tile, device, rows = tile_of(like.side, like.device), like.device, []
+    micro_batch_size, device, rows = micro_batch_size_of(like.side, like.device), like.device, []
     with full_precision(device), seeded(device, "encode"), bar(title, len(images), bool(title)) as progress:
-        for part in images.split(tile):
-            whole = torch.cat([part, part.new_zeros(tile - len(part), *part.shape[1:])])
+        for part in images.split(micro_batch_size):
+            whole = torch.cat([part, part.new_zeros(micro_batch_size - len(part), *part.shape[1:])])
             rows.append(encode(as_pixels(send(whole, device)))[: len(part)].cpu())
             progress.update(len(part))
     return torch.cat(rows)
 
 
 def seconds_an_image(encode: Callable[[Tensor], Tensor], shape: Sequence[int], like: ImageEncoder) -> float:
-    tile, began = tile_of(like.side, like.device), time.perf_counter()
-    encode(torch.zeros(tile, *shape))
-    return (time.perf_counter() - began) / tile
+    micro_batch_size, began = micro_batch_size_of(like.side, like.device), time.perf_counter()
+    encode(torch.zeros(micro_batch_size, *shape))
+    return (time.perf_counter() - began) / micro_batch_size
 
 
 def sources_of(given: Sources) -> list[StrPath]:

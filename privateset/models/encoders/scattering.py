@@ -10,7 +10,7 @@ from privateset.models.classifiers import Shape
 
 ANGLES = 8
 # Larger images are shrunk to this side, and the features have at most so many cells along one.
-MOST_SIDE, MOST_CELLS = 64, 8
+MAX_WORKING_SIDE, MAX_CELLS = 64, 8
 # A channel of the image gives one map of order 0, two scales of order 1, and each pair of angles of order 2.
 MAPS = 1 + 2 * ANGLES + ANGLES**2
 
@@ -30,7 +30,7 @@ def _morlets(scale: int, radius: int) -> Tensor:
 
 def _blur(points: int) -> Tensor:
     """(cells, points): Gaussian averages around evenly spaced cells."""
-    cells = min(MOST_CELLS, math.ceil(points / 2))
+    cells = min(MAX_CELLS, math.ceil(points / 2))
     distance = (torch.arange(points) + 0.5) * cells / points - (torch.arange(cells)[:, None] + 0.5)
     return (-(distance**2) / (2 * 0.4**2)).softmax(1)
 
@@ -48,7 +48,7 @@ class Scattering(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        height, width = (min(side, MOST_SIDE) for side in shape[1:])
+        height, width = (min(side, MAX_WORKING_SIDE) for side in shape[1:])
         self.register_buffer("fine", _morlets(1, 3))
         self.register_buffer("coarse", _morlets(2, 5))
         self.register_buffer("rows", _blur(math.ceil(height / 2)))
@@ -61,7 +61,7 @@ class Scattering(nn.Module):
             real, imaginary = F.conv2d(padded, kernels, stride=stride).chunk(2, dim=1)
             return (real**2 + imaginary**2).sqrt().unflatten(0, (len(x), -1)).flatten(1, 2)
 
-        x = F.adaptive_avg_pool2d(x, (min(x.shape[2], MOST_SIDE), min(x.shape[3], MOST_SIDE)))
+        x = F.adaptive_avg_pool2d(x, (min(x.shape[2], MAX_WORKING_SIDE), min(x.shape[3], MAX_WORKING_SIDE)))
         first = torch.cat([x, waves(x, self.fine, 1)], dim=1)
         maps = torch.cat([F.avg_pool2d(first, 2, ceil_mode=True), waves(first, self.coarse, 2)], dim=1)
         cells = (self.rows @ maps @ self.columns.T).sqrt()

@@ -16,7 +16,7 @@ from privateset.models import winograd
 from privateset.models.encoders.backbones import Backbone
 
 # With fewer channels, or on larger maps, Winograd's transforms cost more than they save.
-LEAST_CHANNELS, MOST_SIDE = 128, 28
+MIN_CHANNELS, MAX_WORKING_SIDE = 128, 28
 TOLERANCE = 1e-3
 
 
@@ -41,7 +41,9 @@ class _Winograd(nn.Conv2d):
         return winograd.transformed(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled("cpu") or x.shape[2] > MOST_SIDE:  # Its transforms need float32's precision.
+        if (
+            torch.is_autocast_enabled("cpu") or x.shape[2] > MAX_WORKING_SIDE
+        ):  # Its transforms need float32's precision.
             return super().forward(x)
         found = winograd.convolve(x.permute(2, 3, 0, 1), self._kernel).permute(2, 3, 0, 1)
         found = found.clone(memory_format=torch.channels_last)
@@ -69,7 +71,7 @@ def _swap_convolutions(network: Backbone, x: Tensor) -> None:
     for layer in network.modules():
         if type(layer) is nn.Conv2d and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros"):
             plain = (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1))
-            if plain and layer.in_channels >= LEAST_CHANNELS:
+            if plain and layer.in_channels >= MIN_CHANNELS:
                 layer.__class__ = _Winograd
             elif layer.in_channels == x.shape[1] and layer.stride[0] > 1:
                 layer.__class__ = _Stem

@@ -24,11 +24,11 @@ READ_TOKENS = 128
 _TILE = 1024
 
 
-def of_equal_length(tokens: Tensor, tile: int) -> Iterator[tuple[Tensor, Tensor]]:
+def of_equal_length(tokens: Tensor, micro_batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
     """The rows of `tokens` in batches that need no padding, as (their positions, their ids)."""
     lengths = (tokens != PAD).sum(1)
     for length in lengths.unique().tolist():
-        for rows in (lengths == length).nonzero()[:, 0].split(max(1, tile // (length + 2))):
+        for rows in (lengths == length).nonzero()[:, 0].split(max(1, micro_batch_size // (length + 2))):
             yield rows, tokens[rows, :length].long()
 
 
@@ -53,7 +53,7 @@ class TextEncoder(Pretrained):
             raise InputError(f"{flag} {self.name} has a decoder too. Use an encoder, such as {ENCODER}.")
         self.table: Tensor = self.network.get_input_embeddings().weight
         self.width: int = self.network.config.hidden_size
-        self.tile = _TILE if device.type == "cpu" else 32 * _TILE
+        self.micro_batch_size = _TILE if device.type == "cpu" else 32 * _TILE
         framed = self.tokenizer("a", return_special_tokens_mask=True)
         ids, special = torch.tensor(framed["input_ids"]), framed["special_tokens_mask"]
         self._ends = self.table[ids[: special.index(0)]], self.table[ids[len(ids) - special[::-1].index(0) :]]
@@ -127,14 +127,14 @@ class TextEncoder(Pretrained):
     def of_tokens(self, tokens: Tensor, quick: bool = False) -> Tensor:
         """Features (N, width) on the CPU, for rows of ids."""
         found = torch.empty(len(tokens), self.width)
-        for rows, ids in of_equal_length(tokens, self.tile):
+        for rows, ids in of_equal_length(tokens, self.micro_batch_size):
             found[rows] = self.pooled(self.table[ids.to(self.device)], quick).cpu()
         return found
 
     @torch.no_grad()
     def of_embeddings(self, samples: Tensor) -> Tensor:
         """Features (N, width) on the CPU, for token embeddings (N, L, D) without the special tokens."""
-        parts = samples.split(max(1, self.tile // samples.shape[1]))
+        parts = samples.split(max(1, self.micro_batch_size // samples.shape[1]))
         return torch.cat([self.pooled(part.to(self.device)).cpu() for part in parts])
 
     def features(self, texts: Sequence[str], most: int = READ_TOKENS) -> Tensor:

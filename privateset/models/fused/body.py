@@ -15,7 +15,7 @@ from privateset.models.fused.simd import LANES, Array
 # Small images go through so many pixels at a time, which shares the cost of fetching the kernels.
 _GROUP_PIXELS = 4096
 # The first convolution's outputs that all threads may hold at once. Each needs about 16 bytes.
-_MOST_VALUES = 2**26
+_MAX_VALUES = 2**26
 _NOTHING = torch.zeros(0, 0, 0, 0, dtype=torch.float32, device="cpu")
 
 
@@ -54,7 +54,7 @@ class Body:
         if x.dtype != torch.float32 or x.shape[1] != kernels[0].shape[1]:  # The compiled code checks no bound.
             raise ValueError(f"kernels of shape {tuple(kernels[0].shape)} cannot take {x.dtype} {tuple(x.shape)}")
         height, width = (side + 2 * extra for side, extra in zip(x.shape[2:], padding, strict=True))
-        threads = max(1, min(torch.get_num_threads(), len(x), _MOST_VALUES // (height * width * len(kernels[0]))))
+        threads = max(1, min(torch.get_num_threads(), len(x), _MAX_VALUES // (height * width * len(kernels[0]))))
         slots, back = len(x) if apart else threads, len(slopes) > 0
         features = torch.empty(0 if back else len(x), height // 8, width // 8, len(kernels[2]))
         of_x = torch.zeros(len(x) * of_images, *x.shape[1:])

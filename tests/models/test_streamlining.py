@@ -1,0 +1,91 @@
+"""The copy of an encoder that synthesis uses, against the network as its library runs it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from privateset.methods.pretrained.rows import texture
+from privateset.models.encoders.backbones import Backbone
+from privateset.models.encoders.images import ImageEncoder
+from privateset.models.encoders.streamlining import streamlined
+from privateset.system.options import IMAGE_ENCODERS
+from tests.support.data import CPU
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class Wired(Backbone):
+    def __init__(self, wiring, **layers):
+        super().__init__()
+        self.model, self._wiring = nn.ModuleDict(layers), wiring
+        self.train()(3 * torch.randn(4, 3, 12, 12) + 1)  # The norms' statistics leave their defaults.
+        self.eval().requires_grad_(False)
+
+    def forward(self, x):
+        return self._wiring(self.model, x).flatten(1), []
+
+
+def compare(original, quick, x, tolerance=1e-3):
+    """Returns the share of the multiplications that is left."""
+    found, flops = [], []
+    for encode in (original, quick):
+        with FlopCounterMode(display=False) as counter:
+            features, stages = encode(x.requires_grad_())
+        output = torch.cat([features, *texture(stages)], dim=1)
+        found.append((output, *torch.autograd.grad(output.square().sum() + output[:, ::2].sum(), x)))
+        flops.append(counter.get_total_flops())
+    for right, ours in zip(*found, strict=True):
+        assert (ours - right).norm() < tolerance * right.norm()
+    return flops[1] / flops[0]
+
+
+def kinds(network):
+    return {type(layer) for layer in network.modules()}
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(7, 2, 3), (3, 2, 1), (4, 4, 0), (5, 5, 0), (2, 3, 0)])
+@pytest.mark.parametrize("side", [12, 13])
+def test_a_convnets_layers_are_replaced_and_the_original_is_left_alone(kernel, stride, padding, side):
+    layers = nn.Conv2d(3, 128, kernel, stride, padding), nn.BatchNorm2d(128), nn.Tanh(), nn.Conv2d(128, 8, 3, padding=1)
+    network, x = Wired(lambda model, x: model.all(x), all=nn.Sequential(*layers)), torch.randn(2, 3, side, side)
+    before = copy.deepcopy(network)
+    quick = streamlined(network, torch.randn_like(x))
+    compare(network, quick, x)
+    assert (kinds(quick) & {nn.Conv2d, nn.BatchNorm2d}, kinds(network)) == (set(), kinds(before))
+    torch.testing.assert_close(network.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda model, x: (maps := model.conv(x)) + model.norm(maps),
+        lambda model, x: model.norm(model.conv(x).relu_()),
+        lambda model, x: model.mlp(model.conv(x).flatten(2).mT).mean(1),
+        lambda model, x: model.mlp(model.conv(x).flatten(2).mT).view(len(x), 100, 4),
+    ],
+    ids=["a branch before the norm", "a change in place", "patches that are read", "patches that are counted"],
+)
+def test_a_change_that_does_not_suit_the_wiring_is_left_out(wiring):
+    network = Wired(wiring, conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), mlp=nn.Linear(4, 4))
+    compare(network, streamlined(network, torch.randn(2, 3, 12, 12)), torch.randn(2, 3, 12, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IMAGE_ENCODERS)
+def test_the_default_encoders_give_the_same_gradient_for_less_work(name):
+    encoder = ImageEncoder(name, 112, CPU)
+    # Round-off can turn a ReLU off or on, which shows in the gradient.
+    assert compare(encoder.with_stages, encoder.for_samples.with_stages, torch.rand(2, 3, 64, 64), 2e-2) < 0.96
+
+
+def test_a_texture_and_its_gradient_are_those_of_torchs_mean_and_variance():
+    maps, slope = torch.randn(3, 20, 5).mT.requires_grad_(), torch.randn(3, 10)
+    [ours] = texture([maps, torch.zeros(3, 5, 4)])
+    theirs = torch.cat([maps.mean(2), (maps.var(2, correction=0) + 1e-6).sqrt()], dim=1)
+    torch.testing.assert_close(*((found, torch.autograd.grad(found, maps, slope)) for found in (ours, theirs)))
