@@ -1,1 +1,6 @@
-"""Readers, one a container. `reading.read` is the way in. All that they report is for the data's holder only."""
+"""From a user's files or Python objects to records: guess once, then read strictly.
+
+`detect/` looks at the data and gives a frozen `ReadSpec`, or refuses. `read.py` follows that spec and converts each
+record alone, through `tables/`, `images/`, `python/` and `records/`. `checks/` looks at the result, and can only refuse
+it. Start at `reading.py`.
+"""

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from privateset.datasets.findings import holder_log
 from privateset.datasets.result import ReadRecords
+from privateset.models.label_tasks import is_multi_label
 from privateset.privacy.records import Records
 from privateset.system.labelling import Modality
 
 
 def contents(records: Records) -> Iterator[bytes]:
-    return (
-        map(str.encode, records.texts)
-        if records.modality == Modality.TEXT
-        else (row.tobytes() for row in records.x.numpy())
-    )
+    """Each record's text or pixels, as bytes."""
+    if records.modality == Modality.TEXT:
+        return map(str.encode, records.texts)
+    return (row.tobytes() for row in records.x.numpy())
 
 
 def hashes(records: Records) -> list[bytes]:
@@ -35,6 +35,22 @@ def names_of(records: Records) -> Iterator[str | tuple[str, ...]]:
 
 def owners(records: Records) -> Tensor:
     return torch.arange(len(records.y)) if records.owner is None else records.owner
+
+
+def label_entries(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the class of each label of each record. Unlike multi-hot rows, these do not grow with the classes."""
+    if is_multi_label(y):
+        rows, labels = y.nonzero().T
+        return rows, labels
+    return torch.arange(len(y)), y
+
+
+def units_by_class(records: Records) -> list[int]:
+    """How many units have a record of each class."""
+    classes = len(records.classes)
+    rows, labels = label_entries(records.y)
+    distinct_pairs = (owners(records)[rows] * classes + labels).unique()
+    return (distinct_pairs % classes).bincount(minlength=classes).tolist()
 
 
 def sets_of_copies(records: Records) -> list[list[int]]:
@@ -63,7 +79,8 @@ def without_copies(records: ReadRecords) -> ReadRecords:
 def count_copies(records: Records) -> dict[str, int]:
     """The surplus copies, and how many of them are there only because of another class, or another unit."""
     sets = sets_of_copies(records)
-    names, units = list(names_of(records)), owners(records).tolist()
+    names = list(names_of(records))
+    units = owners(records).tolist()
     units_of_sets = [len({units[row] for row in rows}) for rows in sets]
     return {
         "duplicates": sum(len(rows) - 1 for rows in sets),
@@ -76,18 +93,20 @@ def count_copies(records: Records) -> dict[str, int]:
 def count_overlap(train: Records, test: Records) -> dict[str, int]:
     """How many of the test records are training records and, if both have units, how many of its units are too."""
     known = set(hashes(train))
-    found = {"test_records": len(test.y), "overlap": sum(content in known for content in hashes(test))}
+    counts = {"test_records": len(test.y), "overlap": sum(content in known for content in hashes(test))}
     if train.unit_ids and test.unit_ids:
-        found |= {"test_units": test.units, "unit_overlap": len(set(train.unit_ids).intersection(test.unit_ids))}
-    return found
+        counts["test_units"] = test.units
+        counts["unit_overlap"] = len(set(train.unit_ids).intersection(test.unit_ids))
+    return counts
 
 
-def overlap_in_words(found: dict[str, int], train: str, test: str) -> str | None:
-    shared = [
-        f"{found[key]:,} of the {found[f'test_{noun}']:,} {noun}"
-        for key, noun in (("overlap", "records"), ("unit_overlap", "units"))
-        if found.get(key)
-    ]
+def overlap_in_words(counts: Mapping[str, int], train: str, test: str) -> str | None:
+    """What `count_overlap` found, if anything. `train` and `test` name the two sets."""
+    shared = []
+    if counts.get("overlap"):
+        shared.append(f"{counts['overlap']:,} of the {counts['test_records']:,} records")
+    if counts.get("unit_overlap"):
+        shared.append(f"{counts['unit_overlap']:,} of the {counts['test_units']:,} units")
     if not shared:
         return None
     return (
@@ -119,18 +138,19 @@ def without_overlap(train: Records | None, test: ReadRecords, train_flag: str, t
     return test.select(rows)
 
 
-def copies_in_words(found: Mapping[str, int], by_record: bool) -> str:
-    if not found["duplicates"]:
+def copies_in_words(counts: Mapping[str, int], by_record: bool) -> str:
+    """What `count_copies` found, and what to do about it."""
+    if not counts["duplicates"]:
         return "No record is a copy of another."
-    text = f"{found['duplicates']:,} records are copies of others."
+    text = f"{counts['duplicates']:,} records are copies of others."
     if by_record:
         text += " Copies with one label count once in every run."
-    if count := found["duplicates_across_classes"]:
-        text += f" {count:,} have another label than their twin: correct those."
-    if not by_record and (count := found["duplicates_across_units"]):
+    if counts["duplicates_across_classes"]:
+        text += f" {counts['duplicates_across_classes']:,} have another label than their twin: correct those."
+    if not by_record and counts["duplicates_across_units"]:
         text += (
-            f" {count:,} are in another unit than their twin. If that is one person under several ids, it weakens the "
-            f"guarantee: someone in {found['most_units_of_a_record']:,} units is protected only at that many times ε. "
-            "Give each person one id."
+            f" {counts['duplicates_across_units']:,} are in another unit than their twin. If that is one person under "
+            f"several ids, it weakens the guarantee: someone in {counts['most_units_of_a_record']:,} units is "
+            "protected only at that many times ε. Give each person one id."
         )
     return text

@@ -13,8 +13,8 @@ from privateset.system.processes import Team
 from privateset.system.reading_flags import Classes, ReadingFlags
 
 # The flags that only a table or a file's path can answer.
-FOR_FILES = ("image_column", "images", "columns", "label_pattern", "unit_pattern", "encoding")
-# A resumed run may change these flags. The others make up the unit and the classes, which are compared for themselves.
+FOR_FILES = ("image_column", "images", "columns", "label_pattern", "unit_pattern")
+# A resumed run may change these flags. What follows from them, such as the range and the classes, is compared itself.
 _NOT_IN_JOURNAL = ("images", "columns", "labels", "one_hot", "window", "classes", "no_labels")
 
 
@@ -83,6 +83,11 @@ class ReadOptions(ReadingFlags):
         return ()
 
     @property
+    def by_folder(self) -> bool:
+        """Whether the unit is the folder that holds a record's file."""
+        return folded(self.unit or "") == "folder"
+
+    @property
     def wants_images(self) -> bool:
         return bool(self.image_column or self.images or any(self.preprocessing().values()))
 
@@ -115,7 +120,18 @@ class ReadOptions(ReadingFlags):
                 "Use class/person/image folders, a CSV with a unit column, or an .npz file with an array of ids."
             )
 
+    def refuse_text_flags(self, source: str) -> None:
+        """Refuse what does not apply to images."""
+        if self.wants_text:
+            raise InputError(
+                f"Text is needed here, and {source} is not a table of texts (CSV, TSV, JSON Lines, Parquet "
+                "or xlsx) or a folder of them. Check the path. For images, leave out the flags for text."
+            )
+        if len(self.label_column) > 1:
+            raise InputError("--label-column can be given only once for images. For 0/1 columns, use --labels a,b,c.")
+
     def refuse_image_flags(self) -> None:
+        """Refuse what does not apply to text."""
         for name, value in self.preprocessing().items():
             if value:
                 raise InputError(f"The data is text, and {flag_of(name)} converts images. Leave it out.")

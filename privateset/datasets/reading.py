@@ -1,20 +1,24 @@
-"""From `DATA`, in whatever container, to records."""
+"""The calls by which commands read `DATA`: detect how it is laid out, and then read it."""
 
 import os
 import tempfile
 from collections.abc import Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import Dataset
 
-from privateset.datasets import archives, benchmarks, folders, idx, npz, objects, tabular
+from privateset.datasets.archives import archive_of, unpacked
+from privateset.datasets.detect.objects import are_labels, detect_object
+from privateset.datasets.detect.paths import detect_path, unwrapped
+from privateset.datasets.detect.tables import detect_labels_table
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
+from privateset.datasets.read import read_by
 from privateset.datasets.result import ReadRecords
-from privateset.datasets.splits import is_split, with_split_settings
 from privateset.privacy.records import Records
+from privateset.system.devices import generators_kept
 from privateset.system.errors import InputError, multi_label_refusal, reason
 from privateset.system.files import StrPath
 from privateset.system.labelling import Modality, folded
@@ -22,76 +26,66 @@ from privateset.system.memory import needing_memory
 from privateset.system.processes import Team
 from privateset.system.workspaces import clear_abandoned
 
-Data = (
-    StrPath | tuple[Any, Any] | Dataset[Any] | Records | Sized
-)  # Such as a DataLoader, a DataFrame or a Hugging Face Dataset.
-
-_KINDS = (
-    "a table of text and label (CSV, TSV, JSON Lines, Parquet or xlsx), a folder with one subfolder a class, "
-    "a folder of IDX files, an .npz file, a table of images and labels, or a zip or tar archive of one of those"
-)
-
-
-class Reader(Protocol):
-    """A module that reads one kind of path. A benchmark's name is a path that does not exist."""
-
-    def suits(self, path: Path, options: ReadOptions) -> bool: ...
-
-    def read(self, path: Path, options: ReadOptions, findings: Findings) -> ReadRecords: ...
-
-
-# The first that suits a path reads it.
-READERS: list[Reader] = [npz, idx, benchmarks, tabular, folders]
+# `Sized` stands for a DataLoader, a DataFrame and a Hugging Face Dataset.
+Data = StrPath | tuple[Any, Any] | Dataset[Any] | Records | Sized
 
 
 def _read_path(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
-    text = findings.source
     try:
-        options = with_split_settings(path, options, findings)
-        if text and (reader := next((reader for reader in READERS if reader.suits(path, options)), None)):
-            return reader.read(path, options, findings)
-        if text and path.exists():
-            raise InputError(f"Cannot read {text}. Give {_KINDS}.")
+        return read_by(detect_path(path, options, findings), findings)
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or text}: {reason(error)}. Check the path.") from None
-    raise InputError(f"{text!r} does not exist. Give {_KINDS}; or one of {', '.join(benchmarks.BENCHMARKS)}.")
+        raise InputError(f"Cannot read {error.filename or findings.source}: {reason(error)}. Check the path.") from None
 
 
-def _read(data: Data, options: ReadOptions, findings: Findings) -> ReadRecords:
-    if isinstance(data, ReadRecords):  # A job that reads once for several others.
-        return data
-    if not isinstance(data, str | os.PathLike):
-        return objects.read(data, options, findings)
+def _read_archive(archive: Path, path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
+    """`path` is the archive, or leads into it."""
+    with unpacked(archive, options.encoding) as folder:
+        inner = unwrapped(folder) if path == archive else folder / path.relative_to(archive)
+        try:
+            records = _read_path(inner, options, findings)
+        except InputError as error:
+            raise InputError(str(error).replace(str(folder), str(archive))) from None
+    return replace(records, files=())
+
+
+def _read_files(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     if options.unit_ids is not None:
         raise InputError("With a path, unit must be 'folder' or a column's name, and not a list of ids.")
-    path = Path(data).expanduser()
     clear_abandoned(Path(tempfile.gettempdir()))  # A killed run may have left an unpacked archive there.
-    if not (archive := archives.archive_of(path)):
-        return _read_path(path, options, findings)
-    with archives.unpacked(archive, path) as (scratch, inner):
-        try:
-            return replace(_read_path(inner, options, findings), files=())
-        except InputError as error:
-            raise InputError(str(error).replace(str(scratch), str(archive))) from None
+    archive = archive_of(path)
+    if archive is not None:
+        return _read_archive(archive, path, options, findings)
+    return _read_path(path, options, findings)
 
 
 def read_any(data: Data, options: ReadOptions, list_all: bool = False) -> ReadRecords:
     """Read every record, or raise one `InputError` with all the problems. `list_all` is as in `Findings`."""
+    if isinstance(data, ReadRecords):  # A job may read once for several others.
+        return data
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+    findings = Findings(source, options.skip_bad, list_all)
     with needing_memory(f"Reading {source}", "Use a machine with more memory or, for images, a smaller --size."):
-        return _read(data, options, Findings(source, options.skip_bad, list_all, options.team))
+        if isinstance(data, str | os.PathLike):
+            return _read_files(Path(data).expanduser(), options, findings)
+        with generators_kept():  # Fetching a Dataset's items reseeds them.
+            return read_by(detect_object(data, options, findings), findings)
 
 
 def read(data: Data, options: ReadOptions) -> ReadRecords:
     """As `read_any`, where only images will do."""
-    found = read_any(data, options)
-    if found.modality == Modality.TEXT:
+    records = read_any(data, options)
+    if records.modality == Modality.TEXT:
         raise InputError("The data is text, and images are needed here. For text, see docs/text.md.")
-    return found
+    return records
+
+
+def read_text(data: Data, options: ReadOptions) -> ReadRecords:
+    """As `read_any`, where only texts will do."""
+    return read_any(data, replace(options, text_only=True))
 
 
 def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str) -> ReadRecords:
-    """Real records, which must have the shape of a release or of other records."""
+    """Read images that must have the shape of a release or of other records. `flag` names them in a refusal."""
     records = read(data, options)
     if records.shape != tuple(shape):
         channels, height, width = shape
@@ -102,33 +96,34 @@ def read_like(shape: Sequence[int], data: Data, options: ReadOptions, flag: str)
     return records
 
 
-def read_labels(data: Data, options: ReadOptions, needed: bool) -> ReadRecords:
-    """Records for counting. A table or a list may have labels and nothing else."""
-    found: ReadRecords | None = None
-    if isinstance(data, str | os.PathLike) and options.unit_ids is None:
-        path = Path(data).expanduser()
-        if tabular.suits(path, options) and not is_split(path):
-            found = tabular.read_labels(path, options, needed)
-    elif objects.are_labels(data):
-        distinct_texts = [str(row) for row in range(len(data))]  # type: ignore[arg-type]
-        data = distinct_texts, data if needed else None
-    found = found or read_any(data, options)
-    if needed and len(found.classes) == 1:
-        raise InputError("A histogram needs labels. Give them, or ask for a count.")
-    if needed and found.schema.multi_label:
-        raise multi_label_refusal("A histogram")
-    return found
-
-
-def read_text(data: Data, options: ReadOptions) -> ReadRecords:
-    return read_any(data, replace(options, text_only=True))
-
-
-def read_beside(held: Records, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
-    """The test split of `data`, read as `held` was and with its classes."""
+def read_beside(training: Records, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
+    """Read the test split of `data` as the `training` records were read, and with their classes."""
     options = replace(options, test=True, scoring=True, converted=False, team=Team())
-    if held.modality != Modality.TEXT:
-        return read_like(held.shape, data, replace(options, classes=held.classes), flag)
-    values = {folded(name): tuple(names) for name, names in held.labelling.columns.items()}
-    columns = () if options.labels or options.label_pattern else tuple(held.labelling.columns)
-    return read_text(data, replace(options, label_column=columns, values=values, no_labels=not values))
+    if training.modality == Modality.IMAGE:
+        return read_like(training.shape, data, replace(options, classes=training.classes), flag)
+    columns = training.labelling.columns
+    values = {folded(name): tuple(names) for name, names in columns.items()}
+    label_column = () if options.labels or options.label_pattern else tuple(columns)
+    return read_text(data, replace(options, label_column=label_column, values=values, no_labels=not values))
+
+
+def _read_for_counting(data: Data, options: ReadOptions, needed: bool) -> ReadRecords:
+    if isinstance(data, str | os.PathLike) and options.unit_ids is None:
+        findings = Findings(os.fspath(data), options.skip_bad)
+        spec = detect_labels_table(Path(data).expanduser(), options, findings, needed)
+        if spec is not None:
+            return read_by(spec, findings)
+    elif isinstance(data, Sized) and are_labels(data):
+        distinct_texts = [str(row) for row in range(len(data))]
+        return read_any((distinct_texts, data if needed else None), options)
+    return read_any(data, options)
+
+
+def read_labels(data: Data, options: ReadOptions, needed: bool) -> ReadRecords:
+    """Read records for a count. A table or a list may have labels and nothing else, and they may not be `needed`."""
+    records = _read_for_counting(data, options, needed)
+    if needed and len(records.classes) == 1:
+        raise InputError("A histogram needs labels. Give them, or ask for a count.")
+    if needed and records.schema.multi_label:
+        raise multi_label_refusal("A histogram")
+    return records

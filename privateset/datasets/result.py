@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from privateset.datasets.checks.people import Sign
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.people import Sign
+from privateset.datasets.records.labels import class_key
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
-from privateset.system.labelling import Labelling, folded
+from privateset.system.labelling import Labelling
 from privateset.system.scratch import room_for
 
 
@@ -46,11 +47,11 @@ class ReadRecords(Records):
 
     def with_classes(self, classes: tuple[str, ...]) -> "ReadRecords":
         """Under another spelling and order of the same classes. With other classes, the records stay as they are."""
-        places = {folded(name): place for place, name in enumerate(classes)}
-        if classes == self.classes or sorted(map(folded, classes)) != sorted(map(folded, self.classes)):
+        places = {class_key(name): place for place, name in enumerate(classes)}
+        if classes == self.classes or sorted(places) != sorted(map(class_key, self.classes)):
             return self
-        new_places = torch.tensor([places[folded(name)] for name in self.classes])
-        y = self.y[:, new_places.argsort()] if self.y.ndim == 2 else new_places[self.y]
+        new_places = torch.tensor([places[class_key(name)] for name in self.classes])
+        y = self.y[:, new_places.argsort()] if self.schema.multi_label else new_places[self.y]
         labelling = Labelling(dict.fromkeys(self.labelling.columns, classes))
         return replace(self, y=y, classes=classes, labelling=labelling)
 

@@ -29,6 +29,7 @@ def _completed(given: ReadOptions, kept: ReadOptions) -> ReadOptions:
         size=given.size or kept.size,
         channels=given.channels or kept.channels,
         range=given.range or kept.range,
+        bands=given.bands or kept.bands,
     )
     if not (given.unit or given.by_record):
         options = replace(options, unit=kept.unit, by_record=kept.by_record)

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from privateset.datasets.copies import owners
+from privateset.datasets.checks.classes import rare_class_cause
+from privateset.datasets.checks.people import is_id_of_person
+from privateset.datasets.copies import units_by_class
 from privateset.datasets.findings import holder_log
-from privateset.datasets.labels import MIN_UNITS, rare_class_cause
-from privateset.datasets.people import is_id_of_person
+from privateset.datasets.records.labels import MIN_UNITS
 from privateset.datasets.result import ReadRecords
 from privateset.methods.signal import small_classes
 from privateset.methods.text.screen import Screen
@@ -35,14 +36,8 @@ class Census:
 
     @classmethod
     def of(cls, records: Records, team: Team) -> "Census":
-        classes = len(records.classes)
-        if records.y.ndim == 2:
-            rows, labels = records.y.nonzero().T
-            pairs = owners(records)[rows] * classes + labels
-        else:
-            pairs = owners(records) * classes + records.y
-        own = (pairs.unique() % classes).bincount(minlength=classes).tolist()
-        units, *by_class = map(sum, zip(*team.gather([records.units, *own]), strict=True))
+        of_each_process = team.gather([records.units, *units_by_class(records)])
+        units, *by_class = map(sum, zip(*of_each_process, strict=True))
         return cls(units, dict(zip(records.classes, by_class, strict=True)))
 
 
@@ -67,7 +62,8 @@ def _about_class_names(records: ReadRecords, census: Census) -> Iterator[str]:
         )
     if options.unit is None and len(records.labelling.columns) < 2:
         rare = [name for name, count in census.by_class.items() if count < MIN_UNITS]
-        if rare := [name for name in rare if folded(name) not in options.vetted_classes]:
+        rare = [name for name in rare if folded(name) not in options.vetted_classes]
+        if rare:
             yield f"{rare_class_cause('records that are not copies')} These are {listed(rare, 10)}."
 
 
@@ -98,7 +94,10 @@ def check_min_units(census: Census, declared: int | None, least: float, budget: 
 
 def check_signal(census: Census, needed: float, budget: Budget, team: Team) -> None:
     """Name the classes with fewer units than are `needed`, and at a terminal ask whether to go on."""
-    if budget.private and team.leads and (warning := small_classes(census.by_class, needed, budget)):
+    if not (budget.private and team.leads):
+        return
+    warning = small_classes(census.by_class, needed, budget)
+    if warning:
         holder_log.warning(f"{warning} Nothing is spent yet.")
         _ask_to_go_on()
 
@@ -107,7 +106,8 @@ def tell_of_names(records: Records, screen: Screen) -> None:
     """Say which common words will be withheld as names, while `--allow` can still let them through."""
     stride = len(records.texts) // MAX_TEXTS_SEARCHED + 1
     counts = Counter(name for text in records.texts[::stride] for name in set(screen.names_in(text[:READ_CHARACTERS])))
-    if common := [name for name, count in counts.most_common() if count * stride >= MIN_RECORDS_OF_A_NAME]:
+    common = [name for name, count in counts.most_common() if count * stride >= MIN_RECORDS_OF_A_NAME]
+    if common:
         holder_log.warning(
             f"These words look like people's names, and will be withheld: {listed(common, 30)}. If one is not a name, "
             "list it in the file of --allow."

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any, Unpack
 
 from PIL import Image
 
-from privateset.datasets.copies import names_of, owners, sets_of_copies, without_copies
+from privateset.datasets.copies import label_entries, names_of, owners, sets_of_copies, without_copies
+from privateset.datasets.detect.tables import IMAGE_COLUMNS
 from privateset.datasets.findings import holder_log
-from privateset.datasets.labels import MIN_UNITS
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
+from privateset.datasets.records.labels import MIN_UNITS
 from privateset.datasets.result import ReadRecords, refuse_questions
 from privateset.datasets.splits import SPLIT_NOTE, write_settings
-from privateset.datasets.tabular import IMAGE_COLUMNS
 from privateset.jobs.admission import Census
 from privateset.jobs.sides import choose_sides
 from privateset.releases.release import check_outside_releases
@@ -83,14 +82,15 @@ def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
     else:
         table.add("path", [f"images/{row}.png" for row in range(len(records.y))])
     table.keywords |= {"size": options.size, "channels": options.channels, "range": options.range}
+    table.keywords["bands"] = options.bands or None
 
 
-def _add_several_labels(table: _Table, records: ReadRecords) -> None:
+def _add_multi_labels(table: _Table, records: ReadRecords) -> None:
     classes = records.classes
     given = records.options.label_separator
     if not given and not any("," in name or folded(name) in ("text", *IMAGE_COLUMNS) for name in classes):
-        for name, marks in zip(classes, records.y.T.tolist(), strict=True):
-            table.add(name, list(map(str, marks)))
+        for name, column in zip(classes, records.y.T.tolist(), strict=True):
+            table.add(name, list(map(str, column)))
         table.keywords["labels"] = ",".join(classes)
         return
     separator = given or next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
@@ -101,7 +101,7 @@ def _add_several_labels(table: _Table, records: ReadRecords) -> None:
 def _add_labels(table: _Table, records: ReadRecords) -> None:
     columns = records.labelling.columns
     if records.schema.multi_label:
-        _add_several_labels(table, records)
+        _add_multi_labels(table, records)
     elif records.modality != Modality.TEXT or len(columns) == 1:
         table.add("label", [records.classes[label] for label in records.y.tolist()])
     elif not columns:
@@ -126,8 +126,8 @@ def _add_other_columns(table: _Table, records: ReadRecords) -> dict[str, str]:
     labels = {folded(name) for name in options.labels or options.label_column or ["label"]}
     written = (content | labels) & {folded(name) for name in table.columns}
     new_names = {}
-    for name in dict.fromkeys(name for cells in records.cells for name in cells):
-        cells = [own.get(name, "") for own in records.cells]
+    for name in dict.fromkeys(name for row in records.cells for name in row):
+        cells = [row.get(name, "") for row in records.cells]
         if folded(name) not in written:
             new_names[folded(name)] = table.add(name, cells)
     return new_names
@@ -185,9 +185,8 @@ def _write_images(records: ReadRecords, rows: Sequence[int], folder: Path) -> No
 
 
 def _summary(records: ReadRecords, rows: list[int]) -> dict[str, Any]:
-    y = records.y[rows]
-    counts = dict(enumerate(y.sum(0).tolist())) if y.ndim == 2 else Counter(y.tolist())
-    classes = {name: counts[label] for label, name in enumerate(records.classes)}
+    _, labels = label_entries(records.y[rows])
+    classes = dict(zip(records.classes, labels.bincount(minlength=len(records.classes)).tolist(), strict=True))
     return {"records": len(rows), "units": len(owners(records)[rows].unique()), "classes": classes}
 
 

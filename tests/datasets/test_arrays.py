@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset
 
-from privateset.datasets import arrays
+from privateset.datasets.images import arrays
 from privateset.jobs.inspect import digest
 from privateset.system.errors import InputError
 from tests.support.data import picture, write_files
@@ -33,7 +33,7 @@ def npz(tmp_path):
 @pytest.fixture(autouse=True, scope="module")
 def _small_chunks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arrays, "_CHUNK_VALUES", 2000)
+        patch.setattr(arrays, "_VALUES_AT_ONCE", 2000)
         yield
 
 

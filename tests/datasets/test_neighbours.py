@@ -22,7 +22,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from privateset import InputError
-from privateset.datasets import arrays, copies, delimited, reading
+from privateset.datasets import copies, read, reading
+from privateset.datasets.detect import previews, quoting
+from privateset.datasets.images import arrays
 from privateset.datasets.options import ReadOptions
 from tests.support.data import dicom, picture, table, write_files
 from tests.support.tables import as_parquet, workbook
@@ -254,47 +256,47 @@ KEYWORDS = {
     "labels between bars": {"label_separator": "|", "label_column": "both"},
     "no header": {"columns": HEADER},
 }
-# The reader, how its input is written, and what says whose a record is.
+# How the input is written, and what says whose a record is.
 CONTAINERS = {
-    "unquoted csv": ("tabular", unquoted(",", "a.csv"), "patient"),
-    "unquoted tsv": ("tabular", unquoted("\t", "a.tsv"), "patient"),
-    "unquoted tsv, text last": ("tabular", unquoted("\t", "a.tsv", (1, 2, 0)), "patient"),
-    "quoted csv": ("tabular", quoted(",", "a.csv.gz"), "patient"),
-    "quoted tsv": ("tabular", quoted("\t", "a.tsv"), "patient"),
-    "json lines": ("tabular", as_json("a.jsonl", False), "patient"),
-    "json list": ("tabular", as_json("a.json", True), "patient"),
-    "parquet": ("tabular", typed_table("a.parquet", lambda rows: as_parquet(rows, HEADER)), "patient"),
-    "xlsx": ("tabular", typed_table("a.xlsx", lambda rows: workbook([HEADER, *rows])), "patient"),
-    "folder": ("folders", as_folder, "folder"),
-    "dicom": ("folders", as_dicom, "PatientID"),
-    "manifest": ("tabular", as_manifest, "patient"),
-    "manifest by folder": ("tabular", as_manifest, "folder"),
-    "labels in names": ("folders", as_named_files, IN_NAME),
-    "text files": ("folders", as_text_files, "folder"),
-    "zip": ("folders", as_zip, "folder"),
-    "ids": ("tabular", as_ids, "patient"),
-    "marks": ("tabular", as_ids, "patient"),
-    "labels between bars": ("tabular", as_ids, "patient"),
-    "texts beside file names": ("tabular", as_captions, "patient"),
-    "no header": ("tabular", without_header, "patient"),
-    "shards of images": ("tabular", as_shards, "patient"),
-    "DataFrame": ("objects", as_frame, "patient"),
-    "Hugging Face": ("objects", as_hugging_face, "patient"),
-    "DataLoader": ("objects", lambda _, rows: torch.utils.data.DataLoader(Listed(rows, False), 3, True), IDS),
-    "npz": ("npz", as_npz, "patient"),
-    "idx": ("idx", as_idx, None),
-    "arrays": ("objects", lambda _, rows: (stacked(rows), [row.label for row in rows]), IDS),
-    "list of images": ("objects", lambda _, rows: (values(rows, False), [row.label for row in rows]), IDS),
-    "list of texts": ("objects", lambda _, rows: (values(rows, True), [row.label for row in rows]), IDS),
-    "Dataset of images": ("objects", lambda _, rows: Listed(rows, False), IDS),
-    "Dataset of texts": ("objects", lambda _, rows: Listed(rows, True), IDS),
-    "IterableDataset": ("objects", lambda _, rows: Streamed(rows), IDS),
+    "unquoted csv": (unquoted(",", "a.csv"), "patient"),
+    "unquoted tsv": (unquoted("\t", "a.tsv"), "patient"),
+    "unquoted tsv, text last": (unquoted("\t", "a.tsv", (1, 2, 0)), "patient"),
+    "quoted csv": (quoted(",", "a.csv.gz"), "patient"),
+    "quoted tsv": (quoted("\t", "a.tsv"), "patient"),
+    "json lines": (as_json("a.jsonl", False), "patient"),
+    "json list": (as_json("a.json", True), "patient"),
+    "parquet": (typed_table("a.parquet", lambda rows: as_parquet(rows, HEADER)), "patient"),
+    "xlsx": (typed_table("a.xlsx", lambda rows: workbook([HEADER, *rows])), "patient"),
+    "folder": (as_folder, "folder"),
+    "dicom": (as_dicom, "PatientID"),
+    "manifest": (as_manifest, "patient"),
+    "manifest by folder": (as_manifest, "folder"),
+    "labels in names": (as_named_files, IN_NAME),
+    "text files": (as_text_files, "folder"),
+    "zip": (as_zip, "folder"),
+    "ids": (as_ids, "patient"),
+    "marks": (as_ids, "patient"),
+    "labels between bars": (as_ids, "patient"),
+    "texts beside file names": (as_captions, "patient"),
+    "no header": (without_header, "patient"),
+    "shards of images": (as_shards, "patient"),
+    "DataFrame": (as_frame, "patient"),
+    "Hugging Face": (as_hugging_face, "patient"),
+    "DataLoader": (lambda _, rows: torch.utils.data.DataLoader(Listed(rows, False), 3, True), IDS),
+    "npz": (as_npz, "patient"),
+    "idx": (as_idx, None),
+    "arrays": (lambda _, rows: (stacked(rows), [row.label for row in rows]), IDS),
+    "list of images": (lambda _, rows: (values(rows, False), [row.label for row in rows]), IDS),
+    "list of texts": (lambda _, rows: (values(rows, True), [row.label for row in rows]), IDS),
+    "Dataset of images": (lambda _, rows: Listed(rows, False), IDS),
+    "Dataset of texts": (lambda _, rows: Listed(rows, True), IDS),
+    "IterableDataset": (lambda _, rows: Streamed(rows), IDS),
 }
 
 
 def units_read(container, rows, by_person, skip_bad):
     """Each unit's converted records with their labels, or None for a refusal."""
-    _, write, unit = CONTAINERS[container]
+    write, unit = CONTAINERS[container]
     unit = None if not by_person else [row.unit for row in rows] if unit == IDS else unit
     given = KEYWORDS.get(container, {}) | {"unit_pattern" if unit == IN_NAME else "unit": unit}
     options = ReadOptions.of({"classes": "0,1" if container == "idx" else "a,b", "skip_bad": skip_bad, **given})
@@ -327,7 +329,7 @@ def check_neighbours(container):
         st.booleans(),
     )
     def check(added, new, typed, by_person, skip_bad):
-        before, by_person = others(typed), by_person and CONTAINERS[container][2] is not None
+        before, by_person = others(typed), by_person and CONTAINERS[container][1] is not None
         rows = list(before)
         for number, (place, text, label, odd) in enumerate(added[: 1 + by_person], 100):
             rows.insert(place, Row(number, text + "é" * (odd == "bytes"), label, new, odd))
@@ -347,17 +349,25 @@ def test_one_more_unit_leaves_the_others_as_they_were_read(container):
     check_neighbours(container)
 
 
-def test_every_reader_is_tested():
-    readers = {reader.__name__.rpartition(".")[2] for reader in reading.READERS}
-    assert readers - {reader for reader, *_ in CONTAINERS.values()} == {"benchmarks"}  # Those are fixed public files.
+def test_every_reader_is_tested(monkeypatch):
+    met = set()
+
+    def read_by(spec, findings):
+        met.add(type(spec.layout))
+        return read.read_by(spec, findings)
+
+    monkeypatch.setattr(reading, "read_by", read_by)
+    for container in CONTAINERS:
+        units_read(container, others("long"), by_person=False, skip_bad=False)
+    assert {layout.__name__ for layout in read.READERS.keys() - met} == {"Benchmark"}  # Those are fixed public files.
 
 
 @pytest.mark.parametrize(
     ("container", "owner", "name", "fault"),
     [
-        ("unquoted tsv", delimited._Reading, "_holds_rows", lambda *_: False),
+        ("unquoted tsv", quoting._Quotes, "holds_rows", lambda *_: False),
         ("arrays", arrays.Stream, "of_values", arrays.Stream.of),
-        ("quoted csv", delimited, "_refuse_mixed_encodings", lambda *_: None),
+        ("quoted csv", previews, "_refuse_mixed_encodings", lambda *_: None),
     ],
     ids=["a stray quote swallows rows", "one id decides the type of all", "one row decides the encoding"],
 )

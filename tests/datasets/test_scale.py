@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 import privateset
-from privateset.datasets import decoding
+from privateset.datasets.images import workers
 from privateset.system import scratch
 from tests.support.data import picture, write_files
 from tests.support.expected import GREY, NAMES, PEOPLE, assert_holds, read_as, tree
@@ -18,14 +18,14 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /p
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_AT_ONCE", 4)
-    monkeypatch.setattr(decoding, "_cores", lambda: 2)
+    monkeypatch.setattr(workers, "_BATCH_SIZE", 4)
+    monkeypatch.setattr(workers, "_cores", lambda: 2)
     return write_files(tmp_path / "data", tree(map(picture, GREY), map("{}/{}".format, NAMES, PEOPLE)))
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_workers_give_the_records_their_problems_and_their_notices(folder, monkeypatch, caplog, platform):
-    monkeypatch.setattr(decoding.sys, "platform", platform if sys.platform == "linux" else "darwin")
+    monkeypatch.setattr(workers.sys, "platform", platform if sys.platform == "linux" else "darwin")
     (folder / "oak" / "p0" / "bad.png").write_bytes(b"")
     assert_holds(read_as(folder, unit="folder", skip_bad=True, range=(0, 4095)), GREY, NAMES, PEOPLE)
     assert "66 8-bit images" in caplog.text
@@ -34,7 +34,7 @@ def test_workers_give_the_records_their_problems_and_their_notices(folder, monke
 
 @on_linux
 def test_a_decoder_that_dies_is_a_refusal(cli, folder, monkeypatch):
-    monkeypatch.setattr(decoding, "read_image", lambda *_: os._exit(1))
+    monkeypatch.setattr(workers, "read_image", lambda *_: os._exit(1))
     cli("inspect", folder).refused("A decoder died")
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset
 
 from privateset import InputError
-from privateset.datasets import grids, tables
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_any
+from privateset.datasets.tables import raw
 from tests.support.data import table
 from tests.support.tables import HEADER, as_parquet, workbook
 from tests.support.tickets import HEADER as WIDE
@@ -151,8 +151,7 @@ def test_the_limit_is_on_the_unpacked_size(cli, saved, monkeypatch, name):
         "xlsx": workbook([HEADER, *rows]),
         "parquet": as_parquet(rows),
     }
-    for module in (grids, tables):
-        monkeypatch.setattr(module, "MAX_TABLE_BYTES", 100_000)
+    monkeypatch.setattr(raw, "MAX_TABLE_BYTES", 100_000)
     path = saved(content[name.rpartition(".")[2]], name)
     assert path.stat().st_size < 100_000
     cli("inspect", path).refused("unpacks")

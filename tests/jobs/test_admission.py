@@ -108,8 +108,8 @@ def test_python_names_a_small_class_before_anything_is_spent(tmp_path):
     np.savez(tmp_path / "a.npz", x=UNEVEN[0], y=UNEVEN[1])
     program = (
         "import os, privateset\n"
-        "from privateset.privacy.ledger import Account\n"
-        "Account.reserve = lambda *_: os._exit(0)\n"
+        "from privateset.privacy.ledger import Ledger\n"
+        "Ledger.reserve = lambda *_: os._exit(0)\n"
         "privateset.publish('a.npz', 4, epochs=1, ledger='ledger.json', progress=False)\n"
         "raise SystemExit(1)"
     )

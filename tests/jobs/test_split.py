@@ -77,7 +77,7 @@ def units_at_the_door(container, rows, by_person, drop_copies, through_split):
         data = write(folder, rows)
         try:
             if through_split:
-                splitting.split(data, Path(name) / "split", 0.3, drop_copies, flags)
+                splitting.split(data, Path(name) / "split", test_fraction=0.3, drop_copies=drop_copies, **flags)
                 data, flags = Path(name) / "split", {}
             records = runs.Run("distill", 1, RunOptions.of(flags)).read(data)
         except privateset.InputError:

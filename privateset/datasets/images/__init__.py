@@ -1,0 +1,1 @@
+"""Images from files and arrays, as bytes of one shape."""

@@ -1,0 +1,136 @@
+"""Files of arrays: NumPy's `.npz` without pickle, MNIST's IDX, and the benchmarks that torchvision reads."""
+
+import contextlib
+import gzip
+import math
+import struct
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from privateset.datasets.findings import Findings
+from privateset.datasets.images.arrays import Stream, Streams, read_streams
+from privateset.datasets.images.pixels import Array
+from privateset.datasets.limits import MAX_ARRAY_BYTES
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.spec import Benchmark, Idx, Npz
+from privateset.system.errors import InputError, reason
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+# What NumPy, zipfile and gzip raise for a damaged file.
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, struct.error, zlib.error)
+
+
+def _stream_of(file: IO[bytes] | gzip.GzipFile, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stream:
+    """Raises `ValueError`, now or later, if the file does not hold such an array."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    if dtype.hasobject:
+        raise ValueError("it holds an object array, which needs pickle; store numbers or fixed-width strings")
+    if not shape or min(shape) < 0 or max(1, shape[0]) * row_bytes > MAX_ARRAY_BYTES or row_bytes > 2**31:
+        raise ValueError(f"an array of shape {shape} is not a list of records within {MAX_ARRAY_BYTES >> 30} GiB")
+
+    def take(start: int, stop: int) -> Array:
+        content = file.read((stop - start) * row_bytes)
+        if len(content) < (stop - start) * row_bytes:
+            raise ValueError("it ends too early")
+        if stop == shape[0] and file.read(1):  # Reading to the end also makes gzip and zip test their checksums.
+            raise ValueError("it is longer than its header says")
+        return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
+
+    return Stream(shape, take)
+
+
+@contextmanager
+def opened_npz(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Yield the archive, and turn what its damage raises into an `InputError`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (*_DAMAGE, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path}: {reason(error)}. Save it again with numpy.savez.") from None
+
+
+def _npy_stream(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
+    file = stack.enter_context(archive.open(f"{key}.npy"))
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_column_major, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, is_column_major, dtype = np.lib.format.read_array_header_2_0(file)
+    if is_column_major:  # Its records are interleaved in the file, so it has to be read whole.
+        return Stream.of(_stream_of(file, shape[::-1], dtype).take(0, shape[-1]).T)
+    return _stream_of(file, shape, dtype)
+
+
+def read_npz(npz: Npz, options: ReadOptions, findings: Findings) -> ReadRecords:
+    with opened_npz(npz.path) as archive, ExitStack() as stack:
+        images = _npy_stream(archive, npz.images, stack)
+        labels = _npy_stream(archive, npz.labels, stack)
+        units = None if npz.units is None else _npy_stream(archive, npz.units, stack)
+        people = {}
+        for name, key in npz.people:
+            people[name] = np.full(images.count, "")  # If its ids cannot be read, its name still asks for a unit.
+            with contextlib.suppress(ValueError):
+                ids = _npy_stream(archive, key, stack)
+                if ids.shape in ((images.count,), (images.count, 1)):
+                    people[name] = ids.take(0, images.count).ravel()
+        return read_streams(Streams(images, labels, units, people), options, findings)
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InputError(f"{path} is damaged or unreadable: {reason(error)}. Copy or download it again.") from None
+
+
+def _idx_stream(path: Path, stack: ExitStack) -> Stream:
+    with _naming_damage(path):
+        raw = stack.enter_context(path.open("rb"))
+        file = stack.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        zero, type_code, rank = struct.unpack(">HBB", file.read(4))
+        if zero or type_code not in _IDX_TYPES:
+            raise ValueError("it does not start as an IDX file does")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        stream = _stream_of(file, shape, np.dtype(_IDX_TYPES[type_code]))
+
+    def take(start: int, stop: int) -> Array:
+        with _naming_damage(path):
+            return stream.take(start, stop)
+
+    return Stream(shape, take)
+
+
+def read_idx(idx: Idx, options: ReadOptions, findings: Findings) -> ReadRecords:
+    with ExitStack() as stack:
+        return read_streams(Streams(_idx_stream(idx.images, stack), _idx_stream(idx.labels, stack)), options, findings)
+
+
+def read_benchmark(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> ReadRecords:
+    """torchvision checks a file's published hash before it unpacks or unpickles it."""
+    from torchvision import datasets
+
+    dataset_class = getattr(datasets, benchmark.name)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            dataset = dataset_class(benchmark.root, train=not options.test, download=benchmark.download)
+    except (OSError, RuntimeError, EOFError) as error:
+        verb = "download" if benchmark.download else "read"
+        raise InputError(
+            f"Could not {verb} {findings.source}: {reason(error)}. Give the path of a copy in its place: "
+            "a folder of IDX files, an .npz file, or a folder with one subfolder for each class."
+        ) from None
+    labels = np.asarray(dataset.targets)
+    if benchmark.name.startswith("CIFAR"):
+        labels = np.array(dataset.classes)[labels]
+    return read_streams(Streams(Stream.of(dataset.data), Stream.of(labels)), options, findings)

@@ -1,0 +1,116 @@
+"""Records from arrays, a few at a time, so that a large one is never copied whole."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images.pixels import Array, convert, from_array
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.records.collectors import ImageCollector
+from privateset.datasets.records.units import Origin
+from privateset.datasets.records.values import as_array, as_text, image_label, unit_name
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.spec import Arrays
+from privateset.system.errors import InputError
+
+_VALUES_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An array whose rows `take(start, stop)` serves, in order."""
+
+    shape: tuple[int, ...]
+    take: Callable[[int, int], Array]
+
+    @classmethod
+    def of(cls, given: Any) -> "Stream":
+        array = given if isinstance(given, torch.Tensor) else np.asarray(given)
+        return cls(tuple(array.shape), lambda start, stop: as_array(array[start:stop]))
+
+    @classmethod
+    def of_values(cls, values: Any) -> "Stream":
+        """Labels or ids. Those in a list stay apart, as one array would convert them all to suit the oddest."""
+        if isinstance(values, Sequence) and not isinstance(values, str | bytes):
+            return cls.of(np.fromiter(values, object, len(values)))
+        return cls.of(values)
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Images with their labels and unit ids, in one order. `people` are whole arrays (N) that may name people."""
+
+    images: Stream
+    labels: Stream
+    units: Stream | None = None
+    people: Mapping[str, Array] = field(default_factory=dict)
+
+
+def check_count(source: str, images: int, stream: Stream | None, noun: str) -> None:
+    if stream is not None and stream.shape[:1] != (images,):
+        raise InputError(
+            f"{source} has {images:,} images and {stream.count:,} {noun}. There must be one for each image."
+        )
+
+
+def _converted(x: Array, start: int, options: ReadOptions, findings: Findings) -> list[Array | None]:
+    """Each image, or None for a bad one. Converting a chunk gives what converting each image alone would."""
+    try:
+        return list(convert(from_array(x, options), options, findings))
+    except BadRecordError as error:
+        if len(x) == 1:
+            findings.bad_record(error, f"record {start}")
+        elif not error.skippable:
+            findings.bad_record(error, f"among records {start} to {start + len(x) - 1}")
+        else:
+            return [_converted(x[row : row + 1], start + row, options, findings)[0] for row in range(len(x))]
+    return [None] * len(x)
+
+
+def _add_chunk(collector: ImageCollector, streams: Streams, start: int, stop: int) -> None:
+    options = collector.options
+    images = _converted(streams.images.take(start, stop), start, options, collector.findings)
+    labels = streams.labels.take(start, stop).tolist()
+    units = streams.units.take(start, stop).tolist() if streams.units else None
+    for row, image in enumerate(images):
+        if image is None:
+            continue
+        place = f"record {start + row}"
+        origin = None
+        if streams.people:
+            origin = Origin({name: as_text(ids[start + row]) or "" for name, ids in streams.people.items()})
+        try:
+            unit = None if units is None else unit_name(units[row])
+            collector.add(image, image_label(labels[row], options), unit, place, origin)
+        except BadRecordError as error:
+            collector.findings.bad_record(error, place)
+
+
+def read_streams(streams: Streams, options: ReadOptions, findings: Findings) -> ReadRecords:
+    """Records are numbered from 0."""
+    count = streams.images.shape[0] if streams.images.shape else 0
+    check_count(findings.source, count, streams.labels, "labels")
+    check_count(findings.source, count, streams.units, "units")
+    if len(streams.labels.shape) > 2 and math.prod(streams.labels.shape[1:]) > 1 and not options.multi_hot_columns:
+        raise InputError(f"A label of {findings.source} has the shape {streams.labels.shape[1:]}. Give each one class.")
+    collector = ImageCollector(options, findings, expected=count)
+    collector.watch_columns(streams.people, "array")
+    values_per_record = max(math.prod(shape) for shape in (streams.images.shape[1:], options.size or ()))
+    chunk = max(1, _VALUES_AT_ONCE // max(1, values_per_record))
+    for start in range(0, count, chunk):
+        _add_chunk(collector, streams, start, min(start + chunk, count))
+    return collector.finish()
+
+
+def read_given_arrays(arrays: Arrays, options: ReadOptions, findings: Findings) -> ReadRecords:
+    units = None if options.unit_ids is None else Stream.of_values(options.unit_ids)
+    return read_streams(Streams(Stream.of(arrays.images), Stream.of_values(arrays.labels), units), options, findings)

@@ -1,0 +1,128 @@
+"""Decoding many images on all the cores. Each is converted on its own, and they are added in their order."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images.files import Decoded, is_dicom, read_image
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.records.collectors import ImageCollector
+from privateset.datasets.records.labels import Label
+from privateset.datasets.records.units import Origin
+from privateset.system.errors import InputError
+from privateset.system.processes import Team
+
+_BATCH_SIZE = 128
+_MAX_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record that has yet to be decoded. `image` is its file's path or its file's content."""
+
+    image: str | bytes
+    label: Label
+    unit: str | None
+    place: str
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class _DecodedBatch:
+    """What a worker sends back."""
+
+    images: list[Decoded | BadRecordError]
+    findings: Findings
+
+
+def _decode(images: Sequence[str | bytes], options: ReadOptions, source: str, unit_tag: str | None) -> _DecodedBatch:
+    batch = _DecodedBatch([], Findings(source))
+    for image in images:
+        try:
+            batch.images.append(read_image(image, options, batch.findings, unit_tag))
+        except BadRecordError as error:
+            batch.images.append(error)
+    return batch
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _begin_worker() -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _pool(workers: int, first_batch: Sequence[Entry]) -> Executor:
+    """Processes are for many images, and for DICOM, some of whose decoders end their process on a damaged file."""
+    are_many = workers > 1 and len(first_batch) == _BATCH_SIZE
+    are_fragile = any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1])
+    # Only Linux forks safely, and a spawned process would run the user's script again.
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if can_fork and (are_many or are_fragile):
+        return ProcessPoolExecutor(workers if are_many else 1, multiprocessing.get_context("fork"), _begin_worker)
+    return ThreadPoolExecutor(workers)
+
+
+def _add_batch(collector: ImageCollector, entries: Sequence[Entry], batch: _DecodedBatch, unit_tag: str | None) -> None:
+    findings = collector.findings
+    findings.notices += batch.findings.notices
+    findings.tallies += batch.findings.tallies
+    for entry, decoded in zip(entries, batch.images, strict=True):
+        with findings.record(entry.place):
+            if isinstance(decoded, BadRecordError):
+                raise decoded
+            unit = decoded.unit if unit_tag else entry.unit
+            origin = replace(entry.origin, patient=decoded.patient)
+            file = entry.image if isinstance(entry.image, str) else None
+            collector.add(decoded.x, entry.label, unit, entry.place, origin, file)
+
+
+def add_entries(collector: ImageCollector, entries: Iterator[Entry], unit_tag: str | None) -> None:
+    """Decode the entries into the collector. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
+    source = collector.findings.source
+    workers = max(1, min(_MAX_WORKERS, _cores() // collector.options.team.size))
+    options = replace(collector.options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
+    batch = list(islice(entries, _BATCH_SIZE))
+    pool = _pool(workers, batch)
+    waiting: deque[tuple[list[Entry], Future[_DecodedBatch]]] = deque()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            while batch or waiting:
+                if batch:
+                    images = [entry.image for entry in batch]
+                    waiting.append((batch, pool.submit(_decode, images, options, source, unit_tag)))
+                    batch = list(islice(entries, _BATCH_SIZE))
+                if not batch or len(waiting) > 2 * workers:
+                    oldest, future = waiting[0]
+                    _add_batch(collector, oldest, future.result(), unit_tag)
+                    waiting.popleft()
+    except BrokenExecutor:
+        places = [entry.place for sent, _ in waiting for entry in sent] or ["the end"]
+        raise InputError(
+            f"A decoder died on an image of {source}, between {places[0]} and {places[-1]}. That file is "
+            "damaged, or too large for this machine's memory. Replace it."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)

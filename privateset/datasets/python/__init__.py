@@ -1,0 +1,1 @@
+"""Records from a torch Dataset or from lists."""

@@ -1,0 +1,108 @@
+"""Reading pairs of an image or a text and its label, from lists or a torch Dataset. Records are numbered from 0."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from PIL import Image
+
+from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images.arrays import Stream, check_count
+from privateset.datasets.images.pillow import from_pillow
+from privateset.datasets.images.pixels import convert, from_array
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.python.items import Pair
+from privateset.datasets.records.collectors import ImageCollector, TextCollector
+from privateset.datasets.records.labels import Label
+from privateset.datasets.records.values import as_array, as_text, image_label, multi_hot_label, unit_name
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.spec import Items
+from privateset.system.errors import InputError
+from privateset.system.labelling import Modality
+
+
+def modality_of_item(item: object) -> Modality | None:
+    """Whether the item is a text or an image. A bad one is neither."""
+    if not isinstance(item, Pair):
+        return None
+    if isinstance(item.content, str):
+        return Modality.TEXT
+    if isinstance(item.content, Image.Image | list) or getattr(item.content, "ndim", 0) > 0:
+        return Modality.IMAGE
+    return None
+
+
+def _of_one_modality(layout: Items) -> Iterator[object]:
+    """A mixture is refused, even with `--skip-bad`: the first record must not decide what the others are."""
+    for index, item in enumerate(layout.items):
+        if modality_of_item(item) not in (None, layout.modality):
+            raise InputError(f"The data mixes texts and images, as at record {index}. Give one kind.")
+        yield item
+
+
+def _read_images(items: Iterable[object], count: int | None, options: ReadOptions, findings: Findings) -> ReadRecords:
+    units = None if options.unit_ids is None else Stream.of_values(options.unit_ids)
+    if units is not None and count is None:
+        items = list(items)
+        count = len(items)
+    check_count(findings.source, count or 0, units, "units")
+    collector = ImageCollector(options, findings, expected=count or 0)
+    for index, item in enumerate(items):
+        with findings.record(f"record {index}"):
+            if isinstance(item, BadRecordError):
+                raise item
+            if not isinstance(item, Pair):
+                raise InputError(f"The Dataset's record {index} is not a pair. Make it return (image, label).")
+            label = image_label(item.label, options)
+            if isinstance(item.content, Image.Image):
+                stored = from_pillow(item.content)
+            else:
+                stored = from_array(as_array(item.content)[None], options)
+            unit = None if units is None else unit_name(units.take(index, index + 1)[0])
+            collector.watch_columns(item.origin.cells, "key")
+            collector.add(convert(stored, options, findings)[0], label, unit, f"record {index}", item.origin)
+    return collector.finish()
+
+
+def _plain_text(value: object) -> str:
+    text = as_text(value)
+    if text is None:
+        raise BadRecordError("A value is a list or an object. Give one plain value.")
+    return text
+
+
+def _text_labels(value: object, columns: Sequence[str], options: ReadOptions) -> list[Label]:
+    """A label for each column. With several columns, `value` is a sequence with one for each."""
+    if not columns:
+        return []
+    if options.multi_hot_columns:
+        return [multi_hot_label(value, options)]
+    values = [value]
+    if len(columns) > 1 and isinstance(value, Iterable) and not isinstance(value, str):
+        values = list(value)
+    if len(values) != len(columns):
+        raise BadRecordError(f"The label does not have a value for each of {', '.join(columns)}. Give it them.")
+    return [_plain_text(value) for value in values]
+
+
+def _read_texts(items: Sequence[object], labelled: bool, options: ReadOptions, findings: Findings) -> ReadRecords:
+    columns = (options.label_column or ("label",)) if labelled and not options.no_labels else ()
+    units = [None] * len(items) if options.unit_ids is None else list(options.unit_ids)
+    if len(units) != len(items):
+        raise InputError(f"There are {len(items):,} texts and {len(units):,} unit ids. Give one id for each text.")
+    collector = TextCollector(options, findings, columns)
+    for index, (item, unit) in enumerate(zip(items, units, strict=True)):
+        with findings.record(f"record {index}"):
+            if isinstance(item, BadRecordError):
+                raise item
+            if not (isinstance(item, Pair) and isinstance(item.content, str)):
+                raise BadRecordError("The record is not a text with its label. Give each a str.")
+            labels = _text_labels(item.label, columns, options)
+            collector.watch_columns(item.origin.cells, "key")
+            collector.add(item.content, labels, _plain_text(unit), f"record {index}", item.origin)
+    return collector.finish()
+
+
+def read_items(layout: Items, options: ReadOptions, findings: Findings) -> ReadRecords:
+    items = _of_one_modality(layout)
+    if layout.modality == Modality.TEXT:
+        return _read_texts(list(items), layout.labelled, options, findings)
+    return _read_images(items, layout.count, options, findings)

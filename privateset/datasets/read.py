@@ -1,0 +1,36 @@
+"""Reading by a `ReadSpec`. Nothing here guesses, and no record changes how another is read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from privateset.datasets import spec as layouts
+from privateset.datasets.findings import Findings
+from privateset.datasets.folders import read_folder
+from privateset.datasets.images.array_files import read_benchmark, read_idx, read_npz
+from privateset.datasets.images.arrays import read_given_arrays
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.python.pairs import read_items
+from privateset.datasets.records.shards import own_shard
+from privateset.datasets.result import ReadRecords
+from privateset.datasets.spec import ReadSpec
+from privateset.datasets.tables.image_table import read_image_table
+from privateset.datasets.tables.text_table import read_text_table
+
+# Each reader takes the layout that is its key.
+READERS: dict[type, Callable[[Any, ReadOptions, Findings], ReadRecords]] = {
+    layouts.TextTable: read_text_table,
+    layouts.ImageTable: read_image_table,
+    layouts.Folder: read_folder,
+    layouts.Npz: read_npz,
+    layouts.Idx: read_idx,
+    layouts.Benchmark: read_benchmark,
+    layouts.Arrays: read_given_arrays,
+    layouts.Items: read_items,
+}
+
+
+def read_by(spec: ReadSpec, findings: Findings) -> ReadRecords:
+    """This process's records, or one `InputError` that lists every problem."""
+    reader = READERS[type(spec.layout)]
+    records = reader(spec.layout, spec.options, findings)
+    return own_shard(records, spec.options.team)

@@ -1,0 +1,1 @@
+"""Gathering converted records with their labels and their units."""

@@ -1,0 +1,91 @@
+"""Typed values, such as a table's cell or an array's label, as the text that a person would have typed."""
+
+import datetime
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+
+from privateset.datasets.findings import BadRecordError
+from privateset.datasets.images.pixels import Array
+from privateset.datasets.options import ReadOptions
+from privateset.datasets.records.labels import Label, from_multi_hot
+
+
+def as_array(value: object) -> Array:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype == torch.bfloat16:  # NumPy has no such type.
+        value = value.float()
+    return value.detach().cpu().numpy()
+
+
+def as_text(value: object) -> str | None:
+    """A plain value as text, which is empty if it is missing. A list, an object or an image gives None."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, list | tuple | set | dict | np.ndarray | torch.Tensor | Image.Image):
+        return None
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)
+
+
+def _as_row(value: object) -> Array:
+    """One record's label or id as a flat array, converted alone. A ragged one counts as missing."""
+    try:
+        return as_array(value).ravel()
+    except ValueError:
+        return np.array([None])
+
+
+def _name(value: object, noun: str) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, str | int):
+        return str(value)
+    raise BadRecordError(f"The {noun} is missing, or is neither a whole number nor text. Correct it.")
+
+
+def label_name(value: object) -> str:
+    """The class of an image whose label is one value, or a one-hot row whose columns are named from 0."""
+    if isinstance(value, str | int):
+        return str(value)
+    row = _as_row(value)
+    if len(row) == 1:
+        return _name(row.tolist()[0], "label")
+    if row.dtype.kind not in "buif" or np.count_nonzero(row) != 1 or row.max() != 1:
+        raise BadRecordError(
+            "The row of labels is not one-hot. Give each record exactly one class or, if it may have several, "
+            "name the columns with --labels a,b,c."
+        )
+    return str(row.argmax())
+
+
+def multi_hot_label(value: object, options: ReadOptions) -> Label:
+    """The label of a record that has a row of marks, whose columns `--labels` names."""
+    return from_multi_hot([as_text(mark) or "" for mark in _as_row(value)], options)
+
+
+def image_label(value: object, options: ReadOptions) -> Label:
+    if options.multi_hot_columns:
+        return multi_hot_label(value, options)
+    return label_name(value)
+
+
+def unit_name(value: object) -> str:
+    row = _as_row(value)
+    if len(row) != 1:
+        raise BadRecordError(f"A unit id has the shape {row.shape}. Give each record one.", skippable=False)
+    return _name(row.tolist()[0], "unit id")

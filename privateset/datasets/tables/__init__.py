@@ -1,0 +1,1 @@
+"""Tables in any format, as Arrow tables whose cells are text."""
