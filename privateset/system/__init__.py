@@ -1,1 +1,1 @@
-"""What every layer uses: options, errors, files, devices and processes."""
+"""What every layer uses: options, errors, files, devices, memory and the link between processes."""

@@ -1,4 +1,4 @@
-"""Where tensors live, and the seeded randomness that is public."""
+"""Where tensors live, the precision of work on them, and the seeded randomness that is public."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ from privateset.system.errors import InputError, reason
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """Resolve `--device`. `auto` takes a CUDA GPU when there is one."""
+    """Resolve `--device`, or refuse it. `auto` takes a CUDA GPU when there is one."""
     name = str(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -26,16 +26,17 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
         return torch.device("cpu")
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(index or 0) >= found:
-        raise InputError(f"--device {name} is not available: PyTorch finds {found} CUDA GPUs. Use --device cpu.")
+
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= gpu_count:
+        raise InputError(f"--device {name} is not available: PyTorch finds {gpu_count} CUDA GPUs. Use --device cpu.")
     device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
     _check_runs(device)
     return device
 
 
 def _check_runs(device: torch.device) -> None:
-    """Of a GPU that it has no kernels for, PyTorch only warns."""
+    """Refuse a GPU for which this build of PyTorch has no kernels. PyTorch itself only warns of one."""
     try:
         torch.ones(2, 2, dtype=torch.float64, device=device).matrix_power(2).sum().item()
     except RuntimeError as error:
@@ -44,35 +45,66 @@ def _check_runs(device: torch.device) -> None:
         ) from None
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device. A copy to a GPU does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+@functools.lru_cache(maxsize=64)
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """A float32 tensor that is copied to the device only once. All callers share it, so none may change it."""
+    return send(torch.tensor(values, dtype=torch.float32), device)
+
+
+def seconds_of(work: Callable[[], Tensor]) -> float:
+    """The time that `work` takes. It is the quicker of two calls, as the first may have to compile."""
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        work().sum().item()  # Reading a value waits for a GPU to finish.
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+# Precision
+
+
+def _set_until_exit(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 with all its bits, for work on records.
+    """Compute in float32 with all its bits, as all work on records must.
 
     The round-off of TF32 and autocast varies with the batch, by more than clipping leaves room for.
     """
-    backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):  # From torch 2.9, which refuses a mixture of these and the older switches.
-        operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
-        switches: list[tuple[Any, str, Any]] = [(operation, "fp32_precision", "ieee") for operation in operations]
-    else:
-        switches = [(backends.cudnn, "allow_tf32", False), (backends.cuda.matmul, "allow_tf32", False)]
+    backends: Any = torch.backends  # Its attributes differ between versions of torch.
     with ExitStack() as stack:
-        for owner, name, value in switches:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+        if hasattr(backends, "fp32_precision"):  # From 2.9, torch refuses a mixture of these and the older switches.
+            for operation in (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul):
+                _set_until_exit(stack, operation, "fp32_precision", "ieee")
+        else:
+            _set_until_exit(stack, backends.cudnn, "allow_tf32", False)
+            _set_until_exit(stack, backends.cuda.matmul, "allow_tf32", False)
         if device.type in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         yield
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a CPU with instructions for it."""
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    """Whether a device is a CPU with instructions for bfloat16."""
+    if device.type != "cpu":
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16", False))
+    return torch.cpu._is_avx512_bf16_supported()  # Older versions of torch have no public way to ask.
 
 
 @contextmanager
 def quick_precision(device: torch.device) -> Iterator[None]:
-    """Bfloat16 on a processor that has instructions for it, where it is twice as fast. Never for work on records."""
+    """Compute in bfloat16 on a CPU that has instructions for it, where it is twice as fast. Never use it on records."""
     with ExitStack() as stack:
         if has_bfloat16(device):
             stack.enter_context(torch.autocast("cpu", torch.bfloat16))
@@ -80,21 +112,14 @@ def quick_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to a GPU without waiting for the work that it has queued."""
-    return tensor.to(device, non_blocking=device.type != "cpu")
-
-
-@functools.lru_cache(maxsize=64)
-def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Float32 that is copied to the device once, and must not be changed."""
-    return send(torch.tensor(values, dtype=torch.float32), device)
+# Seeded randomness. None of it is fit for privacy noise or sampling, which come from `privacy.noise`.
 
 
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
-    """Seed torch from `key` within the block, then give the caller's generators back as they were."""
-    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+    """Seed torch from `key` within the block, and then give the caller's generators back as they were."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
+    seed = int.from_bytes(digest[:7])
     gpus = [device.index or 0] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
@@ -106,29 +131,22 @@ def seeded(device: torch.device, *key: object) -> Iterator[None]:
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Give the global generators of torch, NumPy and Python back as they were before the block."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    # To ask for a GPU's generator would start CUDA.
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        with torch.random.fork_rng(devices=range(gpu_count)):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def seed_all(seed: int) -> None:
-    """Seed every global generator that a user's code may draw from. `seed` has 32 bits."""
+    """Seed every global generator that a user's code may draw from. `seed` must fit in 32 bits."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-
-
-def seconds_of(work: Callable[[], Tensor]) -> float:
-    """The time of the quicker of two calls, as the first may compile."""
-    times = []
-    for _ in range(2):
-        began = time.perf_counter()
-        work().sum().item()  # Waits for a GPU to finish.
-        times.append(time.perf_counter() - began)
-    return min(times)

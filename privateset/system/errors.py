@@ -8,9 +8,15 @@ from typing import TypeVar
 
 _Value = TypeVar("_Value")
 
+_MAX_TEXT_LENGTH = 1000
+# Unicode's categories for control characters and for lone surrogates, which cannot be written as UTF-8.
+_UNPRINTABLE_CATEGORIES = ("Cc", "Cs")
+# On a CPU, torch reports a lack of memory only by words such as these, in a plain `RuntimeError`.
+_OUT_OF_MEMORY_WORDS = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+
 
 class InputError(ValueError):
-    """Bad input or a refused request. The message names the cause and the fix; nothing was spent or overwritten."""
+    """Bad input or a refused request. The message names the cause and the fix. Nothing was spent or overwritten."""
 
 
 class StoppedError(RuntimeError):
@@ -18,38 +24,54 @@ class StoppedError(RuntimeError):
 
 
 def check_whole(flag: str, value: object, least: int = 1, most: int = 10**9) -> int:
+    """A flag's value as an integer from `least` to `most`, or a refusal."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{flag} must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return int(value)
 
 
 def check_number(flag: str, value: object, least: float, most: float) -> float:
+    """A flag's value as a float from `least` to `most`, or a refusal."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
         raise InputError(f"{flag} must be a number from {least:g} to {most:g}, not {value!r}.")
     return float(value)
 
 
 def check_text(flag: str, value: object) -> str:
-    """One line."""
+    """A flag's value as one line of printable text, or a refusal. Each run of white space becomes one space."""
     line = " ".join(value.split()) if isinstance(value, str) else ""
-    if not 0 < len(line) <= 1000 or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in line):
-        raise InputError(f"{flag} must be text of 1 to 1,000 printable characters, not {str(value)[:80]!r}.")
+    is_printable = all(unicodedata.category(character) not in _UNPRINTABLE_CATEGORIES for character in line)
+    if not (0 < len(line) <= _MAX_TEXT_LENGTH and is_printable):
+        raise InputError(
+            f"{flag} must be text of 1 to {_MAX_TEXT_LENGTH:,} printable characters, not {str(value)[:80]!r}."
+        )
     return line
 
 
 def check_choice(flag: str, value: _Value, choices: Collection[object]) -> _Value:
-    if value not in list(choices):
+    """A flag's value if it is one of `choices`, or a refusal."""
+    if value not in list(choices):  # A set or a dict would raise `TypeError` for a value that cannot be hashed.
         raise InputError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value!r}.")
     return value
 
 
-def refuse_text_flags(**given: object) -> None:
-    if named := [name for name, value in given.items() if value is not None]:
-        raise InputError(f"The data is images, and --{named[0].replace('_', '-')} is for text. Leave it out.")
+def refuse_text_flags(**flags: object) -> None:
+    """For data that is images: refuse the first of these flags for text that has a value."""
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"The data is images, and --{name.replace('_', '-')} is for text. Leave it out.")
+
+
+def multi_label_refusal(what: str) -> InputError:
+    """The error for multi-label data that is given to `what`, a method or a flag that cannot take it."""
+    return InputError(
+        f"{what} needs one label a record, and these may have several. Use publish or, for images, distill --preset "
+        "pretrained, which take several. If each record has exactly one of --labels, add --one-hot."
+    )
 
 
 def listed(names: Sequence[str], most: int = 100) -> str:
-    """Names between commas, for a message."""
+    """Names between commas, for a message. Those after the first `most` are only counted."""
     shown = ", ".join(names[:most])
     if len(names) > most:
         shown += f" and {len(names) - most:,} more"
@@ -57,22 +79,19 @@ def listed(names: Sequence[str], most: int = 100) -> str:
 
 
 def reason(error: BaseException) -> str:
-    """One line that says what went wrong in code that is not ours."""
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
-    return text.splitlines()[0].rstrip(".") if text else type(error).__name__
+    """One line, with no full stop, that says what went wrong in code that is not ours."""
+    text = str(error).strip()
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror
+    if not text:
+        return type(error).__name__
+    return text.splitlines()[0].rstrip(".")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch says so only in the text of a `RuntimeError`."""
-    signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    said = type(error).__name__ == "OutOfMemoryError" or (
-        type(error) is RuntimeError and any(sign in str(error) for sign in signs)
-    )
-    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-
-
-def multi_label_refusal(what: str) -> InputError:
-    return InputError(
-        f"{what} needs one label a record, and these may have several. Use publish or, for images, distill --preset "
-        "pretrained, which take several. If each record has exactly one of --labels, add --one-hot."
-    )
+    """Whether an error of Python, the operating system or torch reports a lack of memory."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    if type(error).__name__ == "OutOfMemoryError":  # This is torch's, and `--help` must not import torch.
+        return True
+    return type(error) is RuntimeError and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)

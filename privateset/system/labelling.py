@@ -1,4 +1,4 @@
-"""Kinds of data, classes, and the label columns whose combinations are a table's classes."""
+"""What is public about a dataset: its modality, its classes, and the label columns whose combinations they are."""
 
 import math
 import unicodedata
@@ -8,8 +8,10 @@ from enum import StrEnum
 from functools import cached_property
 from itertools import product
 
-# The one class of text that has no labels.
+# The name of the one class of text that has no labels.
 UNLABELLED = "all"
+# A longer name is not sorted as a number. Python refuses to convert a very long one.
+_MAX_NUMBER_LENGTH = 99
 
 
 class Modality(StrEnum):
@@ -19,59 +21,47 @@ class Modality(StrEnum):
     TEXT = "text"
 
 
-def folded(text: str) -> str:
-    """What spellings that differ only in case, outer spaces or Unicode composition have in common."""
-    return unicodedata.normalize("NFC", text.strip().casefold())
-
-
 @dataclass(frozen=True)
 class Labelling:
-    """Each column's values. The classes are every combination of them, with the last column changing fastest."""
+    """The label columns of a table, each with its values.
+
+    The classes are every combination of the values, with the last column changing fastest. They are never just the
+    combinations that occur, since those would tell of the records.
+    """
 
     columns: Mapping[str, Sequence[str]]
 
     @cached_property
     def rows(self) -> list[tuple[str, ...]]:
-        """Each class's value in each column."""
+        """For each class, its value in each column."""
         return list(product(*self.columns.values()))
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
+        """The name of each class."""
         return tuple(" | ".join(row) or UNLABELLED for row in self.rows)
 
     def codes(self, column: str) -> list[int]:
-        """For each class, the position of its value among those of `column`."""
-        sizes, place = [len(values) for values in self.columns.values()], list(self.columns).index(column)
-        return [label // math.prod(sizes[place + 1 :]) % sizes[place] for label in range(math.prod(sizes))]
+        """For each class, the position of its value among the values of `column`."""
+        sizes = [len(values) for values in self.columns.values()]
+        index = list(self.columns).index(column)
+        classes_per_value = math.prod(sizes[index + 1 :])
+        return [label // classes_per_value % sizes[index] for label in range(math.prod(sizes))]
 
 
 NO_COLUMNS = Labelling({})
 
 
-def class_count(columns: Mapping[str, Sequence[str]]) -> int:
-    """How many classes these label columns make, without spelling them out."""
-    return math.prod(map(len, columns.values()))
-
-
-def as_words(name: str) -> str:
-    """A label as a model should read it: `card_arrival` is two words."""
-    return " ".join(name.replace("_", " ").split()) or name
-
-
-def in_order(names: Sequence[str]) -> tuple[str, ...]:
-    """Whole numbers first, in numeric order, then the other names."""
-
-    def key(name: str) -> tuple[float, str]:
-        return (int(name) if name.removeprefix("-").isdecimal() and len(name) < 100 else math.inf), name
-
-    return tuple(sorted(names, key=key))
-
-
 @dataclass(frozen=True)
 class Schema:
-    """What is public about a dataset. Images have a `shape` (C, H, W), and texts a `labelling`.
+    """What is assumed public about a dataset.
 
-    With `multi_label`, a record has any number of the classes as its labels.
+    Attributes:
+        modality: Whether the records are images or texts.
+        classes: The names of the classes.
+        shape: For images, their channels, height and width.
+        labelling: For texts, their label columns.
+        multi_label: Whether a record has any number of the classes as its labels, and not exactly one.
     """
 
     modality: Modality
@@ -79,3 +69,30 @@ class Schema:
     shape: tuple[int, int, int] = (0, 0, 0)
     labelling: Labelling = NO_COLUMNS
     multi_label: bool = False
+
+
+def class_count(columns: Mapping[str, Sequence[str]]) -> int:
+    """How many classes these label columns make. It does not list them, as there may be too many."""
+    return math.prod(len(values) for values in columns.values())
+
+
+def folded(text: str) -> str:
+    """The form that is common to spellings which differ only in case, outer spaces or Unicode composition."""
+    return unicodedata.normalize("NFC", text.strip().casefold())
+
+
+def as_words(name: str) -> str:
+    """A label as a language model should read it: `card_arrival` is two words."""
+    words = name.replace("_", " ").split()
+    return " ".join(words) or name
+
+
+def _sort_key(name: str) -> tuple[float, str]:
+    if name.removeprefix("-").isdecimal() and len(name) <= _MAX_NUMBER_LENGTH:
+        return int(name), name
+    return math.inf, name
+
+
+def in_order(names: Sequence[str]) -> tuple[str, ...]:
+    """Names of classes in sorted order: whole numbers first, by their value, and then the other names."""
+    return tuple(sorted(names, key=_sort_key))

@@ -1,4 +1,7 @@
-"""Several processes that hold disjoint units of one dataset, as `torchrun` starts them. The link is trusted."""
+"""Several processes that hold disjoint units of one dataset, as `torchrun` starts them.
+
+Clipped sums travel between the processes before any noise is added, so the link between them must be trusted.
+"""
 
 import datetime
 import os
@@ -14,161 +17,216 @@ from torch import Tensor
 from privateset.system.errors import InputError, StoppedError, reason
 
 _Value = TypeVar("_Value")
-# A process that dies is noticed at once. This is for one that is slow to read its shard.
-_PATIENCE = datetime.timedelta(hours=2)
+
+# The rank of the leader.
+_LEADER = 0
+# How long to wait for a process that is slow to read its shard. One that dies is noticed at once.
+_TIMEOUT = datetime.timedelta(hours=2)
 
 
 class Team:
-    """A process on its own, and the base of one among several. Every process makes the same calls.
+    """The processes of a run. This class is a process on its own, and `_LinkedTeam` is one among several.
 
-    The leader alone writes to disk, charges the ledger and draws noise.
+    Every process makes the same calls, in the same order. The leader alone writes to disk and draws noise.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
     """
 
-    rank, size = 0, 1
+    rank = _LEADER
+    size = 1
 
     @property
     def leads(self) -> bool:
-        return self.rank == 0
+        return self.rank == _LEADER
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Each process's value, with the leader's first."""
+        """Every process's value, in order of rank, so that the leader's is first."""
         return [value]
 
     def add(self, exact: Tensor) -> Tensor:
-        """The sum of every process's clipped sum. Only the leader's result is used."""
+        """The sum of every process's clipped sum, which is private. Only the leader's result may be used."""
         return exact
 
     def share(self, public: Tensor) -> Tensor:
-        """The leader's tensor."""
+        """The leader's tensor. The other processes give one of the same shape to receive it in."""
         return public
 
     def own(self, count: int) -> slice:
-        """This process's part of so many pieces of public work."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        """This process's part of `count` pieces of public work."""
+        start = count * self.rank // self.size
+        stop = count * (self.rank + 1) // self.size
+        return slice(start, stop)
 
     def joined(self, own: Tensor, count: int) -> Tensor:
-        """Every process's `own` rows, in order. They are public."""
+        """All `count` rows of a public tensor, of which each process gives its `own` part."""
         return own
 
 
-class _Linked(Team):
+class _LinkedTeam(Team):
+    """One process among several, linked by `torch.distributed`.
+
+    Attributes:
+        has_sent_sums: Whether a query has been answered, so that it is too late to refuse the run.
+        has_shared_refusal: Whether all the processes have learnt of a refusal.
+    """
+
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.spending = self.refused = False
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.has_sent_sums = False
+        self.has_shared_refusal = False
         # The default group may never end: some of torch's modules keep it in their default arguments, once imported.
-        self._group: Any = dist.new_group(timeout=_PATIENCE)
+        group = dist.new_group(timeout=_TIMEOUT)
+        assert isinstance(group, dist.ProcessGroup)  # Every process is a member.
+        self._group = group
 
     def end(self) -> None:
         """End the threads that carried our tensors. One that lets go of a tensor as Python exits aborts the process."""
-        with suppress(RuntimeError):
-            # It holds the last call's tensors until we return. Torch 2.6 deadlocks if a thread frees them meanwhile.
-            barrier: Any = dist.barrier(self._group, async_op=True)
+        with suppress(RuntimeError):  # The work is done, so a process that has already left does not matter.
+            # This holds the last call's tensors until we return. Torch 2.6 deadlocks if a thread frees them meanwhile.
+            barrier = dist.barrier(self._group, async_op=True)
+            assert barrier is not None
             barrier.wait()
         dist.destroy_process_group()
         del self._group
 
     def stop(self, cause: str) -> NoReturn:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's, which would cut the message short.
+        """Stop this process, with a message that says how to resume the run."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's signal would cut the message short.
         raise StoppedError(
             f"Process {self.rank} of {self.size} stopped, because {cause}. What the run has spent stays spent, and is "
             "on record beside --out. Run the same command with --resume, on any number of processes."
         ) from None
 
     @contextmanager
-    def _exchange(self) -> Iterator[None]:
+    def _stopping_if_link_fails(self) -> Iterator[None]:
         try:
             yield
-        except StoppedError:
+        except StoppedError:  # The signal handler raised this, and it already says why.
             raise
-        except RuntimeError:
+        except RuntimeError:  # Gloo reports a lost link with no narrower type.
             self.stop("another has died or cannot be reached")
 
     def gather(self, value: _Value) -> list[_Value]:
-        """A process that refuses sends its refusal in place of its next value, and all of them raise it."""
-        values: list[Any] = [None] * self.size
-        with self._exchange():
+        """As `Team.gather`. A process that refuses sends its refusal in place of its next value, and all raise it."""
+        values: list[Any] = [None] * self.size  # Torch replaces each None.
+        with self._stopping_if_link_fails():
             dist.all_gather_object(values, value, group=self._group)
-        if refusals := [found for found in values if isinstance(found, InputError)]:
-            self.refused = True
-            raise refusals[0]
+        for received in values:
+            if isinstance(received, InputError):
+                self.has_shared_refusal = True
+                raise received
         return values
 
     def add(self, exact: Tensor) -> Tensor:
-        self.spending = True
-        with self._exchange():
-            dist.reduce(exact, 0, group=self._group)
+        self.has_sent_sums = True
+        with self._stopping_if_link_fails():
+            dist.reduce(exact, _LEADER, group=self._group)
         return exact
 
     def share(self, public: Tensor) -> Tensor:
-        with self._exchange():
-            dist.broadcast(public, 0, group=self._group)
+        with self._stopping_if_link_fails():
+            dist.broadcast(public, _LEADER, group=self._group)
         return public
 
     def joined(self, own: Tensor, count: int) -> Tensor:
         whole = own.new_zeros(count, *own.shape[1:])
         whole[self.own(count)] = own
-        with self._exchange():
+        with self._stopping_if_link_fails():
             dist.all_reduce(whole, group=self._group)
         return whole
 
 
 class _Divided(torch.autograd.Function):
+    """A function of rows, of which each process computes its own, forwards and backwards.
+
+    `context` is `Any` because autograd's context takes whatever attributes it is given.
+    """
+
     @staticmethod
     def forward(context: Any, x: Tensor, function: Callable[[Tensor], Tensor], team: Team) -> Tensor:
         with torch.enable_grad():
-            rows = x[team.own(len(x))].detach().requires_grad_()
-            found = function(rows)
-        context.kept = rows, found, team
-        return team.joined(found.detach(), len(x))
+            own_input = x[team.own(len(x))].detach().requires_grad_()
+            own_output = function(own_input)
+        context.own_input = own_input
+        context.own_output = own_output
+        context.team = team
+        return team.joined(own_output.detach(), len(x))
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        rows, found, team = context.kept
-        return team.joined(torch.autograd.grad(found, rows, slope[team.own(len(slope))])[0], len(slope)), None, None
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        team: Team = context.team
+        count = len(grad_output)
+        [own_gradient] = torch.autograd.grad(context.own_output, context.own_input, grad_output[team.own(count)])
+        return team.joined(own_gradient, count), None, None
 
 
 def divided(function: Callable[[Tensor], Tensor], x: Tensor, team: Team) -> Tensor:
-    """`function(x)` for public rows that it maps each on its own, with the work and its gradient's shared out."""
-    return _Divided.apply(x, function, team) if 1 < team.size <= len(x) else function(x)
+    """`function(x)`, with the work for it and for its gradient shared out among the team.
+
+    The rows of `x` must be public, and the function must map each of them on its own.
+    """
+    if team.size == 1 or len(x) < team.size:
+        return function(x)
+    return _Divided.apply(x, function, team)
 
 
 _current = Team()
 
 
 def current() -> Team:
-    """This process's team. It is on its own outside `joined`."""
+    """This process's team. Outside `joined`, the process is on its own."""
     return _current
+
+
+def _choose_backend(device: str) -> str:
+    """Choose how tensors will travel for this `--device`. If it may be a GPU, also make this process's one current."""
+    if device == "cpu" or not torch.cuda.is_available():
+        return "gloo"
+    gpu_count = torch.cuda.device_count()
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpu_count)
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if device in ("auto", "cuda") and local_processes <= gpu_count:
+        return "cpu:gloo,cuda:nccl"
+    return "gloo"  # NCCL refuses two processes on one GPU.
+
+
+def _link(device: str) -> _LinkedTeam:
+    backend = _choose_backend(device)
+    try:
+        dist.init_process_group(backend, timeout=_TIMEOUT)
+        return _LinkedTeam()
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot reach the other processes: {reason(error)}. Start them all with torchrun.") from None
+
+
+def _refuse_together(team: _LinkedTeam, refusal: InputError) -> None:
+    """Pass a refusal on, unless it is too late. Once all have it, they part, and only the leader gives the message."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun's signal would cut the message short.
+    if not (team.has_shared_refusal or team.has_sent_sums):
+        with suppress(InputError, StoppedError):
+            team.gather(refusal)
+    if team.has_shared_refusal:
+        team.end()
+        if not team.leads:
+            raise SystemExit(2) from None
 
 
 @contextmanager
 def joined(device: str) -> Iterator[Team]:
-    """Link up with the processes that the environment names. A refusal in one becomes a refusal in all."""
+    """Link up with the processes that the environment names. A refusal in one of them becomes a refusal in all."""
     global _current
-    on_gpus = device != "cpu" and torch.cuda.is_available()
-    if on_gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    apart = device in ("auto", "cuda") and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count()
-    try:
-        # NCCL refuses two processes on one GPU.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus and apart else "gloo", timeout=_PATIENCE)
-        team = _Linked()
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot reach the other processes: {reason(error)}. Start them all with torchrun.") from None
+    team = _link(device)
     _current = team
     signal.signal(signal.SIGTERM, lambda *_: team.stop("it was told to, as torchrun does when another one dies"))
     try:
         yield team
-        team.gather(None)  # None reports success before the leader has written the release.
+        team.gather(None)  # No process reports success before the leader has written the release.
         team.end()
-    except InputError as error:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if not (team.refused or team.spending):
-            with suppress(InputError, StoppedError):
-                team.gather(error)
-        if team.refused:
-            team.end()
-            if not team.leads:
-                raise SystemExit(2) from None  # The leader gives the message.
+    except InputError as refusal:
+        _refuse_together(team, refusal)
         raise
     finally:
         _current = Team()

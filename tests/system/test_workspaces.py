@@ -21,10 +21,13 @@ X, Y = stripes(90)
 
 def killed_at(owner, name, call, work):
     """Do `work` in a process that is killed after so many calls of a function."""
-    if child := os.fork():
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    child = os.fork()
+    if child:
+        _, status = os.waitpid(child, 0)
+        assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
         return
-    original, calls = getattr(owner, name), []
+    original = getattr(owner, name)
+    calls = []
 
     def counted(*arguments, **keywords):
         calls.append(original(*arguments, **keywords))
@@ -42,8 +45,8 @@ def killed_at(owner, name, call, work):
 @pytest.mark.parametrize("command", ["split", "export"])
 def test_the_next_run_removes_what_a_killed_one_wrote(cli, tmp_path, command):
     np.savez(tmp_path / "a.npz", x=X, y=Y)
-    given = [tmp_path / "a.npz"] if command == "split" else [FIXTURES / "release-1", "--to", "images"]
-    arguments = [command, *map(str, given), "--out", str(tmp_path / "work" / "out")]
+    inputs = [tmp_path / "a.npz"] if command == "split" else [FIXTURES / "release-1", "--to", "images"]
+    arguments = [command, *map(str, inputs), "--out", str(tmp_path / "work" / "out")]
     killed_at(Image.Image, "save", 3, lambda: main(arguments))
     [left] = (tmp_path / "work").iterdir()
     assert len(list(left.rglob("*.png"))) == 3
@@ -62,7 +65,8 @@ def test_the_next_run_restores_a_release_that_a_killed_overwrite_moved_aside(cli
 
 
 def test_the_next_run_removes_an_archive_that_a_killed_one_unpacked(cli, tmp_path, monkeypatch):
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for n in range(90):
