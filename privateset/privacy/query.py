@@ -1,4 +1,4 @@
-"""What a query is: a function from each record to vectors, with the bounds that the door will enforce on them."""
+"""What a query is: a function from each record to vectors, with the bounds that `PrivateData` enforces on them."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,14 @@ from torch import Tensor
 
 @dataclass(frozen=True, repr=False)
 class Batch:
-    """Records as a query sees them: pixels on 0..1 or converted text, labels, and the size of each one's unit."""
+    """N records, as a query sees them. They are private, so a batch has no `repr` that a log could show.
+
+    Attributes:
+        x: Pixels on 0..1 (N, C, H, W), or the rows that an encoder made of the records.
+        y: Class numbers (N), or multi-hot rows (N, classes).
+        unit_size: The number of records in each record's unit (N).
+        texts: Each record's text, if the records are texts.
+    """
 
     x: Tensor
     y: Tensor
@@ -21,10 +28,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Part:
-    """One released sum: its shape, the bound on a unit's vector, and its share of the event.
+    """One of the sums that a query releases. Its fields are assumed public.
 
-    A part gets the event's multiplier over √share (Gaussian) or over share (Laplace). Shares add up to at most 1, so
-    the parts together cost one event.
+    Attributes:
+        shape: The rows and columns of the sum.
+        bound: The most that one unit may add: an L2 norm for Gaussian noise, and an L1 norm for Laplace noise.
+        share: The part's share of the event. Its noise multiplier is the event's over √share (Gaussian) or over share
+            (Laplace). A query's shares add up to at most 1, so its parts together cost one event.
     """
 
     shape: tuple[int, int]
@@ -34,25 +44,34 @@ class Part:
 
 @dataclass(frozen=True, repr=False)
 class Vectors:
-    """Each record's vector, as the outer product of a row of `left` and a row of `right`, which is never formed.
+    """Each of N records' vectors, as the outer product of a row of `left` and a row of `right`, which is never formed.
 
-    `left` is (N, rows), or (N) integers that stand for one-hot rows, or None for one row. `right` is (N, columns).
+    Attributes:
+        left: Floats (N, rows), or integers (N) that stand for one-hot rows, or None if the vectors have one row.
+        right: Floats (N, columns).
     """
 
     left: Tensor | None
     right: Tensor
 
 
-# A network's layers, laid end to end in a part of one row and clipped together. None may be one-hot.
+# A network's layers, which are laid end to end in a part of one row and clipped together. None may be one-hot.
 Layers = Sequence[Vectors]
 
 
 @dataclass(frozen=True)
 class Query:
-    """`vectors` gives one `Vectors` or `Layers` a part, for at most `micro_batch_size` records at a time.
+    """A request for noised sums over the units.
 
-    A record's vectors must depend on that record, its unit's size and public values alone. `vectors` must keep nothing,
-    change no state and draw no randomness. It need not clip: the door does.
+    The guarantee needs two things of `vectors` that `PrivateData` cannot enforce. A record's vectors must depend on
+    that record, its unit's size and public values alone. And the function must keep nothing, change no state and draw
+    no randomness. It need not clip, because `PrivateData` does.
+
+    Attributes:
+        parts: The sums to release.
+        vectors: Gives one `Vectors` or `Layers` for each part, from a batch of records.
+        mechanism: The noise, "gaussian" or "laplace". It must be that of the planned event.
+        micro_batch_size: The most records that `vectors` is given at once.
     """
 
     parts: tuple[Part, ...]
@@ -69,20 +88,24 @@ class Query:
 
 @dataclass(frozen=True)
 class KeyQuery:
-    """A histogram over keys that no public list holds. `keys` gives those of one text, from it and public values alone.
+    """A request for a histogram over keys that no public list holds, such as the words of the records.
 
-    The door gives each unit's keys equal weights of length 1 together, and releases those that pass the event's
-    threshold. The answer is the keys, as `packed` does it, and their noised weights.
+    `PrivateData` gives each unit's keys equal weights, whose L2 norm is at most 1, and releases the keys whose noised
+    weight passes the event's threshold. The answer is two tensors: those keys, `packed`, and their noised weights.
+
+    Attributes:
+        keys: Gives the keys of one text, from that text and public values alone.
     """
 
     keys: Callable[[str], Iterable[str]]
     mechanism = "gaussian"
 
 
-def packed(value: Any) -> Tensor:
-    """Plain data as the bytes of its JSON, since answers and checkpoints are tensors."""
+def packed(value: object) -> Tensor:
+    """Plain data as the bytes of its JSON, since answers and checkpoints are made of tensors."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
 def unpacked(content: Tensor) -> Any:
+    """The data that was `packed`. Only the caller knows its type."""
     return json.loads(content.cpu().numpy().tobytes())

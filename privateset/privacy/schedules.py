@@ -4,38 +4,54 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 from privateset.privacy import accounting
 from privateset.privacy.stages import Event, Stage
 from privateset.system.options import MAX_EPOCHS
 
-# The `validation` schedule looks every so many epochs, and multiplies the noise by this if accuracy has stalled.
-PERIOD, DECAY = 10, 0.8
-# The paper's σ at epoch t, from 0. For `validation`, the least that it can be.
-PUBLISHED: dict[str, Callable[[int], float]] = {
-    "uniform": lambda t: 8,
-    "time": lambda t: 10 / (1 + 0.05 * t),
-    "step": lambda t: 10 * 0.6 ** (t // 10),
-    "exponential": lambda t: 10 * math.exp(-0.01 * t),
-    "polynomial": lambda t: 8 * max(0, 1 - t / 100) ** 3 + 2,
-    "validation": lambda t: 10 * DECAY ** (t // PERIOD),
-}
+# The `validation` schedule looks at the accuracy on public data once in this many epochs.
+PERIOD = 10
+# If that accuracy has stalled, it multiplies the noise by this.
+DECAY = 0.8
 # The noise falls no lower than this share of its start, or a long run would spend everything on its last epochs.
-FLOOR = 0.02
+MIN_NOISE_SHARE = 0.02
+# The paper's σ at each epoch, from 0. For `validation`, it is the least that σ can be.
+PUBLISHED: dict[str, Callable[[int], float]] = {
+    "uniform": lambda epoch: 8,
+    "time": lambda epoch: 10 / (1 + 0.05 * epoch),
+    "step": lambda epoch: 10 * 0.6 ** (epoch // 10),
+    "exponential": lambda epoch: 10 * math.exp(-0.01 * epoch),
+    "polynomial": lambda epoch: 8 * max(0, 1 - epoch / 100) ** 3 + 2,
+    "validation": lambda epoch: 10 * DECAY ** (epoch // PERIOD),
+}
 
 
-def most(fits: Callable[[int], bool], limit: int) -> int:
-    """The largest number up to `limit` that fits, or 0. It tries none above twice the answer, as those are slow."""
+def largest_that_fits(fits: Callable[[int], bool], limit: int) -> int:
+    """The largest number from 1 to `limit` that fits, or 0. Any number below one that fits must fit too.
+
+    Large numbers are slow to try, so the search doubles upwards, and tries none much above twice the answer.
+    """
     low = 0
-    while low < limit and fits(high := min(limit, 2 * low + 1)):
+    while low < limit:
+        high = min(limit, 2 * low + 1)
+        if not fits(high):
+            return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
         low = high
-    return low if low == limit else low + bisect_left(range(low + 1, high), True, key=lambda n: not fits(n))
+    return low
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A published shape that starts at `sigma`. An epoch is `each` events at `rate`; a shuffled one is 1 at 1."""
+    """The noise of each epoch of DP-SGD.
+
+    Attributes:
+        name: The shape, which is a key of `PUBLISHED`.
+        sigma: The noise multiplier of the first epoch.
+        rate: The sampling rate of each step. It is 1 for shuffled batches, which get no credit for sampling.
+        each: The number of events in an epoch. It is 1 for shuffled batches.
+    """
 
     name: str
     sigma: float
@@ -44,51 +60,66 @@ class Schedule:
 
     @property
     def adaptive(self) -> bool:
+        """Whether the noise depends on earlier answers, so that only a filter can account for it."""
         return self.name == "validation"
 
     def at(self, epoch: int) -> float:
-        return self.sigma * max(FLOOR, PUBLISHED[self.name](epoch) / PUBLISHED[self.name](0))
+        """The noise multiplier of an epoch, counted from 0."""
+        shape = PUBLISHED[self.name]
+        return self.sigma * max(MIN_NOISE_SHARE, shape(epoch) / shape(0))
 
     def events(self, epochs: int) -> list[Event]:
-        """One for each level of noise, in order."""
-        if self.name == "uniform":  # It can be too long to list.
+        """The events of so many epochs: one for each level of noise, in order."""
+        if self.name == "uniform":  # It can have too many epochs to list.
             return [Event("gaussian", self.sigma, self.rate, self.each * epochs)]
-        levels = groupby(map(self.at, range(epochs)))
-        return [Event("gaussian", sigma, self.rate, self.each * len(list(run))) for sigma, run in levels]
+        events = []
+        for sigma, epochs_at_level in groupby(range(epochs), key=self.at):
+            events.append(Event("gaussian", sigma, self.rate, self.each * len(list(epochs_at_level))))
+        return events
 
     def _stage(self, events: list[Event], eps: float, delta: float) -> Stage:
         stage = Stage(eps, delta, "pld", (tuple(events),))
         return accounting.as_filter(stage) if self.adaptive else stage
 
     def epsilon(self, epochs: int, delta: float, near: float | None = None) -> float:
-        """The cost of so many epochs. `near` is the budget, if there is one."""
+        """An upper bound on the ε of so many epochs. `near` is the budget, if there is one."""
+        events = self.events(epochs)
         if not self.adaptive:
-            return accounting.epsilon(self.events(epochs), delta, near)
-        near = near or accounting.epsilon(self.events(epochs), delta)
-        return accounting.stage_epsilon(self._stage(self.events(epochs), near, delta))
+            return accounting.epsilon(events, delta, near)
+        # A filter's order follows from its budget. Without a budget, the cost of a fixed plan stands in for it.
+        budget = near or accounting.epsilon(events, delta)
+        return accounting.stage_epsilon(self._stage(events, budget, delta))
 
     def epochs_within(self, eps: float, delta: float, limit: int = MAX_EPOCHS) -> int:
-        return most(lambda epochs: accounting.within_budget(self._stage(self.events(epochs), eps, delta)), limit)
+        """The most epochs, up to `limit`, that (eps, delta) pays for."""
+
+        def fits(epochs: int) -> bool:
+            return accounting.within_budget(self._stage(self.events(epochs), eps, delta))
+
+        return largest_that_fits(fits, limit)
 
     def calibrated(self, epochs: int, eps: float, delta: float) -> "Schedule":
         """The same shape, scaled so that so many epochs spend (eps, delta)."""
-        shape = replace(self, sigma=1.0).events(epochs)
-        if math.isinf(eps) or (len(shape) == 1 and not self.adaptive):
-            return replace(self, sigma=accounting.calibrate(eps, delta, self.rate, shape[0].count).noise_multiplier)
-        return replace(
-            self,
-            sigma=accounting.least_scale(
-                lambda sigma: self._stage(replace(self, sigma=sigma).events(epochs), eps, delta)
-            ),
-        )
+        levels = replace(self, sigma=1.0).events(epochs)
+        is_constant = len(levels) == 1 and not self.adaptive
+        if math.isinf(eps) or is_constant:
+            event = accounting.calibrate(eps, delta, self.rate, levels[0].count)
+            return replace(self, sigma=event.noise_multiplier)
+
+        def stage_at(sigma: float) -> Stage:
+            return self._stage(replace(self, sigma=sigma).events(epochs), eps, delta)
+
+        return replace(self, sigma=accounting.least_scale(stage_at))
 
     def menu(self, eps: float, delta: float) -> list[Event]:
-        """For `validation`: each level that the noise can fall to, as often as the budget would pay for it alone."""
+        """The events for `validation`'s filter: each level of noise, as often as the budget would pay for it alone."""
 
-        def affordable(level: Event) -> Event:
-            def fits(count: int) -> bool:
-                return accounting.within_budget(self._stage([replace(level, count=count)], eps, delta))
+        def fits(level: Event, count: int) -> bool:
+            return accounting.within_budget(self._stage([replace(level, count=count)], eps, delta))
 
-            return replace(level, count=most(fits, MAX_EPOCHS * self.each))
-
-        return [event for event in map(affordable, self.events(MAX_EPOCHS)) if event.count]
+        events = []
+        for level in self.events(MAX_EPOCHS):
+            count = largest_that_fits(partial(fits, level), MAX_EPOCHS * self.each)
+            if count:
+                events.append(replace(level, count=count))
+        return events

@@ -1,3 +1,5 @@
+"""Accounting, against published values and formulas, with Opacus as a second opinion."""
+
 import math
 
 import pytest
@@ -23,19 +25,20 @@ TABLE = [
 
 @pytest.mark.parametrize(("sigma", "rate", "steps", "expected"), TABLE)
 def test_budget_gives_the_reference_values(cli, sigma, rate, steps, expected):
-    found = cli("budget", "--sigma", sigma, "--sample-rate", rate, "--steps", steps, "--json").json
-    assert found == {"epsilon": pytest.approx(expected, abs=1e-3), "delta": 1e-5, "sigma": sigma}
+    answer = cli("budget", "--sigma", sigma, "--sample-rate", rate, "--steps", steps, "--json").json
+    assert answer == {"epsilon": pytest.approx(expected, abs=1e-3), "delta": 1e-5, "sigma": sigma}
 
 
 @pytest.mark.parametrize(("sigma", "rate", "steps", "eps"), [TABLE[0], TABLE[3], TABLE[6]])
 def test_budget_finds_the_noise_for_an_epsilon(cli, sigma, rate, steps, eps):
-    found = cli("budget", "--eps", eps, "--sample-rate", rate, "--steps", steps, "--json").json
-    assert found["sigma"] == pytest.approx(sigma, rel=3e-3)
-    assert 0.99 * eps < found["epsilon"] <= eps
+    answer = cli("budget", "--eps", eps, "--sample-rate", rate, "--steps", steps, "--json").json
+    assert answer["sigma"] == pytest.approx(sigma, rel=3e-3)
+    assert 0.99 * eps < answer["epsilon"] <= eps
 
 
 def test_an_unsampled_gaussian_meets_the_formula_of_balle_and_wang():
-    eps, mu = accounting.epsilon([Event("gaussian", 4, 1, 9)], 1e-6), 3 / 4
+    eps = accounting.epsilon([Event("gaussian", 4, 1, 9)], 1e-6)
+    mu = math.sqrt(9) / 4
     assert norm.cdf(mu / 2 - eps / mu) - math.exp(eps) * norm.cdf(-mu / 2 - eps / mu) == pytest.approx(1e-6, rel=1e-4)
 
 

@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 import privateset
-from privateset.privacy import private_data as door_module
-from privateset.privacy.noise import Ahead, Source, add_noise
+from privateset.privacy.journal import Journal
+from privateset.privacy.noise import PrefetchingSource, Source, add_noise
 from privateset.privacy.query import Part
 from tests.support.data import SeededSource, private_data, random_records
 from tests.support.queries import zeros_query
@@ -37,8 +37,9 @@ def test_the_deviation_is_the_multiplier_times_the_bound(mechanism, shares, devi
 @pytest.mark.parametrize(("name", "law"), [("gaussian", stats.norm), ("laplace", stats.laplace)])
 def test_draws_follow_their_law_and_no_neighbouring_scale(name, law):
     draws = getattr(SeededSource(), name)(400_000).numpy()
-    fits = [stats.kstest(draws, law(scale=scale).cdf).pvalue > 0.001 for scale in (0.97, 1, 1.03)]
-    assert fits == [False, True, False]
+    assert stats.kstest(draws, law(scale=1).cdf).pvalue > 0.001
+    assert stats.kstest(draws, law(scale=0.97).cdf).pvalue <= 0.001
+    assert stats.kstest(draws, law(scale=1.03).cdf).pvalue <= 0.001
     assert abs(stats.pearsonr(draws[:-1], draws[1:]).statistic) < 0.01
 
 
@@ -49,7 +50,7 @@ def test_the_extreme_bytes_give_finite_noise(byte, monkeypatch):
 
 
 def test_the_tail_that_is_drawn_afresh_keeps_the_law(monkeypatch):
-    monkeypatch.setattr("privateset.privacy.noise._TAIL", 0.5)
+    monkeypatch.setattr("privateset.privacy.noise._TAIL_START", 0.5)
     assert stats.kstest(SeededSource().gaussian(400_000).numpy(), stats.norm.cdf).pvalue > 0.001
 
 
@@ -59,9 +60,10 @@ def test_the_two_draws_of_a_pair_are_independent():
 
 
 def test_draws_that_are_prepared_ahead_are_each_served_once():
-    source = Ahead()
+    source = PrefetchingSource()
     noise = torch.cat([source.gaussian(count) for count in (5000, 7000) * 20])
-    assert (len(noise.unique()), noise.std().item()) == (240_000, pytest.approx(1, rel=0.01))
+    assert len(noise.unique()) == 240_000
+    assert noise.std().item() == pytest.approx(1, rel=0.01)
     assert len({tuple(source.poisson(200, 0.5).tolist()) for _ in range(20)}) == 20
 
 
@@ -73,7 +75,9 @@ def test_the_noised_sum_lies_on_a_public_grid():
 
 @pytest.mark.parametrize("rate", [0.02, 0.5, 0.97])
 def test_each_unit_is_sampled_independently_at_the_rate(rate):
-    source, units, trials = SeededSource(), 60, 6000
+    source = SeededSource()
+    units = 60
+    trials = 6000
     chosen = torch.stack([source.poisson(units, rate).bincount(minlength=units) for _ in range(trials)]).double()
     assert chosen.max() == 1
     assert (chosen.mean(0) - rate).abs().max() < 4.5 * math.sqrt(rate * (1 - rate) / trials)
@@ -84,15 +88,13 @@ def test_sampling_takes_no_time_for_the_units_left_out():
     assert 800 < len(Source().poisson(10**12, 1e-9)) < 1200
 
 
-@pytest.mark.parametrize(("preset", "sums_a_query"), [("fast", 2), ("paper", 1)])
-def test_the_draws_equal_the_ledger(data, monkeypatch, preset, sums_a_query):
-    source = SeededSource()
-    monkeypatch.setattr(door_module, "Source", lambda: source)
+@pytest.mark.parametrize(("preset", "sums_per_query"), [("fast", 2), ("paper", 1)])
+def test_the_draws_equal_the_stated_events(data, source, preset, sums_per_query):
     coreset = privateset.distill(data, eps=1, spc=1, steps=7, batch_size=4, preset=preset, arch="mlp")
     events = [event for stage in coreset.statement.stages for event in stage.branches[0]]
     charged = {kind: sum(e.count for e in events if e.mechanism == kind) for kind in ("laplace", "gaussian")}
     assert source.draws.count("laplace") == charged["laplace"] > 0
-    assert source.draws.count("gaussian") == sums_a_query * charged["gaussian"]
+    assert source.draws.count("gaussian") == sums_per_query * charged["gaussian"]
     assert events[-1].count == 7
 
 
@@ -111,16 +113,23 @@ def test_one_seed_gives_two_noises(data, preset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [None, "bed"])
-def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, monkeypatch, unit):
-    source, journals = SeededSource(), []
-    monkeypatch.setattr(door_module, "Source", lambda: source)
-    monkeypatch.setattr(door_module, "Journal", lambda new=door_module.Journal: journals.append(new()) or journals[-1])
+def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, source, monkeypatch, unit):
+    journals = []
+
+    def new_journal():
+        journals.append(Journal())
+        return journals[-1]
+
+    monkeypatch.setattr("privateset.privacy.private_data.Journal", new_journal)
     options = {"tasks": 2, "spc": 1, "steps": 3, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
     privateset.continual(four, four, 1, **options)
     journal = journals[-1]  # The others are the rehearsal's.
-    size, replay, descent, merf = (sum(e.count for b in stage.branches for e in b) for stage in journal.ledger())
-    assert (size, replay, merf) == (2, 2 * (6 + 3), 2 * 8)
-    assert [source.draws.count(kind) for kind in ("laplace", "gaussian")] == [size, 2 * (2 * 6 + 3) + descent + merf]
+    size, replay, descent, merf = (sum(event.count for event in stage.events) for stage in journal.ledger())
+    assert size == 2
+    assert replay == 2 * (6 + 3)
+    assert merf == 2 * 8
+    assert source.draws.count("laplace") == size
+    assert source.draws.count("gaussian") == 2 * (2 * 6 + 3) + descent + merf
     assert [stage.epsilon for stage in journal.stages] == pytest.approx([0.03, 0.97, 1, 1])
 
 

@@ -1,3 +1,5 @@
+"""What `PrivateData` charges, samples and refuses."""
+
 import math
 
 import pytest
@@ -15,7 +17,7 @@ from tests.support.data import CPU, SeededSource, noiseless, private_data, rando
 PIXELS = Query((Part((3, 64), 2.0),), lambda batch: [Vectors(batch.y, batch.x.flatten(1))])
 
 
-def test_the_door_refuses_a_query_beyond_or_outside_the_plan():
+def test_a_query_beyond_or_outside_the_plan_is_refused():
     data = private_data(random_records(6), multiplier=1.0, count=2)
     for query, phase in [(PIXELS, "another"), (histogram_query(1, 8), "query")]:
         with pytest.raises(OverspendError):
@@ -29,7 +31,7 @@ def test_the_door_refuses_a_query_beyond_or_outside_the_plan():
 @pytest.mark.parametrize(
     ("epsilon", "delta", "multiplier"), [(0.6, 1e-5, 100), (0.5, 2e-5, 100), (0.5, 1e-5, 5), (0.5, 1e-5, 0)]
 )
-def test_the_door_refuses_a_plan_that_the_budget_cannot_pay(epsilon, delta, multiplier):
+def test_a_plan_that_the_budget_cannot_pay_is_refused(epsilon, delta, multiplier):
     data = PrivateData(random_records(6), Budget(1, 1e-5), CPU)
     data.plan(0.5, 0, {"count": Event("laplace", 2, 1, 1)})
     with pytest.raises(OverspendError):
@@ -93,7 +95,7 @@ def test_a_declared_size_is_free_and_is_not_compared_with_the_data():
     assert data.left_of(1) == 1
 
 
-def test_a_tasks_door_reaches_its_own_records_and_its_own_plan_alone():
+def test_a_task_reaches_its_own_records_and_its_own_plan_alone():
     records = random_records(12, classes=4)
     data = PrivateData(records, Budget(math.inf, 1e-5), CPU)
 
@@ -102,11 +104,14 @@ def test_a_tasks_door_reaches_its_own_records_and_its_own_plan_alone():
 
     with pytest.raises(OverspendError, match="disjoint"):
         data.plan_tasks("overlapping", math.inf, 1e-5, [[0, 1], [1, 2]], phases)
+    with pytest.raises(OverspendError, match="disjoint"):
+        data.plan_tasks("one class by two numbers", math.inf, 1e-5, [[3], [-1]], phases)
     data.plan_tasks("course", math.inf, 1e-5, [[3, 0], [1, 2]], phases)
-    first, kept = data.task("course", [3, 0]), (records.y == 3) | (records.y == 0)
-    own = Records(records.x[kept], (records.y[kept] == 0).long(), ("d", "a"))
-    assert first.classes == own.classes
-    torch.testing.assert_close(first.release(PIXELS, "query"), private_data(own).release(PIXELS, "query"))
+    first = data.task("course", [3, 0])
+    kept = (records.y == 3) | (records.y == 0)
+    expected = Records(records.x[kept], (records.y[kept] == 0).long(), ("d", "a"))
+    assert first.classes == expected.classes
+    torch.testing.assert_close(first.release(PIXELS, "query"), private_data(expected).release(PIXELS, "query"))
     for refused in (
         lambda: first.release(PIXELS, "query"),
         lambda: data.release(PIXELS, "course 1,2/query"),
@@ -123,10 +128,8 @@ WHO = Query((Part((40, 1), 10.0),), lambda batch: [Vectors(batch.y, torch.ones(l
 
 def test_a_shuffled_epoch_is_charged_once_and_first_and_serves_each_person_once(tmp_path):
     records = Records(torch.ones(40, 1, 8, 8), torch.arange(40), tuple(map(str, range(40))), torch.arange(40) // 2)
-    data, epochs = (
-        private_data(records, count=200, journal=Journal(tmp_path / "journal.json"), source=SeededSource()),
-        [],
-    )
+    data = private_data(records, count=200, journal=Journal(tmp_path / "journal.json"), source=SeededSource())
+    epochs = []
     for epoch in range(200):
         data.shuffle("query", 4)
         assert Journal.read(tmp_path / "journal.json").charged("query") == epoch + 1
@@ -153,7 +156,8 @@ def test_a_gaussian_filter_stops_before_the_total_whatever_is_chosen():
         data.release(PIXELS, phase)
     with pytest.raises(OverspendError):
         data.release(PIXELS, "quiet")
-    assert [data.affords("loud", count) for count in (3, 4)] == [True, False]
+    assert data.affords("loud", 3)
+    assert not data.affords("loud", 4)
     assert [(stage.accountant, stage.epsilon) for stage in data.journal.ledger()] == [("gaussian_filter", 4.3772)]
 
 
@@ -161,16 +165,18 @@ def test_a_gaussian_filter_stops_before_the_total_whatever_is_chosen():
 def test_a_renyi_filter_stops_where_opacus_does_at_its_order():
     data = PrivateData(random_records(6), Budget(2, 1e-5), CPU)
     data.plan(2, 1e-5, {"steps": Event("gaussian", 2, 0.05, 10**6)}, adaptive=True)
-    [stage], steps = data.journal.stages, next(n for n in range(1, 999) if not data.affords("steps", n + 1))
+    [stage] = data.journal.stages
+    steps = next(n for n in range(1, 999) if not data.affords("steps", n + 1))
 
     def cost(count):
         spent = rdp.compute_rdp(q=0.05, noise_multiplier=2, steps=count, orders=[stage.order])
         return rdp.get_privacy_spent(orders=[stage.order], rdp=spent, delta=1e-5)[0]
 
-    assert (stage.accountant, cost(steps) <= 2 < cost(steps + 1)) == ("renyi_filter", True)
+    assert stage.accountant == "renyi_filter"
+    assert cost(steps) <= 2 < cost(steps + 1)
 
 
-def test_out_of_memory_means_smaller_tiles_of_the_same_batch():
+def test_out_of_memory_means_smaller_micro_batches_of_the_same_batch():
     def vectors(batch):
         if len(batch.y) > 3:
             raise torch.OutOfMemoryError
@@ -193,4 +199,5 @@ def test_records_are_computed_on_in_full_precision_whatever_the_caller_chose():
     seen = []
     with torch.autocast("cpu"):
         private_data(random_records(2)).release(Query((Part((1, 64), 1.0),), vectors), "query")
-    assert (seen, tf32()) == ([(False, torch.float32)], True)
+    assert seen == [(False, torch.float32)]
+    assert tf32()

@@ -1,9 +1,11 @@
+"""Noise schedules, against the figures of their paper."""
+
 import math
 
 import pytest
 from PIL import Image
 
-from privateset.privacy.schedules import Schedule
+from privateset.privacy.schedules import Schedule, largest_that_fits
 from tests.support.accountants import second_opinion
 
 # Yu and others (2019): each schedule's σ at epoch t, and the epochs that ρ = 0.78125 buys.
@@ -16,22 +18,29 @@ PAPER = {
 }
 
 
+@pytest.mark.parametrize("limit", [0, 1, 7, 20])
+def test_the_search_finds_the_largest_number_that_fits(limit):
+    for largest in range(25):
+        assert largest_that_fits(largest.__ge__, limit) == min(largest, limit)
+
+
 @pytest.mark.parametrize("name", PAPER)
 def test_the_papers_budget_buys_the_papers_epochs(cli, name):
     sigma, epochs = PAPER[name]
-    found = cli("budget", "--batching", "shuffle", "--schedule", name, "--rho", 0.78125, "--json").json
-    assert (found["epochs"], found["last_sigma"]) == (epochs, pytest.approx(sigma(epochs - 1)))
-    assert found["rho"] == pytest.approx(sum(0.5 / sigma(t) ** 2 for t in range(epochs)))
+    answer = cli("budget", "--batching", "shuffle", "--schedule", name, "--rho", 0.78125, "--json").json
+    assert answer["epochs"] == epochs
+    assert answer["last_sigma"] == pytest.approx(sigma(epochs - 1))
+    assert answer["rho"] == pytest.approx(sum(0.5 / sigma(t) ** 2 for t in range(epochs)))
 
 
 @pytest.mark.slow
 def test_shuffled_batches_get_no_amplification(cli, tmp_path):
     flags = ["--sigma", 6, "--batching", "shuffle", "--epochs", 400, "--sample-rate", 0.01]
-    found = cli("budget", *flags, "--plot", tmp_path / "cost.png", "--json").json
-    assert [found[key] for key in ("epsilon", "rho", "epsilon_from_rho")] == pytest.approx(
-        [19.1308, 5.5556, 21.5506], abs=1e-4
-    )
-    assert found["epsilon_if_sampled"] == pytest.approx(
+    answer = cli("budget", *flags, "--plot", tmp_path / "cost.png", "--json").json
+    assert answer["epsilon"] == pytest.approx(19.1308, abs=1e-4)
+    assert answer["rho"] == pytest.approx(5.5556, abs=1e-4)
+    assert answer["epsilon_from_rho"] == pytest.approx(21.5506, abs=1e-4)
+    assert answer["epsilon_if_sampled"] == pytest.approx(
         second_opinion(*Schedule("uniform", 6, 0.01, 100).events(400)), abs=0.015
     )
     assert Image.open(tmp_path / "cost.png").width > 500
@@ -40,10 +49,10 @@ def test_shuffled_batches_get_no_amplification(cli, tmp_path):
 
 @pytest.mark.parametrize("name", [*PAPER, "validation"])
 def test_a_scaled_schedule_spends_the_budget(cli, name):
-    found = cli("budget", "--batching", "shuffle", "--schedule", name, "--eps", 4.3772, "--epochs", 25, "--json").json
+    answer = cli("budget", "--batching", "shuffle", "--schedule", name, "--eps", 4.3772, "--epochs", 25, "--json").json
     shape = PAPER[name][0] if name in PAPER else lambda t: 0.8 ** (t // 10)
     # ε = 4.3772 is one query at σ = 1.
-    assert 0.99 < sum((shape(0) / shape(t) / found["sigma"]) ** 2 for t in range(25)) < 1.00001
+    assert 0.99 < sum((shape(0) / shape(t) / answer["sigma"]) ** 2 for t in range(25)) < 1.00001
 
 
 @pytest.mark.slow

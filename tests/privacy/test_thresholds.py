@@ -29,8 +29,10 @@ def released(texts, event, owner=None, query=WORDS, seed=0):
 
 
 def test_without_noise_the_weights_are_those_worked_by_hand_and_come_sorted():
-    texts, event = ["d c", "c b a z", "c", "c d", "d d d e"], Event("gaussian", 0.0, 1.0, 1, 3, 0.6)
-    half, third = 2**-0.5, 3**-0.5
+    texts = ["d c", "c b a z", "c", "c d", "d d d e"]
+    event = Event("gaussian", 0.0, 1.0, 1, most_keys=3, threshold=0.6)
+    half = 2**-0.5
+    third = 3**-0.5
     by_record = released(texts, event)
     assert by_record == pytest.approx({"c": 2 * half + third + 1, "d": 3 * half, "e": half}, rel=2e-4)
     assert list(by_record) == ["c", "d", "e"]
@@ -41,15 +43,18 @@ def test_without_noise_the_weights_are_those_worked_by_hand_and_come_sorted():
 @pytest.mark.parametrize("unit", [["new"], [f"w{n % 700}" for n in range(5000)], ["a"] * 1000, []], ids=range(4))
 def test_one_more_unit_moves_the_weights_by_at_most_1(unit):
     others = [["a", "b"], ["w1", "a"], ["c"]]
-    before, after = key_weights(others, 24), key_weights([others[0], unit, *others[1:]], 24)
-    assert math.dist(*([weights[key] for key in after] for weights in (before, after))) <= 1
+    before = key_weights(others, 24)
+    after = key_weights([others[0], unit, *others[1:]], 24)
+    assert math.dist([before.get(key, 0) for key in after], list(after.values())) <= 1
     assert len(after.keys() - before.keys()) <= 24
 
 
 def test_the_noise_has_the_events_deviation_and_two_runs_differ():
-    texts, event = [f"w{n}" for n in range(150_000)], Event("gaussian", 0.1, 1.0, 1, 5, 0.1)
+    texts = [f"w{n}" for n in range(150_000)]
+    event = Event("gaussian", 0.1, 1.0, 1, most_keys=5, threshold=0.1)
     noise = torch.tensor(list(released(texts, event).values())) - 1
-    assert (len(noise), noise.std()) == (150_000, pytest.approx(0.1, rel=0.005))
+    assert len(noise) == 150_000
+    assert noise.std().item() == pytest.approx(0.1, rel=0.005)
     assert released(texts[:9], event, seed=1) != released(texts[:9], event, seed=2)
 
 
@@ -62,7 +67,8 @@ def test_the_threshold_is_that_of_gopi_and_others(sigma):
 
 
 def test_the_keys_of_one_unit_alone_pass_about_as_often_as_delta_says():
-    texts, event = [f"a{n} b{n} c{n}" for n in range(20_000)], accounting.thresholded(2, 3, 0.02)
+    texts = [f"a{n} b{n} c{n}" for n in range(20_000)]
+    event = accounting.thresholded(2, 3, 0.02)
     assert 0.017 < len({key[1:] for key in released(texts, event)}) / len(texts) < 0.023
 
 
@@ -76,7 +82,7 @@ def test_a_stage_pays_for_its_thresholds_from_its_delta():
         assert accounting.stage_epsilon(replace(stage, **unsound)) == math.inf
 
 
-def test_the_door_keeps_thresholds_for_keys_and_keys_for_thresholds():
+def test_a_query_for_keys_needs_a_threshold_and_no_other_may_have_one():
     with pytest.raises(OverspendError, match="threshold"):
         released(["a"], Event("gaussian", 1, 1, 1))
     with pytest.raises(OverspendError, match="threshold"):
