@@ -1,1 +1,1 @@
-"""What is sent: writing, checking, reading, exporting and joining releases."""
+"""Releases, which are what a holder sends: writing, verifying, loading, exporting and combining them."""

@@ -1,35 +1,61 @@
-"""Checking a release's arrays against its statement and the limits. Headers are checked before anything is unpacked."""
+"""Checking a release's arrays against its recipe, its statement and the limits.
+
+Each check raises an error that says what is wrong. An archive's headers are checked before any array is unpacked, so
+that a small file cannot take much memory.
+"""
 
 import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 from safetensors import safe_open
 
-from privateset.releases.release import MULTI_LABEL, modality_of
-from privateset.releases.schema import MAX_FILE_BYTES, MAX_SAMPLE_SIDE, MAX_SAMPLES
-from privateset.system.labelling import Labelling, Modality
-from privateset.system.options import MAX_CLUSTERS
+from privateset.releases.schema import MAX_FILE_BYTES, MAX_SAMPLE_SIDE, MAX_SAMPLES, Assumptions, Recipe
+from privateset.system.labelling import Labelling
+from privateset.system.options import MAX_CLUSTERS, MIN_SIDE
 
 MAX_ARRAYS = 10_000
-# privateset stores arrays as they are. Packed ones may unpack to this many times their file's size, or to this size.
-MAX_PACKING_RATIO = 50
+# privateset stores arrays uncompressed. A compressed archive may unpack to this many times its file's size.
+MAX_COMPRESSION_RATIO = 50
+# Any archive may unpack to this size, whatever its ratio.
 MAX_SMALL_BYTES = 2**26
+# The most token embeddings in one sample.
 MAX_TOKENS = 256
+
+# How the `dtype.str` of each kind of array may start. Torch cannot take big-endian arrays.
 _FLOATS = ("<f2", "<f4", "<f8")
+_INTEGERS = ("<i", "|u1", "|i1")
+_STRINGS = ("<U",)
+
+_MISFIT = "its samples, labels and classes do not fit together"
 
 
 @dataclass(frozen=True)
 class _Header:
+    """What an archive says of one array before it is unpacked."""
+
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return math.prod(self.shape) * max(1, self.dtype.itemsize)
 
 
-def _headers(path: Path) -> dict[str, _Header]:
+def _read_header(file: IO[bytes]) -> _Header:
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    return _Header(shape, dtype)
+
+
+def _read_headers(path: Path) -> dict[str, _Header]:
+    """The header of each array in an .npz file that is safe to unpack, apart from a control's `warning`."""
     headers = {}
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
@@ -37,82 +63,104 @@ def _headers(path: Path) -> dict[str, _Header]:
             raise ValueError(f"it has more than {MAX_ARRAYS:,} arrays")
         for member in members:
             name = member.filename.removesuffix(".npy")
-            if name in headers or name == member.filename or member.compress_type > zipfile.ZIP_DEFLATED:
+            is_array = member.filename.endswith(".npy") and member.compress_type <= zipfile.ZIP_DEFLATED
+            if not is_array or name in headers:
                 raise ValueError("it holds something else than each array once")
             with archive.open(member) as file:
-                old = np.lib.format.read_magic(file) == (1, 0)
-                read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                shape, _, dtype = read_header(file)
-            if min(shape, default=0) < 0:
+                header = _read_header(file)
+            if any(side < 0 for side in header.shape):
                 raise ValueError(f"{name} has a negative side")
-            headers[name] = _Header(shape, dtype)
-    unpacked = sum(math.prod(header.shape) * max(1, header.dtype.itemsize) for header in headers.values())
-    if unpacked > min(MAX_FILE_BYTES, max(MAX_SMALL_BYTES, MAX_PACKING_RATIO * path.stat().st_size)):
+            headers[name] = header
+
+    allowed_bytes = max(MAX_SMALL_BYTES, MAX_COMPRESSION_RATIO * path.stat().st_size)
+    if sum(header.unpacked_bytes for header in headers.values()) > min(allowed_bytes, MAX_FILE_BYTES):
         raise ValueError("it would unpack to far more than its own size")
     headers.pop("warning", None)
     return headers
 
 
-def _expect(headers: Mapping[str, _Header], name: str, shape: Sequence[int], types: Sequence[str]) -> None:
-    header = headers[name]
-    if header.shape != tuple(shape) or not header.dtype.str.startswith(tuple(types)):
-        raise ValueError("its samples, labels and classes do not fit together")
+def _expect(header: _Header, shape: Sequence[int], dtypes: tuple[str, ...]) -> None:
+    if header.shape != tuple(shape) or not header.dtype.str.startswith(dtypes):
+        raise ValueError(_MISFIT)
 
 
-def _check_sample_headers(headers: Mapping[str, _Header], recipe: Mapping[str, Any], public: Mapping[str, Any]) -> None:
-    classes = len(public["classes"])
+def _image_shape(recipe: Recipe, public: Assumptions) -> tuple[int, ...]:
+    """The shape (C, H, W) that a release's samples must have."""
+    if not public.shape:
+        raise ValueError("its statement gives no shape for its images")
+    channels, *sides = public.shape
+    # `synthesise` may give the samples another size than the records had. A combination states its samples' own.
+    if recipe.preprocessing.size and not recipe.traits.has_parts:
+        sides = recipe.preprocessing.size
+    if channels not in (1, 3) or min(sides) < MIN_SIDE or max(sides) > MAX_SAMPLE_SIDE:
+        raise ValueError(f"an image must have 1 or 3 channels, and sides of {MIN_SIDE} to {MAX_SAMPLE_SIDE:,}")
+    return (channels, *sides)
+
+
+def _check_embeddings_header(header: _Header, count: int) -> None:
+    if len(header.shape) != 3:
+        raise ValueError(_MISFIT)
+    _, tokens, width = header.shape
+    if not 1 <= tokens <= MAX_TOKENS or width < 1:
+        raise ValueError(_MISFIT)
+    _expect(header, (count, tokens, width), _FLOATS)
+
+
+def _check_sample_headers(headers: Mapping[str, _Header], recipe: Recipe, public: Assumptions) -> None:
+    classes = len(public.classes)
     count = headers["y"].shape[0]
     if not 1 <= count <= MAX_SAMPLES:
         raise ValueError(f"it must have 1 to {MAX_SAMPLES:,} samples")
-    _expect(headers, "y", (count, classes) if recipe.get(MULTI_LABEL) else (count,), ("<i", "|u1", "|i1"))
-    _expect(headers, "classes", (classes,), ("<U",))
-    names = {"y", "classes"}
-    if modality_of(recipe) == Modality.TEXT:
-        _expect(headers, "texts", (count,), ("<U",))
-        names.add("texts")
-        if recipe["method"] == "distill":
-            _, tokens, width = headers["embeddings"].shape
-            _expect(headers, "embeddings", (count, min(max(1, tokens), MAX_TOKENS), max(1, width)), _FLOATS)
-            names.add("embeddings")
+    _expect(headers["y"], (count, classes) if recipe.multi_label else (count,), _INTEGERS)
+    _expect(headers["classes"], (classes,), _STRINGS)
+
+    expected_names = {"y", "classes"}
+    if recipe.is_text:
+        _expect(headers["texts"], (count,), _STRINGS)
+        expected_names.add("texts")
     else:
-        # `synthesise` may give the samples another size than the records had.
-        channels, *sides = public["shape"]
-        sides = recipe["preprocessing"].get("size") or sides
-        if recipe["method"] == "combine":
-            sides = public["shape"][1:]
-        if channels not in (1, 3) or not 8 <= min(sides) <= max(sides) <= MAX_SAMPLE_SIDE:
-            raise ValueError(f"an image must have 1 or 3 channels, and sides of 8 to {MAX_SAMPLE_SIDE:,}")
-        _expect(headers, "x", (count, channels, *sides), _FLOATS)
-        names.add("x")
-    if headers.keys() != names:
-        raise ValueError("its samples, labels and classes do not fit together")
+        image_shape = _image_shape(recipe, public)
+        _expect(headers["x"], (count, *image_shape), _FLOATS)
+        expected_names.add("x")
+    if recipe.has_embeddings:
+        _check_embeddings_header(headers["embeddings"], count)
+        expected_names.add("embeddings")
+    if headers.keys() != expected_names:
+        raise ValueError(_MISFIT)
 
 
-def check_samples(path: Path, recipe: Mapping[str, Any], public: Mapping[str, Any]) -> None:
-    """Raises an error that says what is wrong with `coreset.npz`."""
-    headers = _headers(path)
+def check_samples(path: Path, recipe: Recipe, public: Assumptions) -> None:
+    """Check `coreset.npz`."""
+    headers = _read_headers(path)
     _check_sample_headers(headers, recipe, public)
-    classes = public["classes"]
     with np.load(path, allow_pickle=False) as arrays:
         y = arrays["y"]
-        fits = arrays["classes"].tolist() == classes and 0 <= y.min() <= y.max() < (2 if y.ndim == 2 else len(classes))
-        if modality_of(recipe) == Modality.TEXT:
-            fits = fits and list(Labelling(recipe["labels"]).classes) == classes and y.ndim == 1
-            "".join(arrays["texts"].tolist()).encode()  # Half of a surrogate pair could not be written again.
-        if not fits:
-            raise ValueError("its samples, labels and classes do not fit together")
-        if not all(np.isfinite(arrays[name].astype(np.float32)).all() for name in {"x", "embeddings"} & headers.keys()):
-            raise ValueError("a sample holds NaN or an infinite value")
+        max_label = 1 if recipe.multi_label else len(public.classes) - 1
+        if arrays["classes"].tolist() != public.classes or y.min() < 0 or y.max() > max_label:
+            raise ValueError(_MISFIT)
+
+        if recipe.is_text:
+            if recipe.multi_label or list(Labelling(recipe.labels).classes) != public.classes:
+                raise ValueError(_MISFIT)
+            # This fails for half of a surrogate pair, which could not be written again.
+            "".join(arrays["texts"].tolist()).encode()
+
+        for name in headers.keys() & {"x", "embeddings"}:
+            # Samples are loaded as float32, in which a finite float64 may overflow.
+            if not np.isfinite(arrays[name].astype(np.float32)).all():
+                raise ValueError("a sample holds NaN or an infinite value")
 
 
 def check_statistics(path: Path) -> None:
-    """Raises an error that says what is wrong with `statistics.npz`. Its method checks that the arrays fit."""
-    headers = _headers(path)
+    """Check `statistics.npz`. The method that reads it checks that its arrays fit each other."""
+    headers = _read_headers(path)
     for name, header in headers.items():
-        own_name = name.rpartition("/")[2]
-        if header.dtype.str != ("<i8" if own_name == "widths" else "<f4") or len(header.shape) > 3:
+        # A name may have a task's number and "/" in front.
+        statistic = name.rpartition("/")[2]
+        dtype = "<i8" if statistic == "widths" else "<f4"
+        if header.dtype.str != dtype or len(header.shape) > 3:
             raise ValueError(f"{name[:40]} is of the wrong type")
-        if own_name in ("clusters", "sizes") and header.shape[1] > MAX_CLUSTERS:
+        if statistic in ("clusters", "sizes") and header.shape[1] > MAX_CLUSTERS:
             raise ValueError(f"it has more than {MAX_CLUSTERS} clusters for a class")
     with np.load(path, allow_pickle=False) as arrays:
         if not all(np.isfinite(arrays[name]).all() for name in headers):
@@ -120,7 +168,7 @@ def check_statistics(path: Path) -> None:
 
 
 def check_weights(path: Path) -> None:
-    """Raises an error that says what is wrong with `model.safetensors`. Its network checks that the weights fit."""
+    """Check `model.safetensors`. The network that loads it checks that the weights fit."""
     with safe_open(path, "np") as weights:
         for name in weights.keys():  # noqa: SIM118 (it is not a dict)
             if not np.isfinite(weights.get_tensor(name)).all():

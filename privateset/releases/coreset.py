@@ -1,4 +1,4 @@
-"""A coreset with its privacy statement, and its form as a release folder."""
+"""A set of synthetic samples with its privacy statement, and its form as a release folder."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -11,29 +11,33 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from privateset.models.encoders.images import recorded_encoders
-from privateset.models.encoders.pooling import POOLINGS, pooling_of
-from privateset.models.label_tasks import multi_hot
+from privateset.models.encoders.pooling import POOLINGS
+from privateset.models.label_tasks import is_multi_label, multi_hot
 from privateset.privacy.statement import Statement
-from privateset.releases import release
-from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE
-from privateset.releases.verification import checked
+from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE, Release
+from privateset.releases.verification import StoredRelease, read_verified
 from privateset.rendering import readme
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
-from privateset.system.labelling import Labelling, Modality, folded
+from privateset.system.labelling import Labelling, folded
 from privateset.system.spreadsheets import as_cell, unused_name, write_rows
 
+# How many texts of each class a notebook shows.
+_TEXTS_IN_NOTEBOOK = 3
 
-class Coreset(release.Release, Dataset[tuple[Any, Any]]):
-    """Synthetic samples, as a torch Dataset of (sample, label). The package's functions make one.
+
+# An item's types depend on the release, and a union would make every user of a coreset narrow it.
+class Coreset(Release, Dataset[tuple[Any, Any]]):
+    """Synthetic samples, as a torch Dataset of (sample, label). `distill`, `generate` and `load` make one.
 
     Attributes:
-        x: Float32 (N, C, H, W), where 0 is black and 1 is white. For text, token embeddings (N, L, D), with no
-            tokens if the text was generated; a sample is then its text.
+        x: Float32 (N, C, H, W), where 0 is black and 1 is white. For text, token embeddings (N, L, D). Generated text
+            has no tokens, and a sample is then its text.
         texts: For text, N strings; otherwise None.
-        y: Int64 (N), indices into `classes`. With several labels a sample, (N, classes) of 0 and 1.
+        y: Int64 (N), indices into `classes`. If a sample may have several labels, (N, classes) of 0 and 1.
         classes: The class names.
         recipe: The content of `recipe.json`.
+        statistics: The content of `statistics.npz`, from which `synthesise` makes other samples. It may be empty.
     """
 
     def __init__(
@@ -46,7 +50,9 @@ class Coreset(release.Release, Dataset[tuple[Any, Any]]):
         texts: Sequence[str] | None = None,
     ) -> None:
         super().__init__(statement, recipe)
-        self.x, self.y, self.classes = x, y, list(classes)
+        self.x = x
+        self.y = y
+        self.classes = list(classes)
         self.texts = None if texts is None else list(texts)
         self.statistics: Mapping[str, Tensor] = {}
 
@@ -54,114 +60,152 @@ class Coreset(release.Release, Dataset[tuple[Any, Any]]):
         return len(self.y)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        sample = self.x[index] if self.texts is None or self.x.numel() else self.texts[index]
-        return sample, self.y[index].float() if self.multi_label else int(self.y[index])
+        sample = self.x[index] if self.texts is None or self._has_embeddings else self.texts[index]
+        label = self.y[index].float() if is_multi_label(self.y) else int(self.y[index])
+        return sample, label
 
     def __repr__(self) -> str:
         return f"<Coreset of {len(self)} samples in {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
-    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
-        text = self.modality == Modality.TEXT
-        samples: dict[str, Any] = {"embeddings" if text else "x": self.x.numpy()} if self.x.numel() else {}
-        if text:
-            samples["texts"] = self.texts
-            write_table(self, folder / TABLE)
-        else:
-            (folder / PREVIEW).write_bytes(self._repr_png_() or b"")
-        np.savez(folder / SAMPLES, **samples, y=self.y.numpy(), classes=self.classes, **warning)
-        if self.statistics:
-            arrays: dict[str, Any] = {name: value.numpy() for name, value in self.statistics.items()}
-            np.savez(folder / STATISTICS, **arrays, **warning)
-
-    def _readme(self) -> tuple[str, str]:
-        text = self.modality == Modality.TEXT
-        settings, encoders = self.recipe.get("settings", {}), recorded_encoders(self.recipe)
-        instructions = (
-            readme.for_text(
-                settings.get("preset"),
-                POOLINGS[pooling_of(settings)].source,
-                bool(self.statistics),
-                len(self.classes) > 1,
-            )
-            if text
-            else readme.for_images(encoders[0]["side"] if encoders else None, bool(self.statistics), self.multi_label)
-        )
-        return describe(self), instructions
-
     def _repr_png_(self) -> bytes | None:
-        """The preview, for a notebook."""
-        if self.modality == Modality.TEXT:
-            return None
-        from privateset.rendering.pictures import (
-            draw_preview,  # Slow to import, and loading a release does not need it.
-        )
-
-        title = f"ε = {self.epsilon:g}, δ = {self.delta:g}" if self.statement.private else "NOT PRIVATE (--eps inf)"
-        draw_preview(self.x, multi_hot(self.y, len(self.classes)), self.classes, title, picture := io.BytesIO())
-        return picture.getvalue()
+        """The preview of the images, for a notebook."""
+        return self._preview() if self.texts is None else None
 
     def _repr_html_(self) -> str | None:
         """The first texts of each class, for a notebook."""
         if self.texts is None:
             return None
-        from privateset.rendering.pages import render
+        from privateset.rendering.pages import render  # Loading a release does not need it.
 
-        return render("texts.html", title=repr(self), by_class=self._by_class(3))
+        return render("texts.html", {"title": repr(self), "by_class": self.first_samples(_TEXTS_IN_NOTEBOOK)})
 
-    def _by_class(self, most: int) -> dict[str, list[Any]]:
-        """Each class's first images or texts."""
-        samples, marks = self.x if self.texts is None else self.texts, multi_hot(self.y, len(self.classes))
-        rows = (has.nonzero()[:most, 0].tolist() for has in marks.T)
-        return {name: [samples[row] for row in some] for name, some in zip(self.classes, rows, strict=True)}
+    @property
+    def _has_embeddings(self) -> bool:
+        return self.texts is not None and self.x.numel() > 0
+
+    def first_samples(self, per_class: int) -> dict[str, list[Tensor | str]]:
+        """The first images or texts of each class, by the class's name."""
+        samples = self.x if self.texts is None else self.texts
+        has_label = multi_hot(self.y, len(self.classes))
+        by_class: dict[str, list[Tensor | str]] = {}
+        for label, name in enumerate(self.classes):
+            rows = has_label[:, label].nonzero()[:per_class, 0].tolist()
+            by_class[name] = [samples[row] for row in rows]
+        return by_class
+
+    def _preview(self) -> bytes:
+        """A PNG file of the first images of each class."""
+        from privateset.rendering.pictures import draw_preview  # It is slow to import, and loading does not need it.
+
+        title = f"ε = {self.epsilon:g}, δ = {self.delta:g}" if self.statement.private else "NOT PRIVATE (--eps inf)"
+        png = io.BytesIO()
+        draw_preview(self.x, multi_hot(self.y, len(self.classes)), self.classes, title, png)
+        return png.getvalue()
+
+    def write_contents(self, folder: Path, warning: Mapping[str, str]) -> None:
+        # The types of `np.savez` accept only `Any` as unpacked keywords.
+        arrays: dict[str, Any] = {}
+        if self.texts is None:
+            arrays["x"] = self.x.numpy()
+            (folder / PREVIEW).write_bytes(self._preview())
+        else:
+            if self._has_embeddings:
+                arrays["embeddings"] = self.x.numpy()
+            arrays["texts"] = self.texts
+            write_table(self, folder / TABLE)
+        arrays["y"] = self.y.numpy()
+        arrays["classes"] = self.classes
+        arrays.update(warning)
+        np.savez(folder / SAMPLES, **arrays)
+
+        if self.statistics:
+            statistics: dict[str, Any] = {name: value.numpy() for name, value in self.statistics.items()}
+            statistics.update(warning)
+            np.savez(folder / STATISTICS, **statistics)
+
+    def readme_opening(self) -> str:
+        shape = " × ".join(map(str, self.x.shape[1:]))
+        if self.texts is None:
+            kind = f"images of {shape}"
+        elif self._has_embeddings:
+            kind = f"texts with embeddings of {shape}"
+        else:
+            kind = "texts"
+        notices = readme.Notices(self.spec.provenance.items(), self.spec.warnings, self.guarantee)
+        return readme.samples_opening(f"{len(self)} synthetic {kind}", len(self.classes), notices)
+
+    def readme_instructions(self) -> str:
+        spec = self.spec
+        if spec.is_text:
+            return readme.text_instructions(
+                preset=spec.settings.preset if spec.has_embeddings else None,
+                pooling_code=POOLINGS[spec.settings.pooling].source,
+                has_statistics=bool(self.statistics),
+                has_labels=len(self.classes) > 1,
+            )
+        encoders = recorded_encoders(self.recipe)
+        return readme.image_instructions(
+            encoder_side=encoders[0]["side"] if encoders else None,
+            has_statistics=bool(self.statistics),
+            multi_label=spec.multi_label,
+        )
 
 
-def describe(coreset: Coreset) -> str:
-    """The opening of a README that travels with the samples."""
-    shape = " × ".join(map(str, coreset.x.shape[1:]))
-    kind = (
-        f"images of {shape}"
-        if coreset.modality != Modality.TEXT
-        else "texts" + f" with embeddings of {shape}" * bool(coreset.x.numel())
-    )
-    return readme.opening(f"{len(coreset)} synthetic {kind}", len(coreset.classes), coreset.guarantee, coreset.recipe)
-
-
-def labelling_of(released: release.Release) -> Labelling:
-    """Of a release of text."""
-    return Labelling(released.recipe["labels"])
+def labelling_of(released: Release) -> Labelling:
+    """The label columns of a release of text."""
+    return Labelling(released.spec.labels)
 
 
 def text_column_of(labelling: Labelling) -> str:
-    return unused_name("synthetic_text" if "text" in map(folded, labelling.columns) else "text", labelling.columns)
+    """A name for the column of texts that no label column has."""
+    is_taken = any(folded(column) == "text" for column in labelling.columns)
+    return unused_name("synthetic_text" if is_taken else "text", labelling.columns)
 
 
 def write_table(coreset: Coreset, path: Path) -> None:
-    """A release's texts with their label columns."""
-    labelling, private = labelling_of(coreset), coreset.statement.private
-    rows = [[text, *labelling.rows[label]] for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True)]
+    """Write a release's texts and their label columns as CSV. A control says in every row that it is not private."""
+    labelling = labelling_of(coreset)
     header = [text_column_of(labelling), *labelling.columns]
-    if not private:
-        header, rows = [*header, unused_name("warning", header)], [[*row, "NOT PRIVATE"] for row in rows]
-    write_rows(path, (list(map(as_cell, row)) for row in (header, *rows)))
+    warning_cells = []
+    if not coreset.statement.private:
+        header.append(unused_name("warning", header))
+        warning_cells.append("NOT PRIVATE")
+
+    rows = [header]
+    for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True):
+        rows.append([text, *labelling.rows[label], *warning_cells])
+    write_rows(path, ([as_cell(value) for value in row] for row in rows))
 
 
 def load(path: StrPath) -> Coreset:
-    """Read a release folder, once it has passed the checks of `privateset verify`."""
-    manifest, recipe = checked(path)
-    if recipe["method"] == "publish":
+    """Read a release of samples, once it has passed the checks of `privateset verify`.
+
+    Raises:
+        InputError: The path is not a sound release, or the release is a model.
+    """
+    stored = read_verified(path)
+    if stored.spec.traits.releases_model:
         raise InputError(
             f"{path} holds a model and no samples. Its README.md shows how to load it, as privateset.load_model does."
         )
-    return read_coreset(manifest, recipe)
+    return read_coreset(stored)
 
 
-def read_coreset(manifest: release.Manifest, recipe: Mapping[str, Any]) -> Coreset:
-    """From a release of samples that is `checked`."""
+def read_coreset(stored: StoredRelease) -> Coreset:
+    """Read the arrays of a release of samples that has passed verification."""
+    manifest = stored.manifest
     with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
-        y, classes = torch.from_numpy(arrays["y"]).long(), [str(name) for name in arrays["classes"]]
-        texts = [str(text) for text in arrays["texts"]] if release.modality_of(recipe) == Modality.TEXT else None
-        x = torch.from_numpy(arrays["x"] if texts is None else arrays.get("embeddings", np.zeros((len(texts), 0, 0))))
-    coreset = Coreset(x.float(), y, classes, manifest.statement, recipe, texts)
+        y = torch.from_numpy(arrays["y"]).long()
+        texts = arrays["texts"].tolist() if stored.spec.is_text else None
+        if stored.spec.has_embeddings:
+            x = torch.from_numpy(arrays["embeddings"]).float()
+        elif stored.spec.is_text:
+            x = torch.zeros(len(y), 0, 0)
+        else:
+            x = torch.from_numpy(arrays["x"]).float()
+
+    coreset = Coreset(x, y, manifest.public.classes, manifest.statement, stored.recipe, texts)
+    coreset.keep_spec(stored.spec)
     if STATISTICS in manifest.files:
         with np.load(manifest.folder / STATISTICS, allow_pickle=False) as arrays:
             coreset.statistics = {name: torch.from_numpy(arrays[name]) for name in arrays if name != "warning"}

@@ -1,21 +1,20 @@
-"""A release in other formats."""
+"""Writing a release's samples in other formats."""
 
 import io
 import json
 import logging
 import re
 import struct
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from privateset.releases.coreset import Coreset, describe, labelling_of, load, text_column_of, write_table
+from privateset.releases.coreset import Coreset, labelling_of, load, text_column_of, write_table
 from privateset.releases.release import README, check_outside_releases
 from privateset.rendering.readme import dataset_card
 from privateset.system.errors import InputError, check_choice
@@ -27,138 +26,41 @@ from privateset.system.workspaces import recover, staged_output
 
 _log = logging.getLogger("privateset")
 
-# What some file system forbids, hides or trims in a name; and %, so that two classes never share a folder.
-_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.I)
-_MAX_BYTES, _CLASSES = 255, "classes.json"
-_SHARD = "data/train-00000-of-00001.parquet"
+_TEXT_FORMATS = ("csv", "pt", "parquet")
+_CLASSES_FILE = "classes.json"
+# Where Hugging Face keeps the one table of a dataset's training split.
+_PARQUET_FILE = "data/train-00000-of-00001.parquet"
 
+# Each match is one character of a class's name that is escaped in the name of its folder.
+_UNSAFE_CHARACTER = re.compile(
+    r"""
+    [\x00-\x1f<>:"/\\|?*]                               # Some file system forbids it.
+    | %                                                 # It starts an escape, and two classes must not share a folder.
+    | ^[. ] | [. ]$                                     # Some file system hides or trims it.
+    | ^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).     # It starts the name of a device on Windows.
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_MAX_NAME_BYTES = 255
+# The room that a shortened name leaves for "%%" and its class's number.
+_NAME_SUFFIX_BYTES = 8
 
-def _as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
-    """(N, H, W) or (N, H, W, 3), in 8 bits."""
-    if coreset.x.min() < 0 or coreset.x.max() > 1:
-        _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
-    return (coreset.x.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).numpy()
-
-
-def _png(pixels: NDArray[np.uint8]) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def _begin_folder(coreset: Coreset, out: Path) -> None:
-    out.mkdir()
-    (out / README).write_text(describe(coreset), encoding="utf-8")
-
-
-def _folder_name(name: str, label: int) -> str:
-    """A class's name, as far as a file system allows. No escaped name has `%%`, so a shortened one is like no other."""
-    safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
-    if len(safe.encode()) > _MAX_BYTES or safe.lower() in (README.lower(), _CLASSES) or is_clutter(safe):
-        return f"{safe.encode()[: _MAX_BYTES - 8].decode(errors='ignore')}%%{label}"
-    return safe
-
-
-def _listed_images(coreset: Coreset, out: Path) -> None:
-    """An image with several labels has no one folder."""
-    path_column = "file_name" if "path" in map(folded, coreset.classes) else "path"
-    rows = [[unused_name(path_column, coreset.classes), *map(as_cell, coreset.classes)]]
-    for index, (pixels, marks) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
-        rows.append([f"{index:05}.png", *map(str, marks)])
-        Image.fromarray(pixels).save(out / rows[-1][0])
-    write_rows(out / "metadata.csv", rows)
-
-
-def _images(coreset: Coreset, out: Path) -> None:
-    _begin_folder(coreset, out)
-    if coreset.multi_label:
-        _listed_images(coreset, out)
-        return
-    folders = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
-    (out / _CLASSES).write_text(to_json(dict(zip(folders, coreset.classes, strict=True))), encoding="utf-8")
-    for index, (pixels, label) in enumerate(zip(_as_bytes(coreset), coreset.y.tolist(), strict=True)):
-        folder = out / folders[label]
-        folder.mkdir(exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{index:05}.png")
-
-
-def _idx(coreset: Coreset, out: Path) -> None:
-    _begin_folder(coreset, out)
-    labels = coreset.y.numpy().astype("u1" if len(coreset.classes) <= 256 else ">i4")
-    for name, array in (("images", _as_bytes(coreset)), ("labels", labels)):
-        header = struct.pack(f">HBB{array.ndim}I", 0, 0x08 if array.itemsize == 1 else 0x0C, array.ndim, *array.shape)
-        (out / f"train-{name}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
-    (out / _CLASSES).write_text(to_json(coreset.classes), encoding="utf-8")
-
-
-def _csv(coreset: Coreset, out: Path) -> None:
-    if coreset.modality == Modality.TEXT:
-        write_table(coreset, out)
-        return
-    x, names, multi_label = coreset.x.flatten(1).numpy(), list(map(as_cell, coreset.classes)), coreset.multi_label
-    labels = (label if multi_label else [names[label]] for label in coreset.y.tolist())
-    rows = (list(map(str, (*label, *pixels))) for label, pixels in zip(labels, x, strict=True))
-    label_columns = names if multi_label else ["label"]
-    prefix = "pixel"
-    while any(re.fullmatch(rf"{prefix}\d+", folded(name)) for name in label_columns):
-        prefix += "_"
-    write_rows(out, chain([[*label_columns, *(f"{prefix}{index}" for index in range(x.shape[1]))]], rows))
-
-
-def _pt(coreset: Coreset, out: Path) -> None:
-    content = {"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}
-    buffer = io.BytesIO()  # Torch would report a full disk as a fault of its own.
-    torch.save(content if coreset.texts is None else content | {"texts": coreset.texts}, buffer)
-    out.write_bytes(buffer.getbuffer())
-
-
-def _parquet(coreset: Coreset, out: Path) -> None:
-    """As a Hugging Face dataset: the class names are in the table's own notes, and the README is its card."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    def named(values: Sequence[str]) -> dict[str, Any]:
-        return {"_type": "ClassLabel", "names": list(values)}
-
-    y, columns = coreset.y.tolist(), dict[str, tuple[Any, Any]]()
-    if coreset.modality == Modality.TEXT:
-        labelling = labelling_of(coreset)
-        columns[text_column_of(labelling)] = coreset.texts, {"_type": "Value", "dtype": "string"}
-        for name, values in labelling.columns.items():
-            columns[name] = np.array(labelling.codes(name))[y], named(values)
-    else:
-        files = [{"bytes": _png(pixels), "path": f"{index:05}.png"} for index, pixels in enumerate(_as_bytes(coreset))]
-        columns["image"], columns["label"] = (files, {"_type": "Image"}), (y, named(coreset.classes))
-        if coreset.multi_label:
-            listed = [np.flatnonzero(marks).tolist() for marks in y]
-            columns["label"] = listed, {"_type": "Sequence", "feature": named(coreset.classes)}
-    about = json.dumps({"info": {"features": {name: feature for name, (_, feature) in columns.items()}}})
-    (out / _SHARD).parent.mkdir(parents=True)
-    table = pa.table({name: values for name, (values, _) in columns.items()}, metadata={"huggingface": about})
-    pq.write_table(table, out / _SHARD)
-    card = dataset_card(describe(coreset), _SHARD, coreset.modality == Modality.TEXT)
-    (out / README).write_text(card, encoding="utf-8")
-
-
-_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {
-    "images": _images,
-    "csv": _csv,
-    "idx": _idx,
-    "pt": _pt,
-    "parquet": _parquet,
-}
+# The IDX format's codes for the type of its values.
+_IDX_BYTE = 0x08
+_IDX_INT32 = 0x0C
 
 
 def export(release: Coreset | StrPath, to: str, out: StrPath) -> None:
-    """Write `out`: a file for "csv" and "pt", and a folder for "images", "idx" and "parquet".
+    """Write a release's samples to `out`: a file for "csv" and "pt", and a folder for "images", "idx" and "parquet".
 
-    It appears complete or not at all.
+    The output appears complete or not at all.
 
     Raises:
         InputError: Bad input. Nothing was overwritten.
     """
     coreset = release if isinstance(release, Coreset) else load(release)
     check_choice("--to", to, EXPORTS)
-    if coreset.modality == Modality.TEXT and to not in ("csv", "pt", "parquet"):
+    if coreset.modality == Modality.TEXT and to not in _TEXT_FORMATS:
         raise InputError(f"The release is text, and --to {to} is for images. Use --to csv, pt or parquet.")
     path = resolve(out)
     recover(path)
@@ -167,5 +69,194 @@ def export(release: Coreset | StrPath, to: str, out: StrPath) -> None:
     check_outside_releases(path, "--out")
     with writing(path), staged_output(path) as draft:
         _WRITERS[to](coreset, draft)
-    if coreset.epsilon == float("inf"):
+    if not coreset.statement.private:
         _log.warning(coreset.guarantee)
+
+
+def _images_as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
+    """The images in 8 bits, as (N, H, W) for grey or (N, H, W, 3) for colour."""
+    if coreset.x.min() < 0 or coreset.x.max() > 1:
+        _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
+    pixels = (coreset.x.clamp(0, 1) * 255).round().byte()
+    return pixels.permute(0, 2, 3, 1).squeeze(3).numpy()
+
+
+def _image_name(index: int) -> str:
+    return f"{index:05}.png"
+
+
+def _make_folder_with_guarantee(coreset: Coreset, out: Path) -> None:
+    out.mkdir()
+    (out / README).write_text(coreset.readme_opening(), encoding="utf-8")
+
+
+# --to images
+
+
+def _write_images(coreset: Coreset, out: Path) -> None:
+    _make_folder_with_guarantee(coreset, out)
+    if coreset.multi_label:
+        _write_images_with_table(coreset, out)
+    else:
+        _write_class_folders(coreset, out)
+
+
+def _write_class_folders(coreset: Coreset, out: Path) -> None:
+    folder_names = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
+    class_by_folder = dict(zip(folder_names, coreset.classes, strict=True))
+    (out / _CLASSES_FILE).write_text(to_json(class_by_folder), encoding="utf-8")
+    labels = coreset.y.tolist()
+    for index, pixels in enumerate(_images_as_bytes(coreset)):
+        folder = out / folder_names[labels[index]]
+        folder.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / _image_name(index))
+
+
+def _folder_name(class_name: str, label: int) -> str:
+    """A class's name, as far as every file system allows it.
+
+    A name that is too long or is reserved ends in "%%" and its label. No escaped name has "%%", so none is like it.
+    """
+    escaped = _UNSAFE_CHARACTER.sub(lambda match: f"%{ord(match[0]):02X}", class_name)
+    is_reserved = escaped.lower() in (README.lower(), _CLASSES_FILE) or is_clutter(escaped)
+    if len(escaped.encode()) <= _MAX_NAME_BYTES and not is_reserved:
+        return escaped
+    shortened = escaped.encode()[: _MAX_NAME_BYTES - _NAME_SUFFIX_BYTES].decode(errors="ignore")
+    return f"{shortened}%%{label}"
+
+
+def _write_images_with_table(coreset: Coreset, out: Path) -> None:
+    """An image with several labels belongs in no one class's folder, so a table has the labels."""
+    has_class_named_path = any(folded(name) == "path" for name in coreset.classes)
+    path_column = unused_name("file_name" if has_class_named_path else "path", coreset.classes)
+    rows = [[path_column, *map(as_cell, coreset.classes)]]
+    multi_hot_rows = coreset.y.tolist()
+    for index, pixels in enumerate(_images_as_bytes(coreset)):
+        Image.fromarray(pixels).save(out / _image_name(index))
+        rows.append([_image_name(index), *map(str, multi_hot_rows[index])])
+    write_rows(out / "metadata.csv", rows)
+
+
+# --to idx
+
+
+def _write_idx(coreset: Coreset, out: Path) -> None:
+    _make_folder_with_guarantee(coreset, out)
+    label_type = "u1" if len(coreset.classes) <= 256 else ">i4"
+    _write_idx_file(out, "images", _images_as_bytes(coreset))
+    _write_idx_file(out, "labels", coreset.y.numpy().astype(label_type))
+    (out / _CLASSES_FILE).write_text(to_json(coreset.classes), encoding="utf-8")
+
+
+def _write_idx_file(folder: Path, role: str, array: NDArray[np.generic]) -> None:
+    """Write an array of bytes or of big-endian int32, under the name that MNIST's file of that role has."""
+    type_code = _IDX_BYTE if array.itemsize == 1 else _IDX_INT32
+    header = struct.pack(f">HBB{array.ndim}I", 0, type_code, array.ndim, *array.shape)
+    (folder / f"train-{role}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+
+
+# --to csv and --to pt
+
+
+def _write_csv(coreset: Coreset, out: Path) -> None:
+    if coreset.modality == Modality.TEXT:
+        write_table(coreset, out)
+    else:
+        write_rows(out, _pixel_rows(coreset))
+
+
+def _pixel_rows(coreset: Coreset) -> Iterator[list[str]]:
+    """Yield a header, and then each image's labels and pixels."""
+    images = coreset.x.flatten(1).numpy()
+    class_names = [as_cell(name) for name in coreset.classes]
+    if coreset.multi_label:
+        label_columns = class_names
+        label_cells = [list(map(str, row)) for row in coreset.y.tolist()]
+    else:
+        label_columns = ["label"]
+        label_cells = [[class_names[label]] for label in coreset.y.tolist()]
+
+    # A label may itself be named like a column of pixels.
+    prefix = "pixel"
+    while any(re.fullmatch(rf"{prefix}\d+", folded(name)) for name in label_columns):
+        prefix += "_"
+    yield label_columns + [f"{prefix}{index}" for index in range(images.shape[1])]
+    for labels, pixels in zip(label_cells, images, strict=True):
+        yield labels + list(map(str, pixels))
+
+
+def _write_pt(coreset: Coreset, out: Path) -> None:
+    content = {"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}
+    if coreset.texts is not None:
+        content["texts"] = coreset.texts
+    # Writing to the file itself, torch would report a full disk as a fault of its own.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    out.write_bytes(buffer.getbuffer())
+
+
+# --to parquet
+
+
+@dataclass(frozen=True)
+class _ParquetColumn:
+    """A column's values, and its type as Hugging Face's `datasets` describes it."""
+
+    values: Sequence[object]
+    feature: dict[str, object]
+
+
+def _class_label_feature(names: Sequence[str]) -> dict[str, object]:
+    return {"_type": "ClassLabel", "names": list(names)}
+
+
+def _text_columns(coreset: Coreset) -> dict[str, _ParquetColumn]:
+    labelling = labelling_of(coreset)
+    columns = {text_column_of(labelling): _ParquetColumn(coreset.texts or [], {"_type": "Value", "dtype": "string"})}
+    for name, values in labelling.columns.items():
+        code_by_label = labelling.codes(name)
+        codes = [code_by_label[label] for label in coreset.y.tolist()]
+        columns[name] = _ParquetColumn(codes, _class_label_feature(values))
+    return columns
+
+
+def _image_columns(coreset: Coreset) -> dict[str, _ParquetColumn]:
+    files = []
+    for index, pixels in enumerate(_images_as_bytes(coreset)):
+        png = io.BytesIO()
+        Image.fromarray(pixels).save(png, "PNG")
+        files.append({"bytes": png.getvalue(), "path": _image_name(index)})
+
+    class_label = _class_label_feature(coreset.classes)
+    if coreset.multi_label:
+        label_lists = [np.flatnonzero(row).tolist() for row in coreset.y.numpy()]
+        labels = _ParquetColumn(label_lists, {"_type": "Sequence", "feature": class_label})
+    else:
+        labels = _ParquetColumn(coreset.y.tolist(), class_label)
+    return {"image": _ParquetColumn(files, {"_type": "Image"}), "label": labels}
+
+
+def _write_parquet(coreset: Coreset, out: Path) -> None:
+    """Write a Hugging Face dataset. The class names are in the table's metadata, and the README is its card."""
+    import pyarrow as pa  # It is slow to import, and no other format needs it.
+    import pyarrow.parquet as pq
+
+    is_text = coreset.modality == Modality.TEXT
+    columns = _text_columns(coreset) if is_text else _image_columns(coreset)
+    features = {name: column.feature for name, column in columns.items()}
+    table = pa.table(
+        {name: column.values for name, column in columns.items()},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    (out / _PARQUET_FILE).parent.mkdir(parents=True)
+    pq.write_table(table, out / _PARQUET_FILE)
+    (out / README).write_text(dataset_card(coreset.readme_opening(), _PARQUET_FILE, is_text), encoding="utf-8")
+
+
+_WRITERS: dict[str, Callable[[Coreset, Path], None]] = {
+    "images": _write_images,
+    "csv": _write_csv,
+    "idx": _write_idx,
+    "pt": _write_pt,
+    "parquet": _write_parquet,
+}

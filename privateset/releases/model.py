@@ -6,23 +6,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from privateset.models.architecture import Arch, Architecture, one_architecture
 from privateset.models.encoders.images import Sources, load_recorded
-from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import TextEncoder, made_with
-from privateset.models.predictors import SCATTERING, EncoderHead, ImageHead, Network, Predictor, ScatteringHead
+from privateset.models.label_tasks import MultiLabel, SingleLabel
+from privateset.models.predictors import EncoderHead, ImageHead, Network, Predictor, ScatteringHead
 from privateset.privacy.statement import Statement
-from privateset.releases.card import card
+from privateset.releases.card import card_instructions, card_opening, kind_of_model
 from privateset.releases.coreset import Coreset, read_coreset
 from privateset.releases.release import GET_ANOTHER, WEIGHTS, Release
-from privateset.releases.verification import checked
+from privateset.releases.schema import Recipe
+from privateset.releases.verification import StoredRelease, read_verified
+from privateset.rendering.readme import ModelKind
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
-from privateset.system.labelling import Modality
+
+# Texts, or images as an array of any numeric type.
+ModelInput = Sequence[str] | Tensor | NDArray[Any]
 
 
 class Model(Release):
@@ -30,94 +35,149 @@ class Model(Release):
 
     Attributes:
         weights: The content of `model.safetensors`.
-        classes: The class names, in the order of its outputs.
         recipe: The content of `recipe.json`.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], statement: Statement, recipe: Mapping[str, Any]) -> None:
         super().__init__(statement, recipe)
-        self.weights, self.classes = dict(weights), [str(name) for name in recipe["classes"]]
+        self.weights = dict(weights)
         self._kept: Predictor | None = None
 
     def __repr__(self) -> str:
-        return f"<Model {self.recipe['settings']['arch']} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
+        return f"<Model {self.spec.settings.arch} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
 
-    def _untrained(
-        self, arch: Arch | None, model: StrPath | None, device: torch.device, encoders: Sources | None
-    ) -> Predictor:
-        settings, classes = self.recipe["settings"], len(self.classes)
-        name, yours = settings["arch"], settings.get("arch_is_yours")
-        if arch is not None and not yours and arch != name:
-            raise InputError(f"The release is a trained {name} model, so no other can be chosen. Leave out --arch.")
-        if encoders is not None and "encoders" not in settings:
-            raise InputError("The release is a trained model, and has no image encoders. Leave out --encoder.")
-        if self.modality == Modality.TEXT:
-            encoder = TextEncoder(made_with(settings, model), device, pooling=pooling_of(settings))
-            if not encoder.is_like(settings):
-                raise InputError(f"The release was made with another encoder. Give {settings['model']} with --model.")
-            return EncoderHead(encoder, self.recipe["preprocessing"]["max_tokens"], classes)
-        if model is not None:
-            raise InputError("The release is for images, and --model is for text. Leave it out.")
-        if "encoders" in settings:
-            return ImageHead(load_recorded(settings, encoders, device), classes)
-        channels, height, width = self.recipe["shape"]
-        if not yours and name == SCATTERING:
-            return ScatteringHead((channels, height, width), classes, device)
-        if yours and arch is None:
-            raise InputError(f"The weights are for the network {name}, and a release holds no code. Give its --arch.")
-        # The recipe's name is never taken for a file: a release must not be able to run code.
-        chosen = Architecture(name) if arch is None else one_architecture(arch)
-        with chosen.wrapping_errors():
-            return Network(chosen, (channels, height, width), classes, device)
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the model's outputs."""
+        return list(self.spec.classes)
+
+    def logits(self, records: ModelInput) -> Tensor:
+        """The logits (N, classes), on the CPU, for a list of texts or for images (N, C, H, W) as bytes or on 0..1."""
+        spec = self.spec
+        inputs = _check_texts(records) if spec.is_text else _check_images(records, spec.shape)
+        predictor = self._ready(None, None, None)
+        return predictor.logits(predictor.convert(inputs))
+
+    def predict(self, records: ModelInput) -> list[Any]:
+        """Each record's likeliest class name or, for a multi-label model, a list of names. See `logits`."""
+        logits = self.logits(records)
+        classes = self.classes
+        if self.multi_label:
+            return [list(compress(classes, row)) for row in MultiLabel().predictions(logits).tolist()]
+        return [classes[label] for label in SingleLabel().predictions(logits).tolist()]
 
     def _ready(
         self, arch: Arch | None, model: StrPath | None, device: torch.device | None, encoders: Sources | None = None
     ) -> Predictor:
-        """The classifier with its weights. It is kept, so that where its parts are needs giving only once."""
-        if (
-            self._kept
-            and (arch, model, encoders) == (None, None, None)
-            and device in (None, next(self._kept.network.parameters()).device)
-        ):
-            return self._kept
+        """The classifier with its weights loaded. The arguments are those of `load_model`.
+
+        The classifier is kept, so a user need say only once where its network or its encoders are.
+        """
+        names_no_source = arch is None and model is None and encoders is None
+        if self._kept is not None and names_no_source:
+            kept_device = next(self._kept.network.parameters()).device
+            if device is None or device == kept_device:
+                return self._kept
+
         device = device or choose_device("auto")
         try:
             with seeded(device, "load"):
-                predictor = self._untrained(arch, model, device, encoders)
+                predictor = _build_predictor(self.spec, arch, model, encoders, device)
             predictor.load(self.weights)
         except (KeyError, TypeError, RuntimeError) as error:
+            # A network's name that is not built in gives a KeyError, and torch gives the others for misfit weights.
             fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
             raise InputError(f"The release's weights do not fit their network: {reason(error)}. {fix}") from None
         self._kept = predictor
         return predictor
 
-    def logits(self, records: Any) -> Tensor:
-        """(N, classes) on the CPU, for a list of texts, or for images (N, C, H, W) as bytes or on 0..1."""
-        if self.modality == Modality.TEXT:
-            sound = isinstance(records, Sequence) and not isinstance(records, str)
-            if not (sound and records and all(isinstance(text, str) for text in records)):
-                raise InputError("This model classifies text. Give a list of strings.")
-        else:
-            sound = hasattr(records, "shape") and list(records.shape[1:]) == self.recipe["shape"] and len(records) > 0
-            records = torch.as_tensor(records) if sound else None
-            if not sound or not (records.dtype == torch.uint8 or 0 <= records.min() <= records.max() <= 1):
-                shape = ", ".join(map(str, self.recipe["shape"]))
-                raise InputError(f"This model classifies images. Give an array (N, {shape}) of bytes, or on 0..1.")
-            records = records if records.dtype == torch.uint8 else records.float()
-        predictor = self._ready(None, None, None)
-        return predictor.logits(predictor.convert(records))
+    def write_contents(self, folder: Path, warning: Mapping[str, str]) -> None:
+        (folder / WEIGHTS).write_bytes(save(self.weights, metadata=dict(warning) or None))
 
-    def predict(self, records: Any) -> list[Any]:
-        """For records given as for `logits`: each one's likeliest class or, with several labels, a list of them."""
-        if self.multi_label:
-            return [list(compress(self.classes, row)) for row in (self.logits(records) > 0).tolist()]
-        return [self.classes[label] for label in self.logits(records).argmax(1).tolist()]
+    def readme_opening(self) -> str:
+        return card_opening(self.spec, self.guarantee)
 
-    def _fill(self, folder: Path, warning: Mapping[str, Any]) -> None:
-        (folder / WEIGHTS).write_bytes(save(self.weights, dict(warning) or None))
+    def readme_instructions(self) -> str:
+        return card_instructions(self.spec)
 
-    def _readme(self) -> tuple[str, str]:
-        return card(self.recipe, self.guarantee)
+
+def _check_texts(records: ModelInput) -> Sequence[str]:
+    is_list = isinstance(records, Sequence) and not isinstance(records, str)
+    if not is_list or len(records) == 0 or not all(isinstance(text, str) for text in records):
+        raise InputError("This model classifies text. Give a list of strings.")
+    return list(map(str, records))
+
+
+def _check_images(records: ModelInput, shape: list[int]) -> Tensor:
+    """Return the images as bytes, or as float32 on 0..1."""
+    if hasattr(records, "shape") and list(records.shape[1:]) == shape and len(records) > 0:
+        images = torch.as_tensor(records)
+        if images.dtype == torch.uint8:
+            return images
+        if images.min() >= 0 and images.max() <= 1:
+            return images.float()
+    sides = ", ".join(map(str, shape))
+    raise InputError(f"This model classifies images. Give an array (N, {sides}) of bytes, or on 0..1.")
+
+
+def _build_predictor(
+    recipe: Recipe, arch: Arch | None, model: StrPath | None, encoders: Sources | None, device: torch.device
+) -> Predictor:
+    """Build the classifier that a recipe describes, without its trained weights."""
+    settings = recipe.settings
+    if arch is not None and not settings.arch_is_yours and arch != settings.arch:
+        raise InputError(
+            f"The release is a trained {settings.arch} model, so no other can be chosen. Leave out --arch."
+        )
+    if encoders is not None and not settings.encoders:
+        raise InputError("The release is a trained model, and has no image encoders. Leave out --encoder.")
+    if recipe.is_text:
+        return _build_text_predictor(recipe, model, device)
+    if model is not None:
+        raise InputError("The release is for images, and --model is for text. Leave it out.")
+    return _build_image_predictor(recipe, arch, encoders, device)
+
+
+def _build_text_predictor(recipe: Recipe, model: StrPath | None, device: torch.device) -> Predictor:
+    """A release holds adapted matrices whole, so an adapted encoder is loaded like a frozen one."""
+    recorded = recipe.settings.to_json()
+    encoder = TextEncoder(made_with(recorded, model), device, pooling=recipe.settings.pooling)
+    if not encoder.is_like(recorded):
+        raise InputError(f"The release was made with another encoder. Give {recipe.settings.model} with --model.")
+    max_tokens = recipe.preprocessing.max_tokens
+    assert max_tokens is not None  # The schema demands it of a model for text.
+    return EncoderHead(encoder, max_tokens, len(recipe.classes))
+
+
+def _build_image_predictor(
+    recipe: Recipe, arch: Arch | None, encoders: Sources | None, device: torch.device
+) -> Predictor:
+    kind = kind_of_model(recipe)
+    classes = len(recipe.classes)
+    if kind is ModelKind.IMAGE_PROBE:
+        return ImageHead(load_recorded(recipe.settings.to_json(), encoders, device), classes)
+
+    channels, height, width = recipe.shape
+    if kind is ModelKind.SCATTERING:
+        return ScatteringHead((channels, height, width), classes, device)
+
+    name = str(recipe.settings.arch)
+    if arch is not None:
+        architecture = one_architecture(arch)
+    elif kind is ModelKind.CUSTOM_NETWORK:
+        raise InputError(f"The weights are for the network {name}, and a release holds no code. Give its --arch.")
+    else:
+        # The recipe's name is never taken for a file: a release must not be able to run code.
+        architecture = Architecture(name)
+    with architecture.wrapping_errors():
+        return Network(architecture, (channels, height, width), classes, device)
+
+
+def _read_model(stored: StoredRelease) -> Model:
+    manifest = stored.manifest
+    released = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, stored.recipe)
+    released.keep_spec(stored.spec)
+    return released
 
 
 def load_model(
@@ -130,20 +190,29 @@ def load_model(
 ) -> Model:
     """Read the release of `publish`, once it has passed the checks of `privateset verify`.
 
-    `arch` is needed for your own network, `model` for a text encoder that was given as a folder, and `encoder` for
-    such image encoders.
+    Args:
+        path: The release's folder.
+        arch: The network, if it was the publisher's own.
+        model: Where the text encoder is, if it was given as a folder.
+        encoder: Where the image encoders are, if they were given as folders.
+        device: Where the model runs. By default that is a CUDA GPU if there is one.
+
+    Raises:
+        InputError: The path is not a sound release of a model, or the other arguments do not fit it.
     """
-    manifest, recipe = checked(path)
-    if recipe["method"] != "publish":
+    stored = read_verified(path)
+    if not stored.spec.traits.releases_model:
         raise InputError(f"{path} holds samples and no model. Read it with privateset.load.")
-    found = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
-    if (arch, model, encoder, device) != (None,) * 4:
-        found._ready(arch, model, choose_device(device or "auto"), encoder)
-    return found
+    released = _read_model(stored)
+    # With nothing to remember, the network is built only when it is first used.
+    if any(argument is not None for argument in (arch, model, encoder, device)):
+        released._ready(arch, model, choose_device(device or "auto"), encoder)
+    return released
 
 
 def open_release(path: StrPath) -> Coreset | Model:
-    manifest, recipe = checked(path)
-    if recipe["method"] == "publish":
-        return Model(load_file(manifest.folder / WEIGHTS), manifest.statement, recipe)
-    return read_coreset(manifest, recipe)
+    """Read a release of either kind, once it has passed the checks of `privateset verify`."""
+    stored = read_verified(path)
+    if stored.spec.traits.releases_model:
+        return _read_model(stored)
+    return read_coreset(stored)

@@ -1,153 +1,246 @@
-"""The one schema of a release's `privacy.json` and `recipe.json`, with its limits.
+"""The schema of a release's `privacy.json` and `recipe.json`, with its limits.
 
-A release is input from a stranger, so nothing in it is used before it has passed. Keys that no command uses are
-allowed, and are only carried along.
+A release is input from a stranger, so nothing in it is used before it has been parsed here. Keys that no command
+reads are allowed, and are only carried along.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from privateset.privacy.stages import MAX_KEYS
-from privateset.system.labelling import class_count
+from privateset.privacy.stages import MAX_KEYS, Event, Stage, epsilon_from_json
+from privateset.privacy.statement import WORDING
+from privateset.releases.method_traits import MethodTraits, traits_of
+from privateset.system.files import to_json
+from privateset.system.labelling import Modality, class_count
 from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_EPOCHS, MAX_SIDE
-from privateset.system.version import VERSION_PATTERN
+from privateset.system.version import VERSION_PATTERN, is_before
 
+# These limits bound the time and the memory that a stranger's release can cost. docs/formats.md lists them.
 MAX_FILES = 100
-MAX_TEXT_FILE_BYTES = 2**24
+MAX_TEXT_FILE_BYTES = 2**24  # For the two JSON files and the README.
 MAX_FILE_BYTES = 2**33
-# The most JSON values in one file, and how deep they may lie.
-MAX_VALUES = 10**6
-MAX_DEPTH = 64
+MAX_JSON_VALUES = 10**6
+MAX_JSON_DEPTH = 64
+MAX_JSON_NUMBER = 1e300
 MAX_STAGES = 1000
 MAX_EVENTS = 5000
 MAX_ENCODERS = 16
+MAX_LABEL_COLUMNS = 10
 MAX_TERMS = 200_000
 MAX_SAMPLES = 10**6
-# Version 0.2.0 could synthesise images of this side.
-MAX_SAMPLE_SIDE = 1024
+MAX_SAMPLE_SIDE = 1024  # It is above `MAX_SIDE`, because stored releases may have samples of this side.
+
+# A key in an error message is a stranger's text, and is cut to this length.
+_MAX_KEY_SHOWN = 40
 
 
-def _one_name(name: str) -> str:
+def _check_file_name(name: str) -> str:
     if name in (".", "..") or not name.isprintable() or "/" in name or "\\" in name:
         raise ValueError("its files are not plain names")
     return name
 
 
+def _keep_as_written(number: float, check: ValidatorFunctionWrapHandler) -> float:
+    """Pydantic would turn 1 into 1.0, and a release that is loaded and saved would get another fingerprint."""
+    check(number)
+    return number
+
+
+_AS_WRITTEN = WrapValidator(_keep_as_written)
+
 Name = Annotated[str, Field(min_length=1, max_length=10_000)]
 Sentence = Annotated[str, Field(max_length=100_000)]
+Term = Annotated[str, Field(min_length=1, max_length=100)]
 Classes = Annotated[list[Name], Field(min_length=1, max_length=MAX_CLASSES)]
-Labels = Annotated[dict[Name, Classes], Field(max_length=10)]
+Labels = Annotated[dict[Name, Classes], Field(max_length=MAX_LABEL_COLUMNS)]
 Side = Annotated[int, Field(ge=1, le=MAX_SAMPLE_SIDE)]
 Shape = Annotated[list[Side], Field(min_length=3, max_length=3)]
-Epsilon = Annotated[float, Field(ge=0)]
-Delta = Annotated[float, Field(ge=0, lt=1)]
+Band = Annotated[int, Field(ge=1, le=9999)]
 Tokens = Annotated[int, Field(ge=1, le=8192)]
+Epsilon = Annotated[float, Field(ge=0)]
+Delta = Annotated[float, Field(ge=0, lt=1), _AS_WRITTEN]
 Version = Annotated[str, Field(pattern=VERSION_PATTERN)]
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-FileName = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_one_name)]
+FileName = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_check_file_name)]
 
 
-class _Part(BaseModel):
-    """A field with a default may be absent. Unless its type says so, it may not be null."""
+class _JsonObject(BaseModel):
+    """A JSON object in a release. A field with a default may be absent, but may be null only if its type says so."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
+
+    def has(self, field: str) -> bool:
+        """Whether the JSON has this field. If not, the field's value is only a placeholder."""
+        return field in self.model_fields_set
 
 
-class Event(_Part):
+# privacy.json
+
+
+class StoredEvent(_JsonObject):
+    """An `Event`, as it is stored. Only a thresholded histogram has the last two fields."""
+
     mechanism: Literal["gaussian", "laplace"]
-    noise_multiplier: float = Field(ge=0)
-    sample_rate: float = Field(ge=0, le=1)
+    noise_multiplier: Annotated[float, Field(ge=0), _AS_WRITTEN]
+    sample_rate: Annotated[float, Field(ge=0, le=1), _AS_WRITTEN]
     count: int = Field(ge=0, lt=2**63)
     most_keys: int = Field(default=0, ge=0, le=MAX_KEYS)
-    threshold: float = Field(default=0, ge=0)
+    threshold: Annotated[float, Field(ge=0), _AS_WRITTEN] = 0.0
+
+    def to_event(self) -> Event:
+        return Event(
+            self.mechanism, self.noise_multiplier, self.sample_rate, self.count, self.most_keys, self.threshold
+        )
 
 
-class Stage(_Part):
+class StoredStage(_JsonObject):
+    """A `Stage`, as it is stored. An infinite ε is null."""
+
     epsilon: Epsilon | None
     delta: Delta
     accountant: str
-    order: float | None = Field(default=None, gt=1, le=256)
-    branches: list[list[Event]]
+    order: Annotated[float, Field(gt=1, le=256), _AS_WRITTEN] | None = None
+    branches: list[list[StoredEvent]]
+
+    def to_stage(self) -> Stage:
+        branches = tuple(tuple(event.to_event() for event in branch) for branch in self.branches)
+        return Stage(epsilon_from_json(self.epsilon), self.delta, self.accountant, branches, self.order)
 
 
-class Public(_Part):
+class Assumptions(_JsonObject):
+    """What a statement assumes to be public. Images have a `shape`, text has `labels`, and a combination `parts`."""
+
     classes: Classes
     shape: Shape = []
     labels: Labels = {}
     models: list[Name] = Field(default=[], max_length=MAX_ENCODERS)
     records: int = Field(default=1, ge=1)
-    parts: list["Public"] = []
+    parts: list["Assumptions"] = []
+
+    @property
+    def declared_units(self) -> int | None:
+        """The number of units, if `--records` declared it."""
+        return self.records if self.has("records") else None
+
+    @property
+    def all_models(self) -> set[str]:
+        """The pretrained models of this release, and of any that was combined into it."""
+        models = set(self.models)
+        for part in self.parts:
+            models |= part.all_models
+        return models
 
 
-class Manifest(_Part):
+class StoredManifest(_JsonObject):
+    """The content of `privacy.json`. `files` has the SHA-256 of each other file in the release."""
+
+    format: int
     epsilon: Epsilon | None
     delta: Delta
     unit: Name
-    stages: list[Stage] = Field(max_length=MAX_STAGES)
-    public: Public
-    wording: int = 1
+    stages: list[StoredStage] = Field(max_length=MAX_STAGES)
+    public: Assumptions
+    wording: int
     files: dict[FileName, str] = Field(min_length=1, max_length=MAX_FILES)
 
     @model_validator(mode="after")
-    def _check_events(self) -> Self:
-        if sum(len(branch) for stage in self.stages for branch in stage.branches) > MAX_EVENTS:
+    def _check_events_and_wording(self) -> Self:
+        events = sum(len(branch) for stage in self.stages for branch in stage.branches)
+        if events > MAX_EVENTS:
             raise ValueError(f"it has more than {MAX_EVENTS:,} events")
+        if not 1 <= self.wording <= WORDING:
+            raise ValueError(f"its wording {self.wording!r} is unknown, and may need a newer privateset")
         return self
 
 
-class ImageEncoder(_Part):
+# recipe.json
+
+
+class RecordedEncoder(_JsonObject):
+    """An image encoder that a release was made with. One that was given as a folder has no `revision`."""
+
     name: Name
     revision: Commit | None
     fingerprint: Fingerprint
     width: int = Field(ge=1, le=2**16)
 
 
-class Settings(_Part):
-    """Every key that a command reads, of any method. `Recipe` says which must be there."""
+class Settings(_JsonObject):
+    """Every setting that a command reads, of any method. A method's `MethodTraits` say which it must have."""
 
+    # Of `distill`.
     preset: Literal["fast", "paper", "pretrained"] = "fast"
     prior: Literal["pixels", "generator", "tokens"] = "pixels"
     thumbnail: Shape = []
-    encoders: list[ImageEncoder] = Field(default=[], min_length=1, max_length=MAX_ENCODERS)
+
+    # The image encoders, and the side at which they saw the images.
+    encoders: list[RecordedEncoder] = Field(default=[], min_length=1, max_length=MAX_ENCODERS)
     encoder_size: int = Field(default=0, ge=ENCODER_SIZES[0], le=ENCODER_SIZES[1])
+
+    # The text model of `--model`. `fingerprint` is the hash of its token table, and `weights` of all its weights.
     model: Name = ""
     model_is_folder: bool = False
     revision: Commit | None = None
     fingerprint: Fingerprint = ""
     weights: Fingerprint = ""
     pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean"] = "mean"
+
+    # The text encoder of `--encoder`, in which a writer's drafts were compared.
     encoder: Name = ""
     encoder_is_folder: bool = False
     encoder_revision: Commit | None = None
     encoder_fingerprint: Fingerprint = ""
     encoder_weights: Fingerprint = ""
-    terms: list[Annotated[str, Field(min_length=1, max_length=100)]] = Field(default=[], max_length=MAX_TERMS)
+
+    # Of the methods that write text.
+    terms: list[Term] = Field(default=[], max_length=MAX_TERMS)
     about: Sentence | None = None
     examples: list[Sentence] | None = Field(default=None, max_length=100)
     drafts: int = Field(default=1, ge=1, le=100)
     temperature: float = Field(default=1, ge=0)
     max_tokens: Tokens = 1
+    rounds: int = Field(default=0, ge=0)
+
+    # The networks, and how they were trained.
     arch: Name | list[Name] = ""
     arch_is_yours: bool = False
     batching: Literal["poisson", "shuffle"] = "poisson"
     schedule: Annotated[str, Field(pattern=r"^[a-z]{1,20}$")] = ""
     epochs: float | None = Field(default=None, ge=0, le=MAX_EPOCHS)
     epochs_run: int = Field(default=0, ge=0, le=10**9)
-    rounds: int = Field(default=0, ge=0)
-    classes: Classes = []
-    tasks: list["Settings"] = Field(default=[], min_length=1, max_length=MAX_CLASSES)
-    disjoint: bool = False
-    parts: list["Recipe"] = Field(default=[], min_length=2, max_length=MAX_STAGES)
 
-    def require(self, *keys: str) -> None:
-        if missing := [key for key in keys if key not in self.model_fields_set]:
-            raise ValueError(f"its settings lack {missing[0]}")
+    # Of `continual`. Each task has settings of its own, with its `classes`.
+    tasks: list["Settings"] = Field(default=[], min_length=1, max_length=MAX_CLASSES)
+    classes: Classes = []
+
+    # Of `combine`.
+    parts: list["Recipe"] = Field(default=[], min_length=2, max_length=MAX_STAGES)
+    disjoint: bool = False
+
+    def require(self, *fields: str) -> None:
+        for field in fields:
+            if not self.has(field):
+                raise ValueError(f"its settings lack {field}")
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings that are both present and checked, for the loaders of pretrained models."""
+        return self.model_dump(exclude_unset=True, by_alias=True)
 
     @model_validator(mode="after")
-    def _check_image_encoders(self) -> Self:
+    def _check_dependent_settings(self) -> Self:
         if self.preset == "pretrained":
             self.require("encoders", "thumbnail", "prior")
         if self.encoders:
@@ -157,16 +250,35 @@ class Settings(_Part):
         return self
 
 
-class Preprocessing(_Part):
+class Preprocessing(_JsonObject):
+    """How the records were converted as they were read. Real records are read likewise to score a release."""
+
+    # Unknown keys are kept, so that `combine` carries them along.
+    model_config = ConfigDict(extra="allow")
+
     size: Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
-    bands: Annotated[list[Annotated[int, Field(ge=1, le=9999)]], Field(min_length=1, max_length=3)] | None = None
+    bands: Annotated[list[Band], Field(min_length=1, max_length=3)] | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     text_column: Name | list[Name] | None = None
     max_tokens: Tokens | None = None
 
 
-class Recipe(_Part):
+class Recipe(_JsonObject):
+    """The content of `recipe.json`, which says how a release was made.
+
+    Attributes:
+        version: The version of privateset that wrote the release.
+        read_by: The version that read the records, if that was another.
+        classes: The class names. Only a model, and a part of a combination, has them here.
+        shape: The shape (C, H, W) of the images that a model takes.
+        labels: For text, the values of each label column.
+        multi_label: Whether a record or a sample may have several labels.
+        units: The noisy or declared number of units. A combination has none.
+        warnings: What the run found against itself, from public and noised values.
+        provenance: Who the release is from and for, and why, in the user's words.
+    """
+
     version: Version
     read_by: Version = ""
     method: Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")]
@@ -181,80 +293,124 @@ class Recipe(_Part):
     provenance: dict[Literal["owner", "recipient", "purpose"], Sentence] = Field(default={}, alias="trail")
 
     @property
-    def _is_text(self) -> bool:
-        return "labels" in self.model_fields_set
+    def traits(self) -> MethodTraits:
+        return traits_of(self.method)
 
-    def _check_model(self) -> None:
-        self.settings.require("arch", "batching", "schedule", "epochs_run")
-        if not (isinstance(self.settings.arch, str) and self.classes):
-            raise ValueError("a model needs one arch, and its classes")
-        if self._is_text and self.preprocessing.max_tokens is None:
-            raise ValueError("a model for text needs max_tokens")
-        if self._is_text == bool(self.shape):
-            raise ValueError("a model needs either labels or a shape")
-        if self.shape and (self.shape[0] not in (1, 3) or max(self.shape[1:]) > MAX_SIDE):
-            raise ValueError(f"a model takes 1 or 3 channels, and at most {MAX_SIDE} pixels a side")
+    @property
+    def is_text(self) -> bool:
+        """No field names the modality. Text alone has `labels`, which are empty if it has no label column."""
+        return self.has("labels")
+
+    @property
+    def modality(self) -> Modality:
+        return Modality.TEXT if self.is_text else Modality.IMAGE
+
+    @property
+    def has_embeddings(self) -> bool:
+        """Whether the release's samples are token embeddings, with texts that were decoded from them."""
+        return self.is_text and self.traits.tied_to_text_encoder and not self.traits.releases_model
+
+    @property
+    def never_subsamples(self) -> bool:
+        """Whether each Gaussian sum takes every unit, and would have done so on any other data."""
+        return self.traits.never_subsamples or self.settings.preset == "pretrained"
+
+    @property
+    def reader_version(self) -> str:
+        """The version of privateset that read the records. For a combination, it is the earliest of its parts'."""
+        earliest = self.read_by or self.version
+        for part in self.settings.parts:
+            version = part.reader_version
+            if is_before(version, earliest):
+                earliest = version
+        return earliest
 
     @model_validator(mode="after")
-    def _check_method(self) -> Self:
-        settings = self.settings
+    def _check_against_method(self) -> Self:
+        traits = self.traits
         if class_count(self.labels) > MAX_CLASSES:
             raise ValueError(f"its labels have more than {MAX_CLASSES:,} combinations")
-        if self.method == "publish":
+        self.settings.require(*traits.required_settings)
+        if traits.releases_model:
             self._check_model()
-        if self.method in ("distill", "publish") and self._is_text:
-            settings.require("model", "model_is_folder", "fingerprint")
-        if self.method == "keywords":
-            settings.require("model", "encoder", "encoder_is_folder", "encoder_fingerprint", "terms")
-            settings.require("about", "examples", "drafts", "temperature", "max_tokens")
-        if self.method in ("keywords", "finetune", "evolve") and not self._is_text:
+        if traits.tied_to_text_encoder and self.is_text:
+            self.settings.require("model", "model_is_folder", "fingerprint")
+        if traits.only_text and not self.is_text:
             raise ValueError("a release of text needs labels")
-        if self.method == "combine":
-            settings.require("disjoint")
-        if (self.method == "combine") != bool(settings.parts) or (self.method == "continual") != bool(settings.tasks):
+        if traits.has_parts != bool(self.settings.parts) or traits.has_tasks != bool(self.settings.tasks):
             raise ValueError("only a combination has parts, and only a course has tasks, and each must")
         return self
 
+    def _check_model(self) -> None:
+        if not isinstance(self.settings.arch, str) or not self.classes:
+            raise ValueError("a model needs one arch, and its classes")
+        if self.is_text and self.preprocessing.max_tokens is None:
+            raise ValueError("a model for text needs max_tokens")
+        if self.is_text == bool(self.shape):
+            raise ValueError("a model needs either labels or a shape")
+        if self.shape:
+            channels, *sides = self.shape
+            if channels not in (1, 3) or max(sides) > MAX_SIDE:
+                raise ValueError(f"a model takes 1 or 3 channels, and at most {MAX_SIDE} pixels a side")
 
-def _check_size(value: Any) -> None:
-    """Before anything walks it. What could not be written again, as half of a surrogate pair, is refused too."""
-    level = [value]
+
+# Parsing
+
+_Parsed = TypeVar("_Parsed", bound=_JsonObject)
+
+
+def check_json_limits(content: object) -> None:
+    """Raise `ValueError` for JSON that is too large or too deep. It comes before anything else walks the JSON.
+
+    The walk takes one level at a time, so no depth can overflow the stack.
+    """
+    level = [content]
     count = 0
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_JSON_DEPTH):
         count += len(level)
-        if count > MAX_VALUES:
-            raise ValueError(f"it has more than {MAX_VALUES:,} values")
-        level = [inner for outer in level for inner in _children(outer)]
+        if count > MAX_JSON_VALUES:
+            raise ValueError(f"it has more than {MAX_JSON_VALUES:,} values")
+        level = _check_level(level)
     if level:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
 
 
-def _children(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, str):
-        value.encode()
-    elif isinstance(value, int | float) and not abs(value) < 1e300:
-        raise ValueError("it has a number that is too large")
-    return value if isinstance(value, list) else []
+def _check_level(level: list[object]) -> list[object]:
+    """Check the strings and numbers at one depth, and return the keys and values at the next."""
+    below: list[object] = []
+    for value in level:
+        if isinstance(value, dict):
+            below += value.keys()
+            below += value.values()
+        elif isinstance(value, list):
+            below += value
+        elif isinstance(value, str):
+            value.encode()  # This fails for half of a surrogate pair, which could not be written again.
+        elif isinstance(value, int | float) and not abs(value) < MAX_JSON_NUMBER:
+            raise ValueError("it has a number that is too large")
+    return below
 
 
-def _check(kind: type[BaseModel], value: Mapping[str, Any]) -> None:
-    _check_size(value)
+def _parse(model: type[_Parsed], content: Mapping[str, Any]) -> _Parsed:
     try:
-        kind.model_validate(value)
+        return model.model_validate(content)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        place = ".".join(str(key)[:40] for key in first["loc"])
+        place = ".".join(str(key)[:_MAX_KEY_SHOWN] for key in first["loc"])
         cause = first["msg"].removeprefix("Value error, ")
         raise ValueError(f"at {place}: {cause}" if place else cause) from None
 
 
-def check_manifest(value: Mapping[str, Any]) -> None:
-    """Raises `ValueError` with the first fault of a `privacy.json`."""
-    _check(Manifest, value)
+def parse_manifest(content: Mapping[str, Any]) -> StoredManifest:
+    """Parse a `privacy.json` in today's form. Raises `ValueError` with its first fault."""
+    return _parse(StoredManifest, content)
 
 
-def check_recipe(value: Mapping[str, Any]) -> None:
-    """Raises `ValueError` with the first fault of a `recipe.json`."""
-    _check(Recipe, value)
+def parse_recipe(content: Mapping[str, Any]) -> Recipe:
+    """Parse a `recipe.json` in today's form. Raises `ValueError` with its first fault."""
+    return _parse(Recipe, content)
+
+
+def parse_recipe_in_memory(recipe: Mapping[str, Any]) -> Recipe:
+    """Parse a recipe as a reader of its file would get it, with lists in place of tuples."""
+    return parse_recipe(json.loads(to_json(recipe)))

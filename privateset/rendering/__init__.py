@@ -1,1 +1,1 @@
-"""Pictures and pages, from plain data."""
+"""Pictures, plots, HTML pages and READMEs, made from plain data."""

@@ -1,5 +1,6 @@
-"""The pictures that we draw: a coreset's preview, confusion matrices, accuracy against task, and texts' lengths."""
+"""PNG pictures of results: a coreset's preview, confusion matrices, accuracy after each task, and texts' lengths."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,92 +8,141 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 from torchvision.utils import make_grid
 
-# Class names are the user's text: "$5 and $10" must not be typeset as mathematics.
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+# Class names are the user's text: "$5 and $10" must not be typeset as mathematics. The values are `Any` because
+# Matplotlib's types accept nothing else as unpacked keywords.
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _DPI = 100
-_MAX_COLUMNS = 20
+_MAX_NAME_LENGTH = 32
+
+_PREVIEW_SAMPLES_PER_CLASS = 20
+# Small images are enlarged by a whole factor, to about this side.
+_PREVIEW_IMAGE_SIDE = 58
+# The preview of many classes is shrunk to this many pixels.
+_MAX_PREVIEW_HEIGHT = 16_000
+
+# With more classes than this, the cells of a confusion matrix have no room for their numbers.
+_MAX_CLASSES_WITH_NUMBERS = 30
+# With more tasks than this, the axis has no room for their class names.
+_MAX_NAMED_TASKS = 12
+_MAX_TASK_NAME_LENGTH = 14
+# The histogram of lengths ends at this percentile, and has about this many bars at most.
+_LENGTH_PERCENTILE = 98
+_MAX_LENGTH_BARS = 50
 
 
-def _short(names: Sequence[str], most: int = 32) -> list[str]:
-    lines = (" ".join(name.split()) for name in names)
-    return [line if len(line) <= most else f"{line[: most - 1]}…" for line in lines]
+def _shortened(name: str, max_length: int = _MAX_NAME_LENGTH) -> str:
+    line = " ".join(name.split())
+    if len(line) > max_length:
+        return f"{line[: max_length - 1]}…"
+    return line
 
 
 def _save(figure: Figure, title: str, path: Path | IO[bytes]) -> None:
     with warnings.catch_warnings():
+        # A class's name may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight", metadata={"Software": None, "Title": title})
 
 
-def draw_preview(x: Tensor, marks: Tensor, classes: Sequence[str], title: str, path: Path | IO[bytes]) -> None:
-    """One labelled row a class, of its first samples. `marks` (N, classes) says which samples have which labels."""
-    rows = [x[has][:_MAX_COLUMNS].clamp(0, 1) for has in marks.T]
-    columns = max(map(len, rows))
-    cells = torch.cat([torch.cat([row, row.new_ones(columns - len(row), *x.shape[1:])]) for row in rows])
-    grid = make_grid(cells, nrow=columns, padding=1, pad_value=1).permute(1, 2, 0).numpy()
-    height = x.shape[2] + 1
-    zoom = min(max(1, round(58 / max(x.shape[2:]))), 16_000 / len(grid))
-    figure = Figure(figsize=(grid.shape[1] * zoom / _DPI, len(grid) * zoom / _DPI))
+def draw_preview(x: Tensor, multi_hot: Tensor, classes: Sequence[str], title: str, path: Path | IO[bytes]) -> None:
+    """Draw a row of the first images of each class, from images (N, C, H, W) and their boolean labels (N, classes)."""
+    grid = _grid_by_class(x, multi_hot).numpy()
+    grid_height, grid_width, _ = grid.shape
+    zoom = max(1, round(_PREVIEW_IMAGE_SIDE / max(x.shape[2:])))
+    scale = min(zoom, _MAX_PREVIEW_HEIGHT / grid_height)
+
+    figure = Figure(figsize=(grid_width * scale / _DPI, grid_height * scale / _DPI))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[])
     axes.imshow(grid, interpolation="nearest")
-    axes.set_yticks(height * (np.arange(len(classes)) + 0.5), _short(classes), **_PLAIN)
+    row_height = x.shape[2] + 1
+    row_centres = row_height * (np.arange(len(classes)) + 0.5)
+    axes.set_yticks(row_centres, [_shortened(name) for name in classes], **_PLAIN_TEXT)
     axes.tick_params(length=0)
-    axes.set_title(title, fontsize=11, **_PLAIN)
+    axes.set_title(title, fontsize=11, **_PLAIN_TEXT)
     _save(figure, title, path)
 
 
+def _grid_by_class(x: Tensor, multi_hot: Tensor) -> Tensor:
+    """One picture (height, width, 3) with a row for each class. Short rows are filled up with white."""
+    rows = [x[has_label][:_PREVIEW_SAMPLES_PER_CLASS].clamp(0, 1) for has_label in multi_hot.T]
+    columns = max(len(row) for row in rows)
+    cells = []
+    for row in rows:
+        cells.append(row)
+        cells.append(row.new_ones(columns - len(row), *x.shape[1:]))
+    return make_grid(torch.cat(cells), nrow=columns, padding=1, pad_value=1).permute(1, 2, 0)
+
+
 def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]], Sequence[str]]], path: Path) -> None:
-    """One panel for each (title, counts, classes), with true classes as rows and each row as percentages."""
+    """Draw a panel for each (title, counts, class names), with the true classes as rows, in percent of each row."""
     columns = min(len(matrices), 2)
-    side = min(max(4.2, 2.2 + 0.36 * max(len(classes) for *_, classes in matrices)), 16)
-    rows = -(-len(matrices) // columns)
-    figure = Figure(figsize=(side * columns, side * rows + 0.3), layout="constrained")
+    rows = math.ceil(len(matrices) / columns)
+    max_classes = max(len(classes) for _, _, classes in matrices)
+    panel_inches = min(max(4.2, 2.2 + 0.36 * max_classes), 16)
+
+    figure = Figure(figsize=(panel_inches * columns, panel_inches * rows + 0.3), layout="constrained")
     figure.suptitle("Percent of each true class. From real test data: not private.", fontsize=10)
-    for index, (title, counts, classes) in enumerate(matrices, 1):
-        matrix, count = np.array(counts, dtype=float), len(classes)
-        percent = 100 * matrix / matrix.sum(1, keepdims=True).clip(min=1)
-        axes = figure.add_subplot(rows, columns, index, xlabel="Predicted", ylabel="True")
-        axes.imshow(percent, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
-        names, size = _short(classes), min(9, 900 / count)
-        axes.set_xticks(range(count), names, rotation=90 * (max(map(len, names)) > 3), fontsize=size, **_PLAIN)
-        axes.set_yticks(range(count), names, fontsize=size, **_PLAIN)
-        axes.set_title(title, fontsize=10, **_PLAIN)
-        for row, column in np.argwhere(percent >= 0.5) if count <= 30 else ():
-            value = percent[row, column]
-            axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="w" if value > 55 else "k")
+    for number, (title, counts, classes) in enumerate(matrices, 1):
+        axes = figure.add_subplot(rows, columns, number, xlabel="Predicted", ylabel="True")
+        _draw_matrix(axes, title, counts, classes)
     _save(figure, "Confusion matrices: not private", path)
 
 
+def _draw_matrix(axes: Axes, title: str, counts: Sequence[Sequence[int]], classes: Sequence[str]) -> None:
+    matrix = np.array(counts, dtype=float)
+    percent = 100 * matrix / matrix.sum(1, keepdims=True).clip(min=1)
+    axes.imshow(percent, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
+
+    names = [_shortened(name) for name in classes]
+    font_size = min(9, 900 / len(names))
+    rotation = 90 if any(len(name) > 3 for name in names) else 0
+    axes.set_xticks(range(len(names)), names, rotation=rotation, fontsize=font_size, **_PLAIN_TEXT)
+    axes.set_yticks(range(len(names)), names, fontsize=font_size, **_PLAIN_TEXT)
+    axes.set_title(title, fontsize=10, **_PLAIN_TEXT)
+
+    if len(names) <= _MAX_CLASSES_WITH_NUMBERS:
+        for row, column in np.argwhere(percent >= 0.5):
+            value = percent[row, column]
+            colour = "white" if value > 55 else "black"
+            axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, color=colour)
+
+
 def draw_course(curves: Mapping[str, Sequence[float]], tasks: Sequence[Sequence[str]], title: str, path: Path) -> None:
-    """One line for each learner's accuracy after each task."""
-    figure = Figure(figsize=(min(max(6, 1.1 * len(tasks)), 14), 4), layout="constrained")
+    """Draw each learner's accuracy after each task. `tasks` has each task's class names."""
+    width_inches = min(max(6, 1.1 * len(tasks)), 14)
+    figure = Figure(figsize=(width_inches, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="After the task", ylabel="Mean accuracy over the tasks so far (%)", ylim=(0, 102))
     numbers = range(1, len(tasks) + 1)
-    for (name, curve), marker in zip(curves.items(), "os^", strict=False):
+    for (name, curve), marker in zip(curves.items(), ("o", "s", "^"), strict=False):
         axes.plot(numbers, curve, marker=marker, label=f"{name}: {curve[-1]:.1f}")
-    if len(tasks) <= 12:
-        names = [f"{number}\n{_short([', '.join(task)], 14)[0]}" for number, task in zip(numbers, tasks, strict=True)]
-        axes.set_xticks(numbers, names, **_PLAIN)
+    if len(tasks) <= _MAX_NAMED_TASKS:
+        names = [_shortened(", ".join(classes), _MAX_TASK_NAME_LENGTH) for classes in tasks]
+        axes.set_xticks(numbers, [f"{number}\n{name}" for number, name in enumerate(names, 1)], **_PLAIN_TEXT)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower left")
-    axes.set_title(title, fontsize=10, **_PLAIN)
+    axes.set_title(title, fontsize=10, **_PLAIN_TEXT)
     _save(figure, title, path)
 
 
 def draw_lengths(sets: Mapping[str, Sequence[str]], path: Path) -> None:
-    """One histogram of words a text for each set, as percentages of that set."""
-    lengths = {name: np.array([len(text.split()) for text in texts]) for name, texts in sets.items()}
-    most = max(10, *(int(np.percentile(words, 98)) + 1 for words in lengths.values()))
-    edges = np.arange(0, most + 1 + (width := -(-most // 50)), width)
+    """Draw a histogram of the words per text for each named set of texts, in percent of that set."""
+    lengths_by_set = {name: np.array([len(text.split()) for text in texts]) for name, texts in sets.items()}
+    percentiles = [int(np.percentile(lengths, _LENGTH_PERCENTILE)) for lengths in lengths_by_set.values()]
+    max_length = max(10, max(percentiles) + 1)
+    bar_width = math.ceil(max_length / _MAX_LENGTH_BARS)
+    edges = np.arange(0, max_length + 1 + bar_width, bar_width)
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="Words in a text (the last bar has all longer texts)", ylabel="Texts (%)")
-    for name, words in lengths.items():
-        shares = 100 * np.histogram(words.clip(max=most), edges)[0] / len(words)
-        axes.stairs(shares, edges, fill=True, alpha=0.6, label=f"{name}: median {np.median(words):g}")
+    for name, lengths in lengths_by_set.items():
+        counts, _ = np.histogram(lengths.clip(max=max_length), edges)
+        label = f"{name}: median {np.median(lengths):g}"
+        axes.stairs(100 * counts / len(lengths), edges, fill=True, alpha=0.6, label=label)
     axes.legend()
     axes.set_title("Lengths. From real test data: not private.", fontsize=10)
     _save(figure, "Lengths: not private", path)

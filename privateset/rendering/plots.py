@@ -1,4 +1,4 @@
-"""Plots about the guarantee: ε against epochs, membership inference and distances. They need no torch."""
+"""Plots about the guarantee: ε against epochs, membership inference, and distances to records. They need no torch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,14 +9,17 @@ from numpy.typing import ArrayLike
 
 from privateset.system.files import staged, writing
 
+_DISTANCE_BARS = 40
+
 
 def save(figure: Figure, path: Path) -> None:
+    """Write a figure as a PNG file, which appears complete or not at all."""
     with writing(path), staged(path) as draft:
         figure.savefig(draft, format="png", dpi=100, metadata={"Software": None})
 
 
 def draw_costs(epochs: Sequence[float], lines: Mapping[str, Sequence[float]], title: str, path: Path) -> None:
-    """One line for each way of accounting."""
+    """Draw the ε that has been spent after each of `epochs`, with one of `lines` for each way of accounting."""
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     axes = figure.add_subplot(xlabel="Epochs", ylabel="ε")
     for (name, costs), style in zip(lines.items(), ("-", ":", "--"), strict=False):
@@ -33,14 +36,20 @@ def roc_figure(
     limits: Mapping[str, tuple[ArrayLike, ArrayLike]],
     least: float,
 ) -> Figure:
-    """False and true positive rates from `least` up, on logarithmic axes, where a few confident hits show."""
+    """Plot membership attacks on logarithmic axes, where a few confident hits show.
+
+    Args:
+        curves: The false and the true positive rates of each named attack, on 0..1.
+        limits: The same for each named upper bound.
+        least: The rate at which both axes start.
+    """
     figure = Figure(figsize=(5.6, 5.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.05))
     axes.set(xlabel="Non-members taken for members (false positives)", ylabel="Members found (true positives)")
-    for name, points in curves.items():
-        axes.plot(*points, label=name)
-    for name, points in limits.items():
-        axes.plot(*points, "k--", label=name)
+    for name, (false_positives, true_positives) in curves.items():
+        axes.plot(false_positives, true_positives, label=name)
+    for name, (false_positives, true_positives) in limits.items():
+        axes.plot(false_positives, true_positives, "k--", label=name)
     axes.plot([least, 1], [least, 1], ":", color="grey", label="Guessing")
     axes.set_title("Membership inference. From real data: not private.", fontsize=10)
     axes.grid(alpha=0.3)
@@ -48,14 +57,20 @@ def roc_figure(
     return figure
 
 
-def limits_figure(rates: Sequence[float], limits: Mapping[str, Sequence[float]], marked: float) -> Figure:
-    """The most members that any test can find against its false alarms, in percent, with one rate `marked`."""
+def limits_figure(false_positives: Sequence[float], limits: Mapping[str, Sequence[float]], marked: float) -> Figure:
+    """Plot the most members that any test can find, against the outsiders that it wrongly flags.
+
+    Args:
+        false_positives: The rates of false positives, in percent and in rising order.
+        limits: Each named bound on the true positives at those rates, in percent.
+        marked: The rate at which an upright line is drawn.
+    """
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlim=(rates[0], 100), ylim=(0, 102))
+    axes = figure.add_subplot(xscale="log", xlim=(false_positives[0], 100), ylim=(0, 102))
     axes.set(xlabel="Outsiders wrongly flagged", ylabel="Members found, at most")
-    for name, found in limits.items():
-        axes.plot(rates, found, label=name)
-    axes.plot(rates, rates, ":", color="grey", label="Guessing")
+    for name, true_positives in limits.items():
+        axes.plot(false_positives, true_positives, label=name)
+    axes.plot(false_positives, false_positives, ":", color="grey", label="Guessing")
     axes.axvline(marked, color="black", linewidth=0.6)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}%")
@@ -65,10 +80,14 @@ def limits_figure(rates: Sequence[float], limits: Mapping[str, Sequence[float]],
 
 
 def distances_figure(sets: Mapping[str, Sequence[float]]) -> Figure:
+    """Plot a histogram of each named set's distances to the nearest training record, in percent of that set."""
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="Distance to the nearest training record", ylabel="Share (%)")
-    edges = np.linspace(0, 1.02 * max(1e-6, *map(max, sets.values())), 41)
-    for name, values in sets.items():
-        axes.stairs(100 * np.histogram(values, edges)[0] / len(values), edges, fill=True, alpha=0.6, label=name)
+    largest = max(max(distances) for distances in sets.values())
+    # The bars need a width even if every distance is 0.
+    edges = np.linspace(0, 1.02 * max(1e-6, largest), _DISTANCE_BARS + 1)
+    for name, distances in sets.items():
+        counts, _ = np.histogram(distances, edges)
+        axes.stairs(100 * counts / len(distances), edges, fill=True, alpha=0.6, label=name)
     axes.legend(fontsize=9)
     return figure

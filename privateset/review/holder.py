@@ -2,10 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -21,19 +20,22 @@ from privateset.datasets.copies import (
     owners,
 )
 from privateset.datasets.findings import holder_log
+from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
 from privateset.datasets.result import ReadRecords
 from privateset.evaluation.evaluate import evaluate, options_for
 from privateset.evaluation.scoring import Score
 from privateset.evaluation.transfer import default_sources
-from privateset.models.encoders.images import recorded_encoders
+from privateset.models.architecture import Arch
+from privateset.models.encoders.images import Sources, recorded_encoders
 from privateset.models.encoders.text import TextEncoder
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
-from privateset.review.nearest import Nearest, nearest
-from privateset.review.results import Result, result_of
+from privateset.review.nearest import NearestRecords, nearest_images, nearest_texts
+from privateset.review.results import ScoreTable, score_table
 from privateset.system.devices import seeded
-from privateset.system.labelling import Modality, folded
+from privateset.system.files import StrPath
+from privateset.system.labelling import folded
 from privateset.system.people import PERSON, RECORD
 from privateset.system.reading_flags import ReadingFlags
 
@@ -41,32 +43,63 @@ _log = logging.getLogger("privateset")
 
 
 @dataclass(frozen=True)
-class People:
-    """Those who have several of the release's units, by the data's own `name` for them. They may not be `certain`."""
+class CheckSettings:
+    """How the holder's checks are run. The fields are the keywords of `report` and `evaluate` that have their names."""
 
-    name: str
-    certain: bool
-    with_several: int
-    most_units: int
+    arch: Arch | None
+    model: StrPath | None
+    encoder: Sources | None
+    device: torch.device
+    seed: int
+    progress: bool
 
 
 @dataclass(frozen=True)
-class Holder:
-    """`scores` come with the one that a receiver should expect first.
+class SplitPeople:
+    """The people who have several of the release's units, and so are protected less than its ε says.
 
-    `units` is None unless the training records have any, and `unit` names them. `counted` is how many units a run
-    with the release's own unit would count, if that can be told. `people` is how the data groups its records.
+    Attributes:
+        name: What the data calls these people, such as a column's name.
+        certain: Whether they are surely people, and not only groups of records.
+        count: How many of them have several units.
+        max_units: The most units that one of them has.
+    """
+
+    name: str
+    certain: bool
+    count: int
+    max_units: int
+
+
+@dataclass(frozen=True)
+class HolderChecks:
+    """The results of the checks on real records.
+
+    Attributes:
+        records: How many training records there are.
+        units: How many units they are in, if they were read with a unit.
+        unit: That unit's name.
+        units_as_released: How many units a run with the release's own unit would count, if that can be told.
+        split_people: The people who have several of the release's units, if the data shows any.
+        scores: The release's scores on the held-out records. The one that a receiver should expect is first.
+        tables: The same, laid out with their intervals.
+        weakest_class: The class with the lowest percentage in the first score, with that percentage.
+        nearest: The search for copies. A model has none.
+        exposure: The result of the membership audit, if there were enough records for one.
+        roc: That audit's ROC curve.
+        copies: The counts of equal training records, from `count_copies`.
+        overlap: The counts of what is in both sets, from `count_overlap`.
     """
 
     records: int
     units: int | None
     unit: str | None
-    counted: int | None
-    people: People | None
+    units_as_released: int | None
+    split_people: SplitPeople | None
     scores: list[Score]
-    results: list[Result]
-    weakest: tuple[str, float] | None
-    nearest: Nearest | None
+    tables: list[ScoreTable]
+    weakest_class: tuple[str, float] | None
+    nearest: NearestRecords | None
     exposure: Exposure | None
     roc: Figure | None
     copies: Mapping[str, int]
@@ -75,90 +108,136 @@ class Holder:
     overlap_in_words: str
 
 
-@contextmanager
-def _without_notes() -> Iterator[None]:
-    """They would repeat what reading has said, and what the page says."""
+def run_checks(
+    released: Coreset | Model, train_data: Data, test_data: Data, reading: ReadingFlags, settings: CheckSettings
+) -> HolderChecks:
+    """Read the training and the held-out records, and then score, attack and search the release with them."""
+    options = options_for(released, reading)
+    train = read_for(released, train_data, options, "--train")
+    test = read_for(released, test_data, replace(options, test=True), "--test")
 
-    def never(_: object) -> bool:
-        return False
+    encoders = _encoders_to_score(released, settings)
+    with _without_input_notices():
+        scores = _score(released, train, test, replace(settings, encoder=encoders))
+        exposure = _audit_membership(released, train, test, options, settings)
+    nearest = _find_nearest(released, train, test, settings) if isinstance(released, Coreset) else None
 
-    holder_log.addFilter(never)
-    try:
-        yield
-    finally:
-        holder_log.removeFilter(never)
-
-
-def _people(train: ReadRecords, unit: str) -> People | None:
-    """By --unit where the release protects records, and by what the data itself says."""
-    by_unit = [train.unit_ids[owner] for owner in owners(train).tolist()] if train.unit_ids else None
-    sign = train.sign
-    if unit == RECORD and by_unit:
-        name, certain, people = train.options.unit or PERSON, True, by_unit
-    elif sign and sign.ids and (unit == RECORD or (sign.certain and by_unit)):
-        name, certain, people = sign.name, sign.certain, list(sign.ids)
-    else:
-        return None
-    units: Sequence[object] = by_unit if unit != RECORD and by_unit else hashes(train)
-    counts = Counter(person for person, _ in set(zip(people, units, strict=True)) if person)
-    with_several = sum(count > 1 for count in counts.values())
-    return People(name, certain, with_several, max(counts.values())) if with_several else None
-
-
-def _counted(train: ReadRecords, unit: str) -> int | None:
-    if unit == RECORD:
-        return len(set(zip(hashes(train), names_of(train), strict=True)))
-    return train.units if folded(train.options.unit or "") == folded(unit) else None
-
-
-def examine(
-    released: Coreset | Model,
-    sides: tuple[Data, Data],
-    reading: Mapping[str, Any],
-    models: Mapping[str, Any],
-    device: torch.device,
-    seed: int,
-    progress: bool,
-) -> Holder:
-    """`reading` has the flags for reading, and `models` has `arch`, `model` and `encoder`."""
-    options, samples = (
-        options_for(released, ReadingFlags.of(reading)),
-        released if isinstance(released, Coreset) else None,
-    )
-    train = read_for(released, sides[0], options, "--train")
-    test = read_for(released, sides[1], replace(options, test=True), "--test")
-    given = {**models, **({"real": train} if samples else {})}
-    if samples and not (models["encoder"] or models["arch"]) and (recorded := recorded_encoders(samples.recipe)):
-        sources = default_sources(recorded)  # Encoding every record takes most of the time.
-        given["encoder"] = list(dict.fromkeys([sources[0], sources[-1]]))
-    exposure = near = None
-    with _without_notes():
-        scores = evaluate(released, test, **given, device=device, seed=seed, progress=progress)
-        if min(train.units, test.units) >= LEAST:
-            _log.info("Running the membership audit.")
-            with seeded(device, seed, "sides"):
-                attack = Membership(released, (train, test), options, models["arch"], models["model"], device)
-            exposure = attack.attack(released)
-    if samples:
-        encoder = TextEncoder(models["model"], device) if released.modality == Modality.TEXT else None
-        near = nearest(samples, train, test, encoder, progress)
-    scores.sort(key=lambda found: (found.matched, found.arch != "tfidf", found.without_data is not None))
-    copies, overlap, first = count_copies(train), count_overlap(train, test), scores[0].per_class
-    unit = released.statement.unit
-    return Holder(
+    copies = count_copies(train)
+    overlap = count_overlap(train, test)
+    release_unit = released.statement.unit
+    return HolderChecks(
         records=len(train.y),
         units=train.units if train.unit_ids else None,
         unit=train.options.unit,
-        counted=_counted(train, unit),
-        people=_people(train, unit),
+        units_as_released=_count_units(train, release_unit),
+        split_people=_find_split_people(train, release_unit),
         scores=scores,
-        results=[result_of(found, test.y, list(test.classes)) for found in scores],
-        weakest=min(first.items(), key=lambda pair: pair[1]) if first else None,
-        nearest=near,
+        tables=[score_table(score, test.y, test.classes) for score in scores],
+        weakest_class=min(scores[0].per_class.items(), key=lambda item: item[1], default=None),
+        nearest=nearest,
         exposure=exposure,
         roc=curves_of(exposure, None) if exposure else None,
         copies=copies,
-        copies_in_words=copies_in_words(copies, by_record=unit == RECORD),
+        copies_in_words=copies_in_words(copies, by_record=release_unit == RECORD),
         overlap=overlap,
         overlap_in_words=overlap_in_words(overlap, "--train", "--test") or "No held-out record is a training record.",
     )
+
+
+@contextmanager
+def _without_input_notices() -> Iterator[None]:
+    """Silence the notices about the input, which would repeat what reading has said and what the page says."""
+
+    def reject(_record: logging.LogRecord) -> bool:
+        return False
+
+    holder_log.addFilter(reject)
+    try:
+        yield
+    finally:
+        holder_log.removeFilter(reject)
+
+
+def _encoders_to_score(released: Coreset | Model, settings: CheckSettings) -> Sources | None:
+    """The user's choice, or else the release's first image encoder and one that it never saw.
+
+    `evaluate` would take all the release's encoders, and encoding every record takes most of a report's time.
+    """
+    if settings.encoder or settings.arch or isinstance(released, Model):
+        return settings.encoder
+    recorded = recorded_encoders(released.recipe)
+    if not recorded:
+        return settings.encoder
+    sources = default_sources(recorded)
+    return list(dict.fromkeys([sources[0], sources[-1]]))
+
+
+def _score(released: Coreset | Model, train: ReadRecords, test: ReadRecords, settings: CheckSettings) -> list[Score]:
+    scores = evaluate(
+        released,
+        test,
+        real=train if isinstance(released, Coreset) else None,
+        arch=settings.arch,
+        model=settings.model,
+        encoder=settings.encoder,
+        device=settings.device,
+        seed=settings.seed,
+        progress=settings.progress,
+    )
+    # A receiver should expect the score of a model that the release was not made with, and for text that of TF-IDF.
+    return sorted(scores, key=lambda score: (score.matched, score.arch != "tfidf", score.without_data is not None))
+
+
+def _audit_membership(
+    released: Coreset | Model, train: ReadRecords, test: ReadRecords, options: ReadOptions, settings: CheckSettings
+) -> Exposure | None:
+    if min(train.units, test.units) < LEAST:
+        return None
+    _log.info("Running the membership audit.")
+    with seeded(settings.device, settings.seed, "sides"):
+        audit = Membership(released, (train, test), options, settings.arch, settings.model, settings.device)
+    return audit.attack(released)
+
+
+def _find_nearest(coreset: Coreset, train: ReadRecords, test: ReadRecords, settings: CheckSettings) -> NearestRecords:
+    if coreset.spec.is_text:
+        encoder = TextEncoder(settings.model, settings.device)
+        return nearest_texts(coreset, train, test, encoder, settings.progress)
+    return nearest_images(coreset, train, test, settings.progress)
+
+
+def _count_units(train: ReadRecords, release_unit: str) -> int | None:
+    """How many units a run on `train` with the release's unit would count, or None if it was read with another."""
+    if release_unit == RECORD:
+        # Copies with one label count once.
+        return len(set(zip(hashes(train), names_of(train), strict=True)))
+    if folded(train.options.unit or "") == folded(release_unit):
+        return train.units
+    return None
+
+
+def _find_split_people(train: ReadRecords, release_unit: str) -> SplitPeople | None:
+    """Look for people with several of the release's units: by `--unit`, or else by what the data says of itself."""
+    unit_ids = [train.unit_ids[owner] for owner in owners(train).tolist()] if train.unit_ids else []
+    sign = train.sign
+    if release_unit == RECORD and unit_ids:
+        return _count_split_people(train.options.unit or PERSON, True, unit_ids, hashes(train))
+    if sign is None or not sign.ids:
+        return None
+    if release_unit == RECORD:
+        return _count_split_people(sign.name, sign.certain, sign.ids, hashes(train))
+    if sign.certain and unit_ids:
+        return _count_split_people(sign.name, sign.certain, sign.ids, unit_ids)
+    return None
+
+
+def _count_split_people(
+    name: str, certain: bool, person_ids: Sequence[str], unit_ids: Sequence[Hashable]
+) -> SplitPeople | None:
+    """Count from each record's person and unit. A record whose person is unknown has an empty id."""
+    distinct_pairs = set(zip(person_ids, unit_ids, strict=True))
+    units_by_person = Counter(person for person, _ in distinct_pairs if person)
+    count = sum(units > 1 for units in units_by_person.values())
+    if not count:
+        return None
+    return SplitPeople(name, certain, count, max(units_by_person.values()))

@@ -1,8 +1,13 @@
-"""Each sample's nearest training record, beside those of held-out records. It is not private."""
+"""The search for samples that copy a training record. It reads real records, and its result is not private.
 
-from collections.abc import Callable
+A copy is far nearer to its record than to that record's own neighbours (Carlini and others, 2023). Held-out records
+go through the same search, to show how often the rule flags what the method never saw.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,28 +22,53 @@ from privateset.releases.coreset import Coreset
 from privateset.rendering.plots import distances_figure
 from privateset.system.bar import bar
 
-# A copy is far nearer to its record than to that record's own neighbours (Carlini and others, 2023).
-RATIO, NEIGHBOURS, SAME = 0.4, 20, 2e-3
-STANDARDISED_SIDE = 32
+# A sample is flagged if its nearest record is under this many times as far as the farther half of its neighbours.
+COPY_RATIO = 0.4
+NEIGHBOURS = 20
+# Within this distance a sample is the record, whatever its neighbours are.
+SAME_DISTANCE = 2e-3
 # An image whose pixels vary less than this, on 0..1, has nothing by which it could be a copy once it is altered.
 BLANK_DEVIATION = 0.01
-MAX_WORKING_SIDE, MAX_HELD_OUT, MAX_SHOWN, _AT_ONCE = 64, 1000, 200, 1024
+
+# These bound the search's time and memory, and the page's length.
+MAX_PIXEL_SIDE = 64
+MAX_STANDARDISED_SIDE = 32  # It is smaller, since each image is then tried in up to eight poses.
+MAX_HELD_OUT = 1000
+MAX_PAIRS_SHOWN = 200
+_BATCH_SIZE = 1024
+
+_Items = TypeVar("_Items", Tensor, Sequence[str])
 
 
 @dataclass(frozen=True)
-class Pair:
-    sample: Any
-    record: Any
+class SampleAndRecord:
+    """A sample beside its nearest training record. Both are images (C, H, W), or both are texts."""
+
+    sample: Tensor | str
+    record: Tensor | str
     distance: float
     flagged: bool
 
 
 @dataclass(frozen=True)
-class Nearest:
-    """`pairs` are the likeliest copies, and the other numbers are counts or distances."""
+class NearestRecords:
+    """The result of the search.
+
+    Attributes:
+        measure: How distance was measured, in words.
+        pairs: The likeliest copies, the likeliest first.
+        samples: How many samples were searched for.
+        flagged: How many of those look like copies.
+        median: Their median distance to the nearest training record.
+        held_out: How many held-out records were searched for.
+        held_out_flagged: How many of those look like copies.
+        held_out_median: Their median distance to the nearest training record.
+        figure: A histogram of both sets of distances.
+        ratio: The ratio under which something is flagged.
+    """
 
     measure: str
-    pairs: list[Pair]
+    pairs: list[SampleAndRecord]
     samples: int
     flagged: int
     median: float
@@ -46,101 +76,157 @@ class Nearest:
     held_out_flagged: int
     held_out_median: float
     figure: Figure
-    ratio: float = RATIO
+    ratio: float = COPY_RATIO
 
 
-def _pixels(x: Tensor) -> Tensor:
-    """Scaled so that a distance is the root mean square difference."""
-    small = F.adaptive_avg_pool2d(
-        as_pixels(x).clamp(0, 1),
-        [min(side, MAX_WORKING_SIDE) for side in x.shape[2:]],  # type: ignore[arg-type]
-    ).flatten(1)
-    return (small - 0.5) / small.shape[1] ** 0.5
+@dataclass
+class _Matches:
+    """Three tensors (N), with an entry for each sample and then for each held-out record.
+
+    Attributes:
+        ratios: The distance to the nearest training record, relative to the farther neighbours. Lower is more alike.
+        rows: The training record that it is most like.
+        distances: The distance to the nearest training record.
+    """
+
+    ratios: Tensor
+    rows: Tensor
+    distances: Tensor
 
 
-def _search(asked: Tensor, records: Any, embed: Callable[[Any], Tensor], shown: bool) -> tuple[Tensor, Tensor]:
-    """The distances and rows of the `NEIGHBOURS` nearest records, nearest first."""
-    distances, rows = torch.zeros(len(asked), 0), torch.zeros(len(asked), 0, dtype=torch.int64)
-    with bar("Finding the nearest records", len(records), shown) as progress:
-        for start in range(0, len(records), _AT_ONCE):
-            new = torch.cdist(asked, embed(records[start : start + _AT_ONCE]))
-            rows = torch.cat([rows, torch.arange(start, start + new.shape[1]).expand_as(new)], dim=1)
-            distances, best = torch.cat([distances, new], dim=1).topk(min(NEIGHBOURS, rows.shape[1]), largest=False)
-            rows = rows.gather(1, best)
-            progress.update(new.shape[1])
-    return distances, rows
+def nearest_images(coreset: Coreset, train: Records, test: Records, progress: bool) -> NearestRecords:
+    """Compare images by their pixels, and also mirrored, rotated by right angles and at any brightness."""
+    held_out = test.x[:: _held_out_stride(test)]
+    queries = torch.cat([_pixel_rows(coreset.x), _pixel_rows(held_out)])
+    matches = _match(queries, train.x, _pixel_rows, progress)
+
+    images = torch.cat([coreset.x, as_pixels(held_out)])
+    altered_ratios, altered_rows = _match_altered(images, train.x, progress)
+    is_altered_copy = altered_ratios < matches.ratios.clamp(max=COPY_RATIO)
+    matches.ratios = torch.where(is_altered_copy, altered_ratios, matches.ratios)
+    matches.rows = torch.where(is_altered_copy, altered_rows, matches.rows)
+    return _summarise(matches, coreset.x, train.x, "the root mean square difference of their pixels")
 
 
-def _ratios(distances: Tensor) -> Tensor:
-    """Each distance to the nearest record, over the mean one to the further half of the `NEIGHBOURS`."""
-    first = distances[:, 0]
-    around = distances[:, distances.shape[1] // 2 :].mean(1)
-    return (first / around.clamp(min=SAME)).where(first > SAME, 0)
+def nearest_texts(
+    coreset: Coreset, train: Records, test: Records, encoder: TextEncoder, progress: bool
+) -> NearestRecords:
+    """Compare texts in an encoder's features, and by their words."""
+    samples = coreset.texts or []
+    held_out = test.texts[:: _held_out_stride(test)]
+    queries = torch.cat([encoder.features(samples), encoder.features(held_out)])
+    matches = _match(queries, train.texts, encoder.features, progress)
+
+    # The encoder reads only the start of a long text, so texts with the same words are looked for too.
+    row_by_words = {tuple(words_of(text)): row for row, text in enumerate(train.texts)}
+    for index, text in enumerate([*samples, *held_out]):
+        row = row_by_words.get(tuple(words_of(text)))
+        if row is not None:
+            matches.ratios[index] = 0
+            matches.rows[index] = row
+            matches.distances[index] = 0
+    return _summarise(matches, samples, train.texts, f"the features of {encoder.name}")
+
+
+def _held_out_stride(test: Records) -> int:
+    return math.ceil(len(test.y) / MAX_HELD_OUT)
+
+
+def _summarise(matches: _Matches, samples: _Items, records: _Items, measure: str) -> NearestRecords:
+    count = len(samples)
+    flagged = matches.ratios < COPY_RATIO
+    likeliest = matches.ratios[:count].argsort(stable=True)[:MAX_PAIRS_SHOWN].tolist()
+    pairs = [
+        SampleAndRecord(
+            sample=samples[int(index)],
+            record=records[int(matches.rows[index])],
+            distance=float(matches.distances[index]),
+            flagged=bool(flagged[index]),
+        )
+        for index in likeliest
+    ]
+    sample_distances = matches.distances[:count]
+    held_out_distances = matches.distances[count:]
+    return NearestRecords(
+        measure=measure,
+        pairs=pairs,
+        samples=count,
+        flagged=int(flagged[:count].sum()),
+        median=float(sample_distances.median()),
+        held_out=len(held_out_distances),
+        held_out_flagged=int(flagged[count:].sum()),
+        held_out_median=float(held_out_distances.median()),
+        figure=distances_figure(
+            {"Samples": sample_distances.tolist(), "Held-out records": held_out_distances.tolist()}
+        ),
+    )
+
+
+def _match(queries: Tensor, records: _Items, embed: Callable[[_Items], Tensor], progress: bool) -> _Matches:
+    """Find the nearest of `records` to each of `queries` (N, D). `embed` turns a batch of records into such rows."""
+    distances = torch.zeros(len(queries), 0)
+    rows = torch.zeros(len(queries), 0, dtype=torch.int64)
+    with bar("Finding the nearest records", len(records), progress) as progress_bar:
+        for start in range(0, len(records), _BATCH_SIZE):
+            batch_distances = torch.cdist(queries, embed(records[start : start + _BATCH_SIZE]))
+            batch_size = batch_distances.shape[1]
+            batch_rows = torch.arange(start, start + batch_size).expand_as(batch_distances)
+            # Only the nearest neighbours so far are kept, nearest first.
+            distances = torch.cat([distances, batch_distances], dim=1)
+            rows = torch.cat([rows, batch_rows], dim=1)
+            distances, kept = distances.topk(min(NEIGHBOURS, rows.shape[1]), largest=False)
+            rows = rows.gather(1, kept)
+            progress_bar.update(batch_size)
+
+    nearest = distances[:, 0]
+    farther_half = distances[:, distances.shape[1] // 2 :].mean(1)
+    ratios = torch.where(nearest > SAME_DISTANCE, nearest / farther_half.clamp(min=SAME_DISTANCE), 0)
+    return _Matches(ratios, rows[:, 0], nearest)
+
+
+def _match_altered(images: Tensor, records: Tensor, progress: bool) -> tuple[Tensor, Tensor]:
+    """Each image's lowest ratio in any pose and at any brightness, and the row of the record that gives it."""
+    ratios = []
+    rows = []
+    for batch in images.split(_BATCH_SIZE):
+        standardised = _standardised(batch)
+        poses = _poses(standardised)
+        matches = _match(poses.flatten(0, 1).flatten(1), records, _standardised_rows, progress)
+        lowest_ratios, best_pose = matches.ratios.view(len(poses), -1).min(0)
+        is_blank = ~standardised.flatten(1).any(1)
+        ratios.append(lowest_ratios.masked_fill(is_blank, 1))
+        rows.append(matches.rows.view(len(poses), -1).gather(0, best_pose[None])[0])
+    return torch.cat(ratios), torch.cat(rows)
+
+
+def _shrunk(x: Tensor, max_side: int) -> Tensor:
+    """Images (N, C, H, W) on 0..1, with no side above `max_side`."""
+    sides = min(x.shape[2], max_side), min(x.shape[3], max_side)
+    return F.adaptive_avg_pool2d(as_pixels(x).clamp(0, 1), sides)
+
+
+def _pixel_rows(x: Tensor) -> Tensor:
+    """Images as rows (N, D), scaled so that a distance is the root mean square difference of the pixels."""
+    rows = _shrunk(x, MAX_PIXEL_SIDE).flatten(1)
+    return (rows - 0.5) / rows.shape[1] ** 0.5
 
 
 def _standardised(x: Tensor) -> Tensor:
     """Small images with a mean of 0 and a length of 1, whatever their brightness and contrast. A blank one is all 0."""
-    sides = min(x.shape[2], STANDARDISED_SIDE), min(x.shape[3], STANDARDISED_SIDE)
-    small = F.adaptive_avg_pool2d(as_pixels(x).clamp(0, 1), sides)
-    rows = small.flatten(1) - small.flatten(1).mean(1, keepdim=True)
-    has_content = rows.std(1, keepdim=True) > BLANK_DEVIATION
-    return (F.normalize(rows) * has_content).view_as(small)
-
-
-def _poses(x: Tensor) -> Tensor:
-    """(poses, N, C, H, W): the images mirrored, and turned by right angles."""
-    poses = [x, x.flip(2), x.flip(3), x.flip(2, 3)]
-    if x.shape[2] == x.shape[3]:
-        poses += [pose.mT for pose in poses]
-    return torch.stack(poses)
-
-
-def _altered_copies(images: Tensor, records: Tensor, shown: bool) -> tuple[Tensor, Tensor]:
-    """Each image's least ratio in any pose and at any brightness, and the row of the record that gives it."""
-    ratios, rows = [], []
-    for part in images.split(_AT_ONCE):
-        poses = _poses(_standardised(part))
-        distances, nearest_rows = _search(poses.flatten(0, 1).flatten(1), records, _standardised_rows, shown)
-        by_pose = _ratios(distances).view(len(poses), -1)
-        least, pose = by_pose.min(0)
-        is_blank = ~poses[0].flatten(1).any(1)
-        ratios.append(least.masked_fill(is_blank, 1))
-        rows.append(nearest_rows[:, 0].view(len(poses), -1).gather(0, pose[None])[0])
-    return torch.cat(ratios), torch.cat(rows)
+    images = _shrunk(x, MAX_STANDARDISED_SIDE)
+    rows = images.flatten(1)
+    centred = rows - rows.mean(1, keepdim=True)
+    has_content = centred.std(1, keepdim=True) > BLANK_DEVIATION
+    return (F.normalize(centred) * has_content).view_as(images)
 
 
 def _standardised_rows(x: Tensor) -> Tensor:
     return _standardised(x).flatten(1)
 
 
-def nearest(coreset: Coreset, train: Records, test: Records, encoder: TextEncoder | None, shown: bool) -> Nearest:
-    """Texts are compared in the `encoder`."""
-    embed: Callable[[Any], Tensor] = encoder.features if encoder else _pixels
-    samples: Any = coreset.texts if encoder else coreset.x
-    others = test.raw[:: -(-len(test.y) // MAX_HELD_OUT)]
-    count = len(coreset)
-    distances, neighbours = _search(torch.cat([embed(samples), embed(others)]), train.raw, embed, shown)
-    ratios, rows, first = _ratios(distances), neighbours[:, 0], distances[:, 0]
-    if encoder:  # A long text is compared only by its start, so equal words are looked for too.
-        known = {tuple(words_of(text)): row for row, text in enumerate(train.texts)}
-        for index, text in enumerate([*samples, *others]):
-            if (row := known.get(tuple(words_of(text)))) is not None:
-                ratios[index], rows[index], first[index] = 0, row, 0
-    else:
-        altered, altered_rows = _altered_copies(torch.cat([samples, as_pixels(others)]), train.x, shown)
-        is_altered_copy = altered < ratios.clamp(max=RATIO)
-        ratios = altered.where(is_altered_copy, ratios)
-        rows = altered_rows.where(is_altered_copy, rows)
-    flagged = ratios < RATIO
-    order = ratios[:count].argsort(stable=True)[:MAX_SHOWN].tolist()
-    return Nearest(
-        f"the features of {encoder.name}" if encoder else "the root mean square difference of their pixels",
-        [Pair(samples[i], train.raw[int(rows[i])], float(first[i]), bool(flagged[i])) for i in order],
-        count,
-        int(flagged[:count].sum()),
-        float(first[:count].median()),
-        len(others),
-        int(flagged[count:].sum()),
-        float(first[count:].median()),
-        distances_figure({"Samples": first[:count].tolist(), "Held-out records": first[count:].tolist()}),
-    )
+def _poses(x: Tensor) -> Tensor:
+    """The images mirrored and rotated by right angles, as (poses, N, C, H, W). The first pose is the unchanged one."""
+    poses = [x, x.flip(2), x.flip(3), x.flip(2, 3)]
+    if x.shape[2] == x.shape[3]:
+        poses += [pose.mT for pose in poses]
+    return torch.stack(poses)

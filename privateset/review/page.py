@@ -1,7 +1,7 @@
-"""Checking what is asked for, and writing the page."""
+"""The `report` call: checking what is asked for, gathering what the page says, and writing it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack
@@ -17,68 +17,30 @@ from privateset.releases.model import Model, open_release
 from privateset.releases.release import check_outside_releases
 from privateset.releases.verification import verify
 from privateset.rendering.pages import render
-from privateset.review.holder import examine
-from privateset.review.public import describe
-from privateset.review.verdict import STOP, LedgerState, judge
+from privateset.review.holder import CheckSettings, HolderChecks, run_checks
+from privateset.review.public import ReleaseSummary, summarise
+from privateset.review.verdict import LedgerState, Level, Verdict, judge
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole
 from privateset.system.files import StrPath, check_writable, resolve, writing
 from privateset.system.locations import location_of
 from privateset.system.options import flag_of, refuse_unknown
-from privateset.system.reading_flags import ReadingKeywords
+from privateset.system.reading_flags import ReadingFlags, ReadingKeywords
 from privateset.system.run_options import RunOptions
 from privateset.system.workspaces import staged_output
 
-_HOLDERS = "PRIVATE. This page shows real records and exact figures. Keep it with the data, and do not send it."
-_CONTROL = "NOT PRIVATE. This release has no guarantee, so treat it and this page like the real records."
-_STOPPED = "DO NOT SEND this page or its release. Mend what the verdict names, and make the page again."
+# One of these banners stands above a page that must not be sent.
+_HOLDER_BANNER = "PRIVATE. This page shows real records and exact figures. Keep it with the data, and do not send it."
+_CONTROL_BANNER = "NOT PRIVATE. This release has no guarantee, so treat it and this page like the real records."
+_STOP_BANNER = "DO NOT SEND this page or its release. Mend what the verdict names, and make the page again."
 
+_UNLISTED_FILES = (
+    "Its folder holds files that the guarantee does not cover. `privateset verify` names them: take them out."
+)
 
-def _destination(out: StrPath, overwrite: bool) -> Path:
-    path = resolve(out)
-    check_outside_releases(path, "--out")
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"--out {out} must be a file ending in .html. Choose another name.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    check_writable(path)
-    return path
-
-
-def _verified(release: Coreset | Model | StrPath) -> dict[str, Any]:
-    """One that is only in memory has the fingerprint that it would get if it were saved."""
-    if not isinstance(release, Coreset | Model):
-        return verify(release)
-    with TemporaryDirectory() as scratch:
-        unrecorded = copy.copy(release)
-        unrecorded.on_written = None
-        unrecorded.save(Path(scratch) / "release")
-        return verify(Path(scratch) / "release")
-
-
-def _without_file_names(faults: Sequence[str]) -> list[str]:
-    """A release that opens can fail only by files that it does not list, and their names may be people's."""
-    if not faults:
-        return []
-    return ["Its folder holds files that the guarantee does not cover. `privateset verify` names them: take them out."]
-
-
-def _ledger_state(ledger: StrPath | None, fingerprint: str, train: Data | None) -> LedgerState | None:
-    if ledger is None:
-        return None
-    path = resolve(ledger)
-    account = summary(path)
-    location = location_of(train)
-    return LedgerState(account, is_made_from(path, fingerprint, location) if location else None)
-
-
-def _mark(released: Coreset | Model, for_holder: bool, level: str) -> str | None:
-    """What stands above a page that must not be sent."""
-    if for_holder:
-        return _HOLDERS
-    if not released.statement.private:
-        return _CONTROL
-    return _STOPPED if level == STOP else None
+# The permissions of a page with a banner, and of one without, before the umask.
+_OWNER_ONLY = 0o600
+_EVERYONE = 0o666
 
 
 def report(
@@ -97,52 +59,128 @@ def report(
     progress: bool = True,
     **reading: Unpack[ReadingKeywords],
 ) -> dict[str, Any]:
-    """Write one self-contained HTML page, and return what `privateset report --json` prints.
+    """Write one self-contained HTML page about a release, and return what `privateset report --json` prints.
 
     From the release alone, the page is safe to send unless its `level` is "stop". With `train` and `test` it is the
-    holder's, and is not private.
+    holder's page, and is not private.
 
     Raises:
         InputError: Bad input. Nothing was overwritten.
     """
     refuse_unknown("report", reading, RunOptions)
-    path, models = _destination(out, overwrite), {"arch": arch, "model": model, "encoder": encoder}
+    path = _check_page_path(out, overwrite)
     if (train is None) != (test is None):
         raise InputError("The holder's page needs both --train and --test. Give both, or neither for a page to send.")
-    given = [
-        name
-        for name, value in {"ledger": ledger, **models, **reading}.items()
-        if value is not None and value is not False
-    ]
-    if train is None and given:
-        raise InputError(f"{flag_of(given[0])} is for the holder's page. Add --train and --test, or leave it out.")
+    if train is None:
+        _refuse_holder_keywords({"ledger": ledger, "arch": arch, "model": model, "encoder": encoder, **reading})
+
     released = release if isinstance(release, Coreset | Model) else open_release(release)
-    checked = _verified(release)
-    described = describe(released, checked["fingerprint"])
+    fingerprint, faults = _verify(release)
+    release_summary = summarise(released, fingerprint)
+
     holder = None
     if train is not None and test is not None:
-        _ledger_state(ledger, described.fingerprint, train)  # A bad ledger is refused before the long work.
-        machine = choose_device(device), check_whole("--seed", seed, 0, 2**64), progress
-        holder = examine(released, (train, test), reading, models, *machine)
-        # That took minutes, and the page must be true when it is written.
-        checked = _verified(release)
-        if checked["fingerprint"] != described.fingerprint:
+        _read_ledger(ledger, fingerprint, train)  # A bad ledger is refused before the long work.
+        settings = CheckSettings(
+            arch, model, encoder, choose_device(device), check_whole("--seed", seed, 0, 2**64), progress
+        )
+        holder = run_checks(released, train, test, ReadingFlags.of(reading), settings)
+        # The checks took minutes, and the page must be true when it is written.
+        fingerprint_now, faults = _verify(release)
+        if fingerprint_now != fingerprint:
             raise InputError(f"{release} was changed while its report was being made. Run the command again.")
-    ledger_state = _ledger_state(ledger, described.fingerprint, train)
-    faults = checked["faults"] if holder else _without_file_names(checked["faults"])
-    verdict = judge(described, faults, holder, ledger_state)
-    mark = _mark(released, holder is not None, verdict.level)
-    page = render(
-        "private.html" if holder else "public.html",
-        release=described,
-        verdict=verdict,
-        holder=holder,
-        account=ledger_state and ledger_state.summary,
-        mark=mark,
-    )
+    elif faults:
+        # A release that opens can fail only by files that it does not list, and their names may be people's.
+        faults = [_UNLISTED_FILES]
+
+    ledger_state = _read_ledger(ledger, fingerprint, train)
+    verdict = judge(release_summary, faults, holder, ledger_state)
+    banner = _banner(release_summary, verdict, holder)
+    _write_page(path, release_summary, verdict, holder, ledger_state, banner)
+
+    result = {
+        "out": str(out),
+        "safe_to_send": banner is None,
+        "fingerprint": fingerprint,
+        "level": verdict.level.value,
+        "verdict": verdict.headline,
+        "findings": verdict.findings,
+        "unchecked": verdict.unchecked,
+    }
+    if holder and holder.nearest:
+        result["flagged"] = holder.nearest.flagged
+    return result
+
+
+def _check_page_path(out: StrPath, overwrite: bool) -> Path:
+    path = resolve(out)
+    check_outside_releases(path, "--out")
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"--out {out} must be a file ending in .html. Choose another name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
+    check_writable(path)
+    return path
+
+
+def _refuse_holder_keywords(keywords: Mapping[str, object]) -> None:
+    for name, value in keywords.items():
+        if value is not None and value is not False:
+            raise InputError(f"{flag_of(name)} is for the holder's page. Add --train and --test, or leave it out.")
+
+
+def _verify(release: Coreset | Model | StrPath) -> tuple[str, list[str]]:
+    """A release's fingerprint and its faults. One that is only in memory is verified as it would be saved."""
+    if isinstance(release, Coreset | Model):
+        # The ledger must not be told of this copy.
+        unrecorded = copy.copy(release)
+        unrecorded.on_written = None
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch) / "release"
+            unrecorded.save(folder)
+            result = verify(folder)
+    else:
+        result = verify(release)
+    return result["fingerprint"], result["faults"]
+
+
+def _read_ledger(ledger: StrPath | None, fingerprint: str, train: Data | None) -> LedgerState | None:
+    if ledger is None:
+        return None
+    path = resolve(ledger)
+    ledger_summary = summary(path)
+    train_location = location_of(train)
+    made_from_train = is_made_from(path, fingerprint, train_location) if train_location else None
+    return LedgerState(ledger_summary, made_from_train)
+
+
+def _banner(release: ReleaseSummary, verdict: Verdict, holder: HolderChecks | None) -> str | None:
+    """The warning above a page that must not be sent, or None for a page that may be."""
+    if holder:
+        return _HOLDER_BANNER
+    if not release.private:
+        return _CONTROL_BANNER
+    if verdict.level is Level.STOP:
+        return _STOP_BANNER
+    return None
+
+
+def _write_page(
+    path: Path,
+    release: ReleaseSummary,
+    verdict: Verdict,
+    holder: HolderChecks | None,
+    ledger: LedgerState | None,
+    banner: str | None,
+) -> None:
+    values = {
+        "release": release,
+        "verdict": verdict,
+        "holder": holder,
+        "ledger": ledger.summary if ledger else None,
+        "banner": banner,
+    }
+    page = render("private.html" if holder else "public.html", values)
     with writing(path), staged_output(path) as draft:
-        draft.touch(0o600 if mark else 0o666)
+        draft.touch(_OWNER_ONLY if banner else _EVERYONE)
         draft.write_text(page, encoding="utf-8", errors="replace")
-    found = {"out": str(out), "safe_to_send": not mark, "fingerprint": described.fingerprint, "level": verdict.level}
-    found |= {"verdict": verdict.headline, "findings": verdict.findings, "unchecked": verdict.unchecked}
-    return found | ({"flagged": holder.nearest.flagged} if holder and holder.nearest else {})

@@ -1,146 +1,246 @@
-"""What a page says from the release alone. Nothing here can read a record."""
+"""What a report says from the release alone. Nothing here can read a record."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found, most_found_if_gaussian
 from privateset.privacy.stages import Event, Stage
-from privateset.privacy.statement import DECLARED_SIZE, SHARED_WORDS, WORDING
+from privateset.privacy.statement import (
+    DECLARED_SIZE,
+    DISJOINT,
+    MODELS,
+    PARTS,
+    SHAPE,
+    SHARED_WORDS,
+    WORDING,
+    Statement,
+)
 from privateset.releases.coreset import Coreset
 from privateset.releases.history import questions_for_maker
 from privateset.releases.model import Model
+from privateset.releases.schema import Recipe
 from privateset.rendering.plots import limits_figure
-from privateset.system.labelling import Modality
 
-# At most so many samples are shown of each class, and about so many in all.
-_EACH, _ALL, _MAX_LINES = 10, 400, 6
-_NAMES = {"classes": "Class names", "shape": "Image shape", "labels": "Label columns", "models": "Pretrained models"}
-_NAMES |= {"records": "Number of units", "disjoint": "The holder's word"}
+_MAX_SAMPLES_PER_CLASS = 10
+# With many classes, fewer samples of each are shown, so that there are about this many in all.
+_MAX_SAMPLES = 400
+_MAX_EVENTS_PER_STAGE = 6
+
+# The heading of each public assumption. Any other is headed by its own key.
+_ASSUMPTION_HEADINGS = {
+    "classes": "Class names",
+    "labels": "Label columns",
+    SHAPE: "Image shape",
+    MODELS: "Pretrained models",
+    DECLARED_SIZE: "Number of units",
+    DISJOINT: "The holder's word",
+}
 
 
 @dataclass(frozen=True)
-class Described:
-    """`one` is the unit in words. Without a guarantee there are no `limits`.
+class AttackLimits:
+    """The most members that any test of membership can find in a private release.
 
-    `units` is the noisy or declared number of them, if it is known. `questions` are for the maker of an old release.
+    Attributes:
+        general: At 1% of false positives, by ε and δ alone. It is a percentage, or "nearly all".
+        gaussian: The lower percentage that follows from unsampled Gaussian noise, where there is one.
+        figure: A plot of both limits at every rate of false positives.
+    """
+
+    general: str
+    gaussian: str | None
+    figure: Figure
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """One row of the table of where the budget went. `lines` describe the stage's events."""
+
+    name: str
+    epsilon: float
+    delta: float
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class ReleaseSummary:
+    """Everything that a report shows of the release itself.
+
+    Attributes:
+        unit_in_words: One unit, such as "one person".
+        units: The noisy or declared number of units, if the release has one.
+        questions: What to ask the maker about known faults of the version that read the records.
+        provenance: Who the release is from and for, and why.
+        by_class: The first samples of each class. A model has none.
+        guarantee: The guarantee's paragraphs.
+        limits: The limits on attacks. A release that is not private has none.
+        public: What is assumed public, by heading.
+        terms: The words of the records that the release holds.
+        instructions: How to use the release, in Markdown.
     """
 
     title: str
     fingerprint: str
     method: str
     version: str
-    text: bool
+    is_text: bool
     epsilon: float
     delta: float
     unit: str
-    one: str
+    unit_in_words: str
     protects_people: bool
-    units: float | None
+    units: int | None
     questions: list[str]
-    provenance: Mapping[str, str]
-    by_class: Mapping[str, list[Any]]
+    provenance: Collection[tuple[str, str]]
+    by_class: Mapping[str, list[Tensor | str]]
     guarantee: list[str]
-    limit: str
-    gaussian_limit: str | None
-    limits: Figure | None
-    stages: list[dict[str, Any]]
+    limits: AttackLimits | None
+    stages: list[StageSummary]
     public: Mapping[str, str]
     terms: list[str]
     warnings: list[str]
     instructions: str
 
+    @property
+    def private(self) -> bool:
+        return self.limits is not None
 
-def _event_in_words(event: Event) -> str:
-    who = "everyone" if event.sample_rate == 1 else f"a random {100 * event.sample_rate:.2g}% of the units"
-    what = "count" if event.mechanism == "laplace" else "search for shared words" if event.most_keys else "sum"
-    noise = f"with noise {event.noise_multiplier:.3g} times the most that one unit can add"
-    return f"{event.count:,} {what}{'s' * (event.count > 1)} over {who}, {noise}"
-
-
-def _stage(stage: Stage) -> dict[str, Any]:
-    lines = [_event_in_words(event) for event in stage.branches[0] if event.count]
-    lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more kinds"] * (len(lines) > _MAX_LINES)
-    lines += [f"The like for {len(stage.branches) - 1} other parts, with no record in common"] * (
-        len(stage.branches) > 1
-    )
-    name = "Finding the size" if stage.accountant == "pure" else "Learning from the data"
-    return {"name": name, "epsilon": stage.epsilon, "delta": stage.delta, "lines": lines}
+    @property
+    def uses_pretrained_models(self) -> bool:
+        return _ASSUMPTION_HEADINGS[MODELS] in self.public
 
 
-def _in_words(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "; ".join(f"{name}: {_in_words(part)}" for name, part in value.items())
-    return ", ".join(map(_in_words, value)) if isinstance(value, list) else str(value)
-
-
-def _assumptions(public: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Those of a combination's parts come first, so that its own replace them."""
-    models = list(public.get("models", ()))
-    for part in public.get("parts", ()):
-        found = dict(_assumptions(part))
-        models += filter(None, [found.pop(_NAMES["models"], None)])
-        yield from found.items()
-    for name, value in {**public, **({"models": list(dict.fromkeys(models))} if models else {})}.items():
-        if name not in ("parts", SHARED_WORDS) and value:
-            text = " × ".join(map(str, value)) if name == "shape" else _in_words(value)
-            yield _NAMES.get(name, name.capitalize()), text
-
-
-def _never_samples(released: Coreset | Model) -> bool:
-    """Whether all its Gaussian sums take every unit, and would have on any other data."""
-    recipe, (*pure, last) = released.recipe, released.statement.stages
-    fixed = recipe["method"] in ("keywords", "evolve") or recipe["settings"].get("preset") == "pretrained"
-    plain = all(event.mechanism == "gaussian" and event.sample_rate == 1 for b in last.branches for event in b)
-    return fixed and plain and len(last.branches) == 1 and all(stage.accountant == "pure" for stage in pure)
-
-
-def _units(released: Coreset | Model) -> float | None:
-    """The size that its run planned for. Before format 2 it is known only where it was declared."""
-    return released.recipe.get("units", released.statement.public.get(DECLARED_SIZE))
-
-
-def describe(released: Coreset | Model, fingerprint: str) -> Described:
-    statement, recipe, classes = replace(released.statement, wording=WORDING), released.recipe, len(released.classes)
-    rates, limits, gaussian = np.geomspace(0.001, 1, 200), None, None
-    if statement.private:
-        curves = {f"Any method with ε = {statement.epsilon:g}": most_found(rates, statement.epsilon, statement.delta)}
-        if statement.stages and _never_samples(released):
-            curves["This method's noise"] = most_found_if_gaussian(rates, statement.stages)
-            gaussian = in_percent(float(most_found_if_gaussian(FALSE_ALARMS, statement.stages)))
-        lines = {name: (100 * curve).tolist() for name, curve in curves.items()}
-        limits = limits_figure((100 * rates).tolist(), lines, 100 * FALSE_ALARMS)
-    text, in_classes = released.modality == Modality.TEXT, f" {classes:,} classes" * (classes > 1)
-    if isinstance(released, Model):
-        title, by_class = f"A classifier for{in_classes}", {}
-    else:
-        title = f"{len(released):,} synthetic {'texts' if text else 'images'}{' in' * (classes > 1)}{in_classes}"
-        by_class = released._by_class(max(1, min(_EACH, _ALL // classes)))
-    return Described(
-        title=title,
+def summarise(released: Coreset | Model, fingerprint: str) -> ReleaseSummary:
+    """Describe a release that has passed verification."""
+    recipe = released.spec
+    # A report is written now, so it uses the present wording, whichever the release's README has.
+    statement = replace(released.statement, wording=WORDING)
+    return ReleaseSummary(
+        title=_title(released),
         fingerprint=fingerprint,
-        method=recipe["method"],
-        version=recipe["version"],
-        text=text,
+        method=recipe.method,
+        version=recipe.version,
+        is_text=recipe.is_text,
         epsilon=statement.epsilon,
         delta=statement.delta,
         unit=statement.unit,
-        one="one person" if statement.protects_people else statement.unit_in_words,
+        unit_in_words="one person" if statement.protects_people else statement.unit_in_words,
         protects_people=statement.protects_people,
-        units=_units(released),
-        questions=questions_for_maker(recipe, released.statement),
-        provenance=recipe.get("trail", {}),
-        by_class=by_class,
+        units=recipe.units if recipe.has("units") else None,
+        questions=questions_for_maker(recipe, statement),
+        provenance=recipe.provenance.items(),
+        by_class=_samples_to_show(released),
         guarantee=statement.in_words(),
-        limit=in_percent(float(most_found(FALSE_ALARMS, statement.epsilon, statement.delta))),
-        gaussian_limit=gaussian if gaussian and "%" in gaussian else None,
-        limits=limits,
-        stages=list(map(_stage, statement.stages)),
-        public=dict(_assumptions(statement.public)),
-        terms=recipe["settings"].get("terms", []),
+        limits=_attack_limits(statement, recipe) if statement.private else None,
+        stages=[_summarise_stage(stage) for stage in statement.stages],
+        public=_assumptions_in_words(statement.public),
+        terms=recipe.settings.terms,
         warnings=released.warnings,
-        instructions=released._readme()[1],
+        instructions=released.readme_instructions(),
     )
+
+
+def _title(released: Coreset | Model) -> str:
+    classes = len(released.classes)
+    if isinstance(released, Model):
+        return f"A classifier for {classes:,} classes" if classes > 1 else "A classifier"
+    title = f"{len(released):,} synthetic {'texts' if released.spec.is_text else 'images'}"
+    if classes > 1:
+        title += f" in {classes:,} classes"
+    return title
+
+
+def _samples_to_show(released: Coreset | Model) -> dict[str, list[Tensor | str]]:
+    if isinstance(released, Model):
+        return {}
+    per_class = min(_MAX_SAMPLES_PER_CLASS, _MAX_SAMPLES // len(released.classes))
+    return released.first_samples(max(1, per_class))
+
+
+def _attack_limits(statement: Statement, recipe: Recipe) -> AttackLimits:
+    false_positives = np.geomspace(0.001, 1, 200)
+    general_curve = most_found(false_positives, statement.epsilon, statement.delta)
+    curves = {f"Any method with ε = {statement.epsilon:g}": (100 * general_curve).tolist()}
+
+    gaussian_limit = None
+    if recipe.never_subsamples and _is_unsampled_gaussian(statement):
+        gaussian_curve = most_found_if_gaussian(false_positives, statement.stages)
+        curves["This method's noise"] = (100 * gaussian_curve).tolist()
+        limit = in_percent(float(most_found_if_gaussian(FALSE_ALARMS, statement.stages)))
+        if "%" in limit:
+            gaussian_limit = limit
+
+    figure = limits_figure((100 * false_positives).tolist(), curves, marked=100 * FALSE_ALARMS)
+    return AttackLimits(statement.attack_limit, gaussian_limit, figure)
+
+
+def _is_unsampled_gaussian(statement: Statement) -> bool:
+    """Whether the stages are Laplace counts and then one branch of Gaussian sums over every unit."""
+    if not statement.stages:
+        return False
+    *counts, last = statement.stages
+    if len(last.branches) != 1 or any(stage.accountant != "pure" for stage in counts):
+        return False
+    return all(event.mechanism == "gaussian" and event.sample_rate == 1 for event in last.branches[0])
+
+
+def _summarise_stage(stage: Stage) -> StageSummary:
+    first_branch, *other_branches = stage.branches
+    events = [event for event in first_branch if event.count]
+    lines = [_event_in_words(event) for event in events[:_MAX_EVENTS_PER_STAGE]]
+    if len(events) > _MAX_EVENTS_PER_STAGE:
+        lines.append(f"and {len(events) - _MAX_EVENTS_PER_STAGE:,} more kinds")
+    if other_branches:
+        lines.append(f"The like for {len(other_branches)} other parts, with no record in common")
+    name = "Finding the size" if stage.accountant == "pure" else "Learning from the data"
+    return StageSummary(name, stage.epsilon, stage.delta, lines)
+
+
+def _event_in_words(event: Event) -> str:
+    if event.mechanism == "laplace":
+        query = "count"
+    elif event.most_keys:
+        query = "search for shared words"
+    else:
+        query = "sum"
+    if event.count > 1:
+        query += "s"
+    sample = "everyone" if event.sample_rate == 1 else f"a random {100 * event.sample_rate:.2g}% of the units"
+    noise = f"with noise {event.noise_multiplier:.3g} times the most that one unit can add"
+    return f"{event.count:,} {query} over {sample}, {noise}"
+
+
+def _assumptions_in_words(public: Mapping[str, Any]) -> dict[str, str]:
+    """Every entry of a statement's `public`, whether or not the schema knows it, as text under a heading.
+
+    A combination's own entries replace those of its parts, except that all their models are listed.
+    """
+    rows = {}
+    models = list(public.get(MODELS, ()))
+    for part in public.get(PARTS, ()):
+        part_rows = _assumptions_in_words(part)
+        if part_models := part_rows.pop(_ASSUMPTION_HEADINGS[MODELS], None):
+            models.append(part_models)
+        rows.update(part_rows)
+
+    entries = {**public, MODELS: list(dict.fromkeys(models))}
+    for key, value in entries.items():
+        # The shared words are not assumed public, and have a section of their own.
+        if key in (PARTS, SHARED_WORDS) or not value:
+            continue
+        heading = _ASSUMPTION_HEADINGS.get(key, key.capitalize())
+        rows[heading] = " × ".join(map(str, value)) if key == SHAPE else _json_in_words(value)
+    return rows
+
+
+def _json_in_words(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "; ".join(f"{key}: {_json_in_words(inner)}" for key, inner in value.items())
+    if isinstance(value, list):
+        return ", ".join(_json_in_words(inner) for inner in value)
+    return str(value)

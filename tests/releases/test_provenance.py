@@ -20,12 +20,14 @@ def fingerprint(folder):
 
 
 def test_verify_prints_the_fingerprint_and_can_demand_it(cli, release):
-    own = fingerprint(release)
-    assert own in cli("verify", release).out
-    assert cli("verify", release, "--fingerprint", f" {own.upper()}\n", "--json").json == privateset.verify(release)
+    expected = fingerprint(release)
+    assert expected in cli("verify", release).out
+    pasted = f" {expected.upper()}\n"
+    assert cli("verify", release, "--fingerprint", pasted, "--json").json == privateset.verify(release)
     failed = cli("verify", release, "--fingerprint", "0" * 64)
-    assert (failed.status, "another release" in failed.out) == (1, True)
-    for short in (own[:12], ""):
+    assert failed.status == 1
+    assert "another release" in failed.out
+    for short in (expected[:12], ""):
         cli("verify", release, "--fingerprint", short).refused("64")
 
 
@@ -42,13 +44,11 @@ def test_the_ledger_ties_each_run_to_its_release_and_keeps_older_entries(cli, da
     assert cli("ledger", ledger, "--json").json["releases"][-1]["fingerprint"] is None
     assert cli(*command, "--resume").status == 0
     privateset.publish(data, 0.5, epochs=1, ledger=ledger).save(tmp_path / "b")
-    found = cli("ledger", ledger, "--json").json
-    *old, first, second = found["releases"]
-    assert (old, found["epsilon"], found["left"]) == (
-        before["releases"],
-        before["epsilon"] + 0.75,
-        before["left"] - 0.75,
-    )
+    after = cli("ledger", ledger, "--json").json
+    *old, first, second = after["releases"]
+    assert old == before["releases"]
+    assert after["epsilon"] == before["epsilon"] + 0.75
+    assert after["left"] == before["left"] - 0.75
     assert [(e["method"], e["fingerprint"], e["owner"]) for e in (first, second)] == [
         ("distill", fingerprint(tmp_path / "a"), provenance["owner"]),
         ("publish", fingerprint(tmp_path / "b"), None),
@@ -75,16 +75,18 @@ def test_settings_are_flags_and_a_flag_beats_them(cli, data, tmp_path):
         "json = true",
     ]
     file.write_text("\r\n".join(lines), encoding="utf-8-sig")
-    found = cli("inspect", data, "--settings", file, "--spc", 1, "--steps", 1).json
-    assert (found["shape"], found["plan"]["epsilon"], found["plan"]["samples"]) == ([1, 8, 12], 2, 3)
+    inspected = cli("inspect", data, "--settings", file, "--spc", 1, "--steps", 1).json
+    assert inspected["shape"] == [1, 8, 12]
+    assert inspected["plan"]["epsilon"] == 2
+    assert inspected["plan"]["samples"] == 3
     file.write_text("sigma = 1\nsample-rate = 1\nsteps = 1")
     assert cli("budget", f"--settings={file}", "--json").json["epsilon"] == pytest.approx(4.3772, abs=1e-3)
-    (table := tmp_path / "a.csv").write_text("text,a,b,c\nOne,x,p,m\nTwo,y,q,n\n")
+    table = tmp_path / "a.csv"
+    table.write_text("text,a,b,c\nOne,x,p,m\nTwo,y,q,n\n")
     file.write_text('label-column = ["a", "b"]\n[classes]\na = ["x", "y"]\nb = "p,q"')
     assert len(cli("inspect", table, "--settings", file, "--json").json["classes"]) == 4
-    assert list(
-        cli("inspect", table, "--settings", file, "--label-column", "c", "--classes", "m,n", "--json").json["classes"]
-    ) == ["m", "n"]
+    overruled = cli("inspect", table, "--settings", file, "--label-column", "c", "--classes", "m,n", "--json").json
+    assert list(overruled["classes"]) == ["m", "n"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,8 @@ def test_the_readme_trains_a_convnet_without_this_package(release, monkeypatch):
     x, y = stripes(90, seed=1)
     assert (run_readme(release, monkeypatch)["predict"](x[:, None] / np.float32(255)).numpy() == y).mean() > 0.9
     readme = (release / "README.md").read_text(encoding="utf-8")
-    assert ("import privateset" in readme, "not for diagnosis" in readme) == (False, True)
+    assert "import privateset" not in readme
+    assert "not for diagnosis" in readme
 
 
 @pytest.mark.parametrize("name", ["release-1", "text-release-1", "multi-label-release-1"])
@@ -118,24 +121,29 @@ def test_hugging_face_opens_the_parquet_export_with_its_class_names(tmp_path, na
     import datasets
     from huggingface_hub import DatasetCard
 
-    made, out = privateset.load(FIXTURES / name), tmp_path / "export"
+    coreset = privateset.load(FIXTURES / name)
+    out = tmp_path / "export"
     privateset.export(FIXTURES / name, "parquet", out)
-    found = datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))
+    dataset = datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))
     card = DatasetCard.load(out / "README.md")
-    assert ("synthetic" in card.data.tags, made.guarantee in card.text) == (True, True)
-    if made.texts:
-        labels = [" | ".join(found.features[c].int2str(row[c]) for c in ("label", "mood")) for row in found]
-        assert (list(found["text"]), labels) == (made.texts, [made.classes[y] for y in made.y])
+    assert "synthetic" in card.data.tags
+    assert coreset.guarantee in card.text
+    if coreset.texts:
+        labels = [" | ".join(dataset.features[c].int2str(row[c]) for c in ("label", "mood")) for row in dataset]
+        assert list(dataset["text"]) == coreset.texts
+        assert labels == [coreset.classes[y] for y in coreset.y]
         return
-    assert np.array_equal([np.array(image) for image in found["image"]], (made.x[:, 0] * 255).round())
-    label = found.features["label"]
-    assert getattr(label, "feature", label).names == made.classes
-    assert list(found["label"]) == [y.nonzero()[:, 0].tolist() if y.ndim else y for y in made.y]
+    assert np.array_equal([np.array(image) for image in dataset["image"]], (coreset.x[:, 0] * 255).round())
+    label = dataset.features["label"]
+    assert getattr(label, "feature", label).names == coreset.classes
+    assert list(dataset["label"]) == [y.nonzero()[:, 0].tolist() if y.ndim else y for y in coreset.y]
 
 
 def test_a_coreset_shows_its_preview_in_a_notebook(release):
-    assert privateset.load(release)._repr_png_() == (release / "preview.png").read_bytes()
-    assert Image.open(io.BytesIO(privateset.load(release)._repr_png_())).width > 100
+    preview = privateset.load(release)._repr_png_()
+    assert preview == (release / "preview.png").read_bytes()
+    assert Image.open(io.BytesIO(preview)).width > 100
     written = privateset.load(FIXTURES / "text-release-1")
     written.texts[0] = "<b>"
-    assert (written._repr_png_(), "&lt;b&gt;" in written._repr_html_()) == (None, True)
+    assert written._repr_png_() is None
+    assert "&lt;b&gt;" in written._repr_html_()

@@ -28,10 +28,12 @@ def edited(folder, fixture, edits):
     release = shutil.copytree(FIXTURES / fixture, folder / "release")
     for name, edit in edits.items():
         if name.endswith(".json"):
-            edit(value := json.loads((release / name).read_bytes()))
+            value = json.loads((release / name).read_bytes())
+            edit(value)
             (release / name).write_text(json.dumps(value))
         else:
-            edit(value := dict(np.load(release / name)))
+            value = dict(np.load(release / name))
+            edit(value)
             np.savez_compressed(release / name, **value)
     manifest = json.loads((release / "privacy.json").read_bytes())
     manifest["files"] = {name: hashlib.sha256((release / name).read_bytes()).hexdigest() for name in manifest["files"]}
@@ -59,6 +61,11 @@ def many_clusters(arrays):
     arrays.update(clusters=arrays["clusters"].repeat(7, 1), sizes=arrays["sizes"].repeat(7, 1))
 
 
+def add_parts(recipe):
+    part = json.loads(json.dumps(recipe))
+    recipe["settings"].update(parts=[part, part], disjoint=True)
+
+
 BILLION = {f"c{n}": list("0123456789") for n in range(9)}
 FAULTS = {
     "no version": (PRETRAINED, "recipe.json", lambda recipe: recipe.pop("version"), "version"),
@@ -74,6 +81,10 @@ FAULTS = {
         lambda recipe: recipe.update(labels=BILLION),
         "combinations",
     ),
+    "settings that are text": (PRETRAINED, "recipe.json", lambda recipe: recipe.update(settings="x"), "settings"),
+    "a null pooling": ("embeddings-release-1", "recipe.json", settings(pooling=None), "pooling"),
+    "parts of no combination": ("release-1", "recipe.json", add_parts, "only a combination has parts"),
+    "no stated shape": (PRETRAINED, "privacy.json", lambda manifest: manifest["public"].pop("shape"), "no shape"),
     "a huge network": ("model-1", "recipe.json", lambda recipe: recipe.update(shape=[3, 999, 999]), "pixels a side"),
     "many clusters": (PRETRAINED, "statistics.npz", many_clusters, "clusters"),
     "big-endian": (PRETRAINED, "coreset.npz", lambda arrays: arrays.update(x=arrays["x"].astype(">f4")), "fit"),
@@ -96,6 +107,24 @@ def test_a_release_outside_the_schema_fails_and_no_command_opens_it(cli, tmp_pat
     cli("combine", release, FIXTURES / "release-1", *out).refused(word)
     cli("evaluate", release, "--test", "mnist").refused(word)
     cli("audit", release, "--members", "mnist", "--non-members", "mnist").refused(word)
+
+
+def test_a_network_that_is_not_built_in_gets_a_refusal_and_no_page(cli, tmp_path):
+    release = edited(tmp_path, "model-1", {"recipe.json": settings(arch="unheard-of")})
+    cli("report", release, "--out", tmp_path / "page.html").refused("unheard-of", "unknown")
+
+
+def test_only_a_length_of_zero_in_the_methods_own_setting_excuses_the_gaussian_stage(tmp_path):
+    def without_main_stage(manifest):
+        manifest["stages"].pop()
+
+    def faults(folder, **new_settings):
+        edits = {"privacy.json": without_main_stage, "recipe.json": settings(**new_settings)}
+        return privateset.verify(edited(tmp_path / folder, "text-release-1", edits))["faults"]
+
+    assert faults("no rounds", rounds=0) == []
+    [fault] = faults("no epochs", epochs=0)
+    assert "no event for the method" in fault
 
 
 @pytest.mark.parametrize("name", ["preview.png", "recipe.json", "privacy.json"])
@@ -188,23 +217,6 @@ def test_a_published_head_is_not_put_on_a_text_encoder_whose_layers_have_changed
     save_file(changed, other / "model.safetensors", {"format": "pt"})
     with pytest.raises(privateset.InputError, match="another encoder"):
         privateset.load_model(tmp_path / "model", model=other)
-
-
-@pytest.mark.parametrize(
-    ("fixture", "asked", "not_asked"),
-    [("release-1", "torchrun", "--block"), (PRETRAINED, "split", "torchrun"), ("keywords-release-1", "--block", "PET")],
-)
-def test_verify_says_what_to_ask_the_maker_of_an_earlier_release(cli, fixture, asked, not_asked):
-    said = cli("verify", FIXTURES / fixture)
-    assert said.status == 0
-    assert asked in said.out
-    assert not_asked not in said.out
-
-
-def test_the_questions_follow_a_release_through_combine_and_a_new_one_has_none(release, tmp_path):
-    assert privateset.verify(release)["questions"] == []
-    privateset.combine([release, FIXTURES / "release-1"]).save(tmp_path / "both")
-    assert privateset.verify(tmp_path / "both")["questions"] == privateset.verify(FIXTURES / "release-1")["questions"]
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""Writing, verifying and exporting a release."""
+
 import csv
 import hashlib
 import json
@@ -31,30 +33,22 @@ def test_a_release_is_read_with_numpy_and_json_alone(release, monkeypatch):
     privacy = json.loads(files.pop("privacy.json"))
     assert set(files) == {"coreset.npz", "recipe.json", "README.md", "preview.png"}
     assert privacy["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert [privacy[key] for key in ("format", "epsilon", "delta", "unit")] == [2, 8, 1e-5, "record"]
+    assert privacy["format"] == 2
+    assert privacy["epsilon"] == 8
+    assert privacy["delta"] == 1e-5
+    assert privacy["unit"] == "record"
     assert [stage["accountant"] for stage in privacy["stages"]] == ["pure", "pld"]
     assert privacy["public"]["classes"] == ["0", "1", "2"]
     monkeypatch.chdir(release)
-    exec(re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.S)[1], found := {})
-    assert (found["x"].dtype, found["x"].shape, found["y"].dtype) == (np.float32, (6, 1, 16, 16), np.int64)
-    assert 0 <= found["x"].min() < found["x"].max() <= 1
-    assert found["names"].tolist() == list("001122")
-
-
-def test_a_release_of_format_1_opens_whole(cli, tmp_path):
-    fixture = FIXTURES / "release-1"
-    assert cli("verify", fixture, "--json").json["epsilon"] == 8
-    coreset = privateset.load(fixture)
-    images, labels = next(iter(torch.utils.data.DataLoader(coreset, batch_size=6)))
-    assert np.array_equal(images, np.load(fixture / "coreset.npz")["x"])
-    assert (labels.tolist(), coreset.classes, coreset.epsilon) == ([0, 0, 1, 1, 2, 2], ["0", "1", "2"], 8)
-    coreset.save(tmp_path / "again")
-    for name in ("privacy.json", "recipe.json"):
-        old, new = (
-            json.loads((folder / name).read_text()) | {"files": None, "format": None}
-            for folder in (fixture, tmp_path / "again")
-        )
-        assert old == new
+    code = re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.S)[1]
+    variables = {}
+    exec(code, variables)
+    x = variables["x"]
+    assert x.dtype == np.float32
+    assert x.shape == (6, 1, 16, 16)
+    assert 0 <= x.min() < x.max() <= 1
+    assert variables["y"].dtype == np.int64
+    assert variables["names"].tolist() == list("001122")
 
 
 def last_event(value):
@@ -78,7 +72,8 @@ def last_event(value):
 def test_verify_fails_a_claim_that_the_events_do_not_support(cli, copy, change, words):
     edit(copy, change)
     result = cli("verify", copy, "--json")
-    assert (result.status, json.loads(result.out)["verified"]) == (1, False)
+    assert result.status == 1
+    assert json.loads(result.out)["verified"] is False
     assert words in result.err
 
 
@@ -98,6 +93,8 @@ def test_verify_fails_changed_missing_and_added_files(cli, copy):
     ("change", "words"),
     [
         (lambda v: v.update(format=3), "Upgrade"),
+        (lambda v: v.update(wording=4), "may need a newer privateset"),
+        (lambda v: v.update(wording=0), "wording 0 is unknown"),
         (lambda v: v.pop("stages"), "damaged"),
         (lambda v: v.update(epsilon="small"), "damaged"),
         (lambda v: v.update(epsilon=float("nan")), "damaged"),
@@ -142,15 +139,14 @@ def awkward(tmp_path_factory):
 
 @pytest.mark.parametrize("to", ["images", "csv", "idx", "pt"])
 def test_exports_hold_the_same_samples_and_class_names_stay_text(cli, awkward, tmp_path, to):
-    coreset, out = awkward[0], tmp_path / "export"
-    names, pixels = (
-        [coreset.classes[label] for label in coreset.y],
-        np.rint(coreset.x.permute(0, 2, 3, 1).numpy() * 255),
-    )
-    assert cli("export", awkward[1], "--to", to, "--out", out).status == 0
+    coreset, folder = awkward
+    out = tmp_path / "export"
+    names = [coreset.classes[label] for label in coreset.y]
+    pixels = np.rint(coreset.x.permute(0, 2, 3, 1).numpy() * 255)
+    assert cli("export", folder, "--to", to, "--out", out).status == 0
     assert list(tmp_path.iterdir()) == [out]
-    cli("export", awkward[1], "--to", to, "--out", out).refused("already exists")
-    cli("export", awkward[1], "--to", to, "--out", awkward[1] / "export").refused("inside the release")
+    cli("export", folder, "--to", to, "--out", out).refused("already exists")
+    cli("export", folder, "--to", to, "--out", folder / "export").refused("inside the release")
     if to == "images":
         folders = {"../up": "%2E.%2Fup", "$\\bad{$": "$%5Cbad{$", "CON": "%43ON", "胸部 <b>": "胸部 %3Cb%3E"}
         for index, name in enumerate(names):
@@ -163,9 +159,9 @@ def test_exports_hold_the_same_samples_and_class_names_stay_text(cli, awkward, t
         assert [row[0] for row in rows] == ["'=1+1" if name == "=1+1" else name for name in names]
         assert np.array_equal(np.array([row[1:] for row in rows], np.float32), coreset.x.flatten(1))
     else:
-        found = torch.load(out, weights_only=True)
-        assert torch.equal(found["x"], coreset.x)
-        assert [found["classes"][label] for label in found["y"]] == names
+        saved = torch.load(out, weights_only=True)
+        assert torch.equal(saved["x"], coreset.x)
+        assert [saved["classes"][label] for label in saved["y"]] == names
 
 
 def test_overwrite_replaces_a_release_and_nothing_else(cli, copy, data, tmp_path):
@@ -218,8 +214,10 @@ def test_whatever_reads_a_release_refuses_one_that_says_more_than_is_true(cli, c
     change, words = FALSE_CLAIMS[name]
     change(copy)
     reseal(copy)
-    failed, out = cli("verify", copy), copy.parent / "new"
-    assert (failed.status, words in failed.out) == (1, True)
+    out = copy.parent / "new"
+    failed = cli("verify", copy)
+    assert failed.status == 1
+    assert words in failed.out
     cli("export", copy, "--to", "images", "--out", out).refused(words)
     cli("evaluate", copy, "--test", data).refused(words)
     cli("combine", FIXTURES / "release-1", copy, "--out", out).refused(words)
@@ -232,11 +230,6 @@ def test_a_person_cannot_have_parallel_branches(release):
     stages = tuple(replace(stage, branches=stage.branches * 5) for stage in statement.stages)
     assert replace(statement, stages=stages).faults() == []
     assert "a person may be in all" in replace(statement, stages=stages, unit="patient").faults()[0]
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if (path / "privacy.json").exists()))
-def test_every_release_of_an_earlier_version_verifies(cli, name):
-    assert cli("verify", FIXTURES / name, "--json").json["faults"] == []
 
 
 @pytest.mark.parametrize(
@@ -254,12 +247,13 @@ def test_only_a_systems_own_files_are_excused(cli, copy, name, excused):
 
 def test_any_class_name_can_be_exported_as_a_folder(cli, tmp_path):
     names = ["a" * 300, "a" * 300 + "b", "胸" * 86, "README.md", "classes.json", "Thumbs.db"]
-    (x, y), out = stripes(120, classes=6), tmp_path / "export"
+    x, y = stripes(120, classes=6)
+    out = tmp_path / "export"
     coreset = privateset.distill((x, np.array(names)[y]), 5, spc=1, steps=1, out=tmp_path / "release")
     assert cli("export", tmp_path / "release", "--to", "images", "--out", out).status == 0
     folders = json.loads((out / "classes.json").read_text(encoding="utf-8"))
-    found = {name: [int(file.stem) for file in (out / folder).iterdir()] for folder, name in folders.items()}
-    assert found == {name: [coreset.classes.index(name)] for name in names}
+    images = {name: [int(file.stem) for file in (out / folder).iterdir()] for folder, name in folders.items()}
+    assert images == {name: [coreset.classes.index(name)] for name in names}
 
 
 @pytest.mark.parametrize("command", ["distill --spc 1 --steps 1", "publish --epochs 1 --batching shuffle"])
@@ -276,16 +270,22 @@ def test_a_weak_signal_is_in_the_release(cli, data, release, tmp_path, command):
 
 def test_the_spelling_of_classes_is_public_unless_they_are_declared(cli, tmp_path):
     x, y = stripes(60, classes=2)
-    np.savez(path := tmp_path / "a.npz", x=x, y=["CAT", *np.array(["Cat", "Dog"])[y[1:]]])
+    path = tmp_path / "a.npz"
+    np.savez(path, x=x, y=["CAT", *np.array(["Cat", "Dog"])[y[1:]]])
     assert "were read as one class, 'Cat'" in cli("inspect", path).err
-    found, declared = (privateset.distill(path, 8, spc=1, steps=1, classes=names) for names in (None, "Cat,Dog"))
-    assert (found.classes, "their spelling" in found.guarantee) == (["Cat", "Dog"], True)  # One CAT changes nothing.
-    assert (declared.classes, "their spelling" in declared.guarantee) == (["Cat", "Dog"], False)
+
+    from_data = privateset.distill(path, 8, spc=1, steps=1)
+    assert from_data.classes == ["Cat", "Dog"]  # One CAT changes nothing.
+    assert "their spelling" in from_data.guarantee
+
+    declared = privateset.distill(path, 8, spc=1, steps=1, classes="Cat,Dog")
+    assert declared.classes == ["Cat", "Dog"]
+    assert "their spelling" not in declared.guarantee
 
 
-@pytest.mark.parametrize(("arch", "listed"), [("convnet", 3), ("convnet,mlp", 2), ("mlp", 0)])
-def test_the_recipe_lists_only_settings_that_were_used(data, arch, listed):
+@pytest.mark.parametrize(
+    ("arch", "used"), [("convnet", {"blur", "life", "mlp_weight"}), ("convnet,mlp", {"blur", "life"}), ("mlp", set())]
+)
+def test_the_recipe_lists_only_settings_that_were_used(data, arch, used):
     settings = privateset.distill(data, 8, arch=arch, spc=1, steps=1).recipe["settings"]
-    assert [name for name in ("blur", "life", "mlp_weight") if name in settings] == ["blur", "life", "mlp_weight"][
-        :listed
-    ]
+    assert settings.keys() & {"blur", "life", "mlp_weight"} == used

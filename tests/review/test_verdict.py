@@ -14,22 +14,24 @@ from privateset.review import holder
 from tests.support.data import FIXTURES, stripes
 
 X, Y = stripes(900, shape=(8, 8))
-TRAIN, TEST = (X[:600], Y[:600]), (X[600:], Y[600:])
+TRAIN = X[:600], Y[:600]
+TEST = X[600:], Y[600:]
 
 
 @pytest.fixture(scope="module")
-def made():
+def coreset():
     return privateset.distill(TRAIN, 3, spc=3, steps=10, progress=False)
 
 
 @pytest.fixture
-def verdict(made, tmp_path, monkeypatch):
+def verdict(coreset, tmp_path, monkeypatch):
     monkeypatch.setattr(Protocol, "updates", lambda *_: 40)
 
-    def report(release=made, train=TRAIN, test=TEST, **flags):
-        given = {"arch": "mlp", "progress": False, "overwrite": True}
-        found = privateset.report(release, tmp_path / "page.html", train=train, test=test, **given, **flags)
-        return found["level"], " ".join(found["findings"])
+    def report(release=coreset, train=TRAIN, test=TEST, **flags):
+        result = privateset.report(
+            release, tmp_path / "page.html", train=train, test=test, arch="mlp", progress=False, overwrite=True, **flags
+        )
+        return result["level"], " ".join(result["findings"])
 
     return report
 
@@ -47,9 +49,9 @@ def ledger_with(tmp_path, release, *epsilons):
     return path
 
 
-def test_a_sound_release_is_fine(verdict, made, tmp_path):
+def test_a_sound_release_is_fine(verdict, coreset, tmp_path):
     """Each of the other tests changes one thing from this."""
-    ledger = ledger_with(tmp_path, made, 3)
+    ledger = ledger_with(tmp_path, coreset, 3)
     assert verdict(tmp_path / "release", ledger=ledger)[0] == "fine"
 
 
@@ -60,19 +62,19 @@ def test_ten_records_a_patient_at_a_records_epsilon_need_a_look(verdict, tmp_pat
     assert "Someone with 10 is protected only at ε = 30" in findings
 
 
-def test_a_large_total_in_the_ledger_needs_a_look(verdict, made, tmp_path):
-    ledger = ledger_with(tmp_path, made, 3, 6.5)
+def test_a_large_total_in_the_ledger_needs_a_look(verdict, coreset, tmp_path):
+    ledger = ledger_with(tmp_path, coreset, 3, 6.5)
     level, findings = verdict(tmp_path / "release", ledger=ledger)
     assert level == "look"
     assert "ε = 9.5 together" in findings
 
 
-def test_the_ledger_is_read_after_the_slow_checks(verdict, made, tmp_path, monkeypatch):
-    ledger = ledger_with(tmp_path, made, 3)
+def test_the_ledger_is_read_after_the_slow_checks(verdict, coreset, tmp_path, monkeypatch):
+    ledger = ledger_with(tmp_path, coreset, 3)
     count_copies = holder.count_copies
 
     def another_run_ends_meanwhile(records):
-        ledger_with(tmp_path, made, 3, 6.5)
+        ledger_with(tmp_path, coreset, 3, 6.5)
         return count_copies(records)
 
     monkeypatch.setattr(holder, "count_copies", another_run_ends_meanwhile)
@@ -85,21 +87,25 @@ def test_a_wrong_train_needs_a_look(verdict):
     assert "--train has 150" in findings
 
 
-def test_a_score_under_the_majority_classs_needs_a_look(verdict, made):
-    swapped = copy.deepcopy(made)
+def test_a_score_under_the_majority_classs_needs_a_look(verdict, coreset):
+    swapped = copy.deepcopy(coreset)
     swapped.y = (swapped.y + 1) % 3
     level, findings = verdict(swapped)
     assert level == "look"
     assert "of always giving the majority class" in findings
 
 
-@pytest.mark.parametrize("change", [lambda x: 0.8 * x, lambda x: x.flip(-1)], ids=["dimmed", "mirrored"])
-def test_an_altered_record_among_the_samples_is_a_stop(verdict, tmp_path, change):
+def test_a_dimmed_or_a_mirrored_record_among_the_samples_is_a_stop(verdict):
     x = np.random.default_rng(0).integers(0, 256, (300, 8, 8), np.uint8)
-    train, test = (x[:240], Y[:240]), (x[240:], Y[240:300])
+    train = x[:240], Y[:240]
+    test = x[240:], Y[240:300]
     release = privateset.distill(train, 3, spc=3, steps=2, progress=False)
     assert verdict(release, train, test)[0] != "stop"
-    release.x[4] = change(torch.tensor(x[7]) / 255)
+
+    record = torch.tensor(x[7]) / 255
+    release.x[4] = 0.8 * record
+    assert verdict(release, train, test)[0] == "stop"
+    release.x[4] = record.flip(-1)
     assert verdict(release, train, test)[0] == "stop"
 
 
@@ -107,8 +113,10 @@ def test_a_stop_exits_with_1_and_the_page_to_send_does_not_name_a_stray_file(cli
     release = shutil.copytree(FIXTURES / "release-2", tmp_path / "release")
     (release / "Jane_Doe_MRN483920.jpg").write_bytes(b"")
     done = cli("report", release, "--out", tmp_path / "page.html", "--json")
-    found = json.loads(done.out)
-    assert (done.status, found["level"], found["safe_to_send"]) == (1, "stop", False)
+    result = json.loads(done.out)
+    assert done.status == 1
+    assert result["level"] == "stop"
+    assert result["safe_to_send"] is False
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "Jane" not in page
     assert "is safe to send" not in page
