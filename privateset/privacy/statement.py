@@ -206,7 +206,7 @@ class Statement:
 
 def _accounting_faults(stage: Stage, number: int) -> list[str]:
     """The fault of a stage whose events cost more than its budget, or cannot be shown not to."""
-    from privateset.privacy import accounting  # It is slow to import, and `--help` reaches this module.
+    from privateset.privacy import accounting  # It is slow to import, and only this check needs it.
 
     try:
         if accounting.within_budget(stage):

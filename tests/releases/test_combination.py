@@ -15,14 +15,15 @@ from tests.support.data import FIXTURES, contents, stripes
 def distilled(names, eps=2.0, shape=(8, 8), **options):
     x, y = stripes(120, classes=len(names), shape=shape)
     labels = [names[label] for label in y]
-    return privateset.distill((x, labels), eps, spc=1, steps=2, batch_size=20, arch="mlp", progress=False, **options)
+    return privateset.distill((x, labels), eps, spc=1, steps=2, arch="mlp", progress=False, **options)
 
 
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
+    """These two are subsampled. The other tests' releases take every record in each step, which is quicker to plan."""
     folder = tmp_path_factory.mktemp("parts")
-    distilled(["dog", "10"], out=folder / "early")
-    distilled(["9", "Dog", "eel"], eps=1.0, delta=1e-6, out=folder / "late")
+    distilled(["dog", "10"], batch_size=20, out=folder / "early")
+    distilled(["9", "Dog", "eel"], eps=1.0, delta=1e-6, batch_size=20, out=folder / "late")
     return folder / "early", folder / "late"
 
 

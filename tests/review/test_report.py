@@ -166,7 +166,7 @@ def test_the_interval_of_an_area_covers_the_truth():
 
 
 @pytest.mark.slow
-def test_in_a_browser_hostile_text_stays_text_and_every_printed_page_is_marked(tmp_path):
+def test_in_a_browser_hostile_text_stays_text_and_every_printed_page_is_marked(tmp_path, shallow):
     from playwright.sync_api import sync_playwright
     from pypdf import PdfReader
 
@@ -187,7 +187,8 @@ def test_in_a_browser_hostile_text_stays_text_and_every_printed_page_is_marked(t
 
     train = hostile_tickets(0)
     coreset.texts[:3] = [train[0][0], *HOSTILE[1:]]
-    result = privateset.report(coreset, tmp_path / "a.html", train=train, test=hostile_tickets(1), arch="tfidf")
+    test = hostile_tickets(1)
+    result = privateset.report(coreset, tmp_path / "a.html", train=train, test=test, arch="tfidf", model=shallow)
     assert result["flagged"] >= 1
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=browser).new_page(bypass_csp=True)
