@@ -133,6 +133,7 @@ def test_bad_rows_are_all_listed_or_skipped(cli, saved, name, content, rows):
         ("a.csv", b"", [], ["none"]),
         ("a.csv", b"text,label\n", [], ["no usable text"]),
         ("a.csv.gz", gzip.compress(CLEAN)[:-20], [], ["Cannot read"]),
+        ("a.json", b"// Exported\n[\n{\n}\n]", [], ["neither one JSON object"]),
         ("a.parquet", CLEAN, [], ["Cannot read"]),
         ("a.xlsx", CLEAN, [], ["Cannot read"]),
         ("a.xlsx", workbook([HEADER, *ROWS], [HEADER, *ROWS]), [], ["one sheet"]),

@@ -210,6 +210,8 @@ def _json_preview(path: Path, content: bytes, encoding: str) -> Preview:
         raise coco_refusal(path)
     is_list = _is_json_list(text)
     values = [value for _, value in numbered_values(text, is_list) if isinstance(value, dict)]
+    if not values:
+        raise ValueError("it is neither one JSON object on each line nor one JSON list of objects")
     tasks = sum(map(_is_task, values))
     if 0 < tasks < len(values):
         raise InputError(f"Only some records of {path} are Label Studio's tasks. Keep one kind.")
