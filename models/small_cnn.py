@@ -4,10 +4,10 @@ from torch import nn
 
 
 def build(shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """A new, randomly initialised network for images of `shape`, which is (C, H, W).
+    """Return a new, randomly initialised network for images of `shape`, which is (C, H, W).
 
-    For matching it must treat each image on its own, so it has GroupNorm where BatchNorm is usual. It ends in a
-    Linear layer, whose input the fast preset takes as the features.
+    A network that is shown private records must treat each image on its own, so this one has GroupNorm where BatchNorm
+    is usual. It ends in a Linear layer, whose input the `fast` preset takes as the features.
     """
     return nn.Sequential(
         nn.Conv2d(shape[0], 16, 3, padding=1),

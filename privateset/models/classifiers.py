@@ -1,92 +1,144 @@
-"""The six classifiers, for any channel count, size and number of classes. `models/` has a card for each."""
+"""The six built-in image classifiers, for any number of channels, image size and number of classes.
 
+`models/README.md` lists their layers. None has batch normalisation, so each image's logits depend on that image alone.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+# An image's channels, height and width.
 Shape = tuple[int, int, int]
+
+CONVNET_BLOCKS = 3
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """Return images as floats on 0..1, whether they were stored so or as bytes."""
+    if x.dtype == torch.uint8:
+        return x / 255
+    return x
 
 
 def first_padding(shape: Sequence[int]) -> tuple[int, int]:
-    """What a first convolution pads beyond the usual, so that three halvings lose no pixel: 28 becomes 32."""
-    return (-shape[1] % 8 + 1) // 2, (-shape[2] % 8 + 1) // 2
+    """Return the rows and columns that a first convolution pads on each side, beyond its usual padding.
+
+    They bring the sides of `shape` (C, H, W) up to a multiple of 8, or one more, so that three halvings lose no pixel
+    of the image. A side of 28 becomes 32.
+    """
+    missing_rows = -shape[1] % 8
+    missing_columns = -shape[2] % 8
+    return math.ceil(missing_rows / 2), math.ceil(missing_columns / 2)
 
 
-def _instance_norm(width: int) -> nn.Module:
-    return nn.GroupNorm(width, width)
+def _instance_norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(channels, channels)
 
 
 class _Stack:
-    """Layers in a row, with the shape that they have reached."""
+    """Builds a sequence of layers, and keeps track of the shape of their output."""
 
     def __init__(self, shape: Shape) -> None:
-        self.layers: list[nn.Module] = []
-        self.channels, *self.sides = shape
-        self._extra = first_padding(shape)
+        self._layers: list[nn.Module] = []
+        self._channels = shape[0]
+        self._sides = list(shape[1:])
+        self._extra_padding = first_padding(shape)
 
-    def convolve(self, width: int, kernel: int = 3, norm: bool = False, shrink: bool = False) -> None:
-        base = 0 if shrink and min(self.sides) > 2 * kernel else kernel // 2
-        padding = (base + self._extra[0], base + self._extra[1])
-        self.layers.append(nn.Conv2d(self.channels, width, kernel, padding=padding))
-        self.layers += [_instance_norm(width), nn.ReLU()] if norm else [nn.ReLU()]
-        self.sides = [side + 2 * pad - kernel + 1 for side, pad in zip(self.sides, padding, strict=True)]
-        self.channels, self._extra = width, (0, 0)
+    def convolve(self, width: int, kernel_size: int = 3, norm: bool = False, shrink: bool = False) -> None:
+        """Add a convolution and a ReLU. With `shrink`, maps that are large enough are not padded to keep their size."""
+        shrinks = shrink and min(self._sides) > 2 * kernel_size
+        usual_padding = 0 if shrinks else kernel_size // 2
+        padding = (usual_padding + self._extra_padding[0], usual_padding + self._extra_padding[1])
 
-    def pool(self, kind: Callable[[int], nn.Module], least: int = 1) -> None:
-        """Halve the sides, unless one would fall under `least`: an instance norm over one pixel gives zero."""
-        if min(self.sides) // 2 >= least:
-            self.layers.append(kind(2))
-            self.sides = [side // 2 for side in self.sides]
+        self._layers.append(nn.Conv2d(self._channels, width, kernel_size, padding=padding))
+        if norm:
+            self._layers.append(_instance_norm(width))
+        self._layers.append(nn.ReLU())
 
-    def classify(self, classes: int, *hidden: int) -> nn.Sequential:
-        features = self.channels * self.sides[0] * self.sides[1]
-        self.layers.append(nn.Flatten())
-        for width in hidden:
-            self.layers += [nn.Linear(features, width), nn.ReLU()]
+        self._channels = width
+        self._sides = [side + 2 * pad - kernel_size + 1 for side, pad in zip(self._sides, padding, strict=True)]
+        self._extra_padding = (0, 0)
+
+    def pool(self, pooling: Callable[[int], nn.Module], min_side: int = 1) -> None:
+        """Add a layer that halves the sides, unless a side would fall under `min_side`."""
+        if min(self._sides) // 2 >= min_side:
+            self._layers.append(pooling(2))
+            self._sides = [side // 2 for side in self._sides]
+
+    def classify(self, classes: int, hidden_widths: Sequence[int] = ()) -> nn.Sequential:
+        """Add the linear layers that end in the logits, and return the whole network."""
+        features = self._channels * math.prod(self._sides)
+        self._layers.append(nn.Flatten())
+        for width in hidden_widths:
+            self._layers.append(nn.Linear(features, width))
+            self._layers.append(nn.ReLU())
             features = width
-        return nn.Sequential(*self.layers, nn.Linear(features, classes))
+        self._layers.append(nn.Linear(features, classes))
+        return nn.Sequential(*self._layers)
 
 
 class ConvNet(nn.Sequential):
-    """What `convnet` builds. The type tells its quicker forms which layers it has."""
+    """Three blocks of convolution, instance norm, ReLU and average pooling, and then a linear head.
+
+    `convnet` builds it. It has a type of its own so that its faster forms, in `fused` and `rearranged`, can know it.
+    """
+
+    def convolutions(self) -> list[nn.Conv2d]:
+        return [layer for layer in self if isinstance(layer, nn.Conv2d)]
+
+    def norms(self) -> list[nn.GroupNorm]:
+        return [layer for layer in self if isinstance(layer, nn.GroupNorm)]
+
+    def linear_head(self) -> nn.Linear:
+        [head] = [layer for layer in self if isinstance(layer, nn.Linear)]
+        return head
 
 
-def convnet(shape: Shape, classes: int, thin: int = 1, width: int = 128) -> nn.Module:
+def convnet(shape: Shape, classes: int, width_divisor: int = 1, width: int = 128) -> nn.Module:
     stack = _Stack(shape)
-    for _ in range(3):
-        stack.convolve(width // thin, norm=True)
+    for _ in range(CONVNET_BLOCKS):
+        stack.convolve(width // width_divisor, norm=True)
         stack.pool(nn.AvgPool2d)
     return ConvNet(*stack.classify(classes))
 
 
-def lenet(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
+def lenet(shape: Shape, classes: int, width_divisor: int = 1) -> nn.Module:
     stack = _Stack(shape)
     for width in (6, 16):
-        stack.convolve(width, 5, shrink=True)
+        stack.convolve(width, kernel_size=5, shrink=True)
         stack.pool(nn.MaxPool2d)
-    return stack.classify(classes, 120, 84)
+    return stack.classify(classes, hidden_widths=(120, 84))
 
 
-def alexnet(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
+def alexnet(shape: Shape, classes: int, width_divisor: int = 1) -> nn.Module:
     stack = _Stack(shape)
-    for width, kernel, pool in ((128, 5, True), (192, 5, True), (256, 3, False), (192, 3, False), (192, 3, True)):
-        stack.convolve(width // thin, kernel)
-        if pool:
-            stack.pool(nn.MaxPool2d)
+    for width in (128, 192):
+        stack.convolve(width // width_divisor, kernel_size=5)
+        stack.pool(nn.MaxPool2d)
+    for width in (256, 192, 192):
+        stack.convolve(width // width_divisor)
+    stack.pool(nn.MaxPool2d)
     return stack.classify(classes)
 
 
-def vgg11(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
+def vgg11(shape: Shape, classes: int, width_divisor: int = 1) -> nn.Module:
     stack = _Stack(shape)
-    for index, widths in enumerate(([64], [128], [256, 256], [512, 512], [512, 512])):
+    for widths in ([64], [128], [256, 256], [512, 512]):
         for width in widths:
-            stack.convolve(width // thin, norm=True)
-        stack.pool(nn.MaxPool2d, least=2 if index < 4 else 1)
+            stack.convolve(width // width_divisor, norm=True)
+        # Another instance norm follows, and over a single pixel it would give zero.
+        stack.pool(nn.MaxPool2d, min_side=2)
+    for width in (512, 512):
+        stack.convolve(width // width_divisor, norm=True)
+    stack.pool(nn.MaxPool2d)
     return stack.classify(classes)
 
 
 class _Residual(nn.Module):
+    """ResNet's basic block, with instance norm. A release's weights are named for `main` and `shortcut`."""
+
     def __init__(self, channels: int, width: int, stride: int) -> None:
         super().__init__()
         self.main = nn.Sequential(
@@ -104,26 +156,32 @@ class _Residual(nn.Module):
         return torch.relu(self.main(x) + self.shortcut(x))
 
 
-def resnet18(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
-    channels, side = 64 // thin, min(shape[1:])
+def resnet18(shape: Shape, classes: int, width_divisor: int = 1) -> nn.Module:
+    widths = [width // width_divisor for width in (64, 128, 256, 512)]
+    channels = widths[0]
+    side = min(shape[1:])
     layers = [nn.Conv2d(shape[0], channels, 3, padding=1, bias=False), _instance_norm(channels), nn.ReLU()]
-    for width in (64 // thin, 128 // thin, 256 // thin, 512 // thin):
+    for width in widths:
+        # The maps never shrink to a single pixel, over which an instance norm would give zero.
         stride = 2 if width != channels and side > 2 else 1
-        layers += [_Residual(channels, width, stride), _Residual(width, width, 1)]
-        channels, side = width, -(-side // stride)
+        layers.append(_Residual(channels, width, stride))
+        layers.append(_Residual(width, width, stride=1))
+        channels = width
+        side = math.ceil(side / stride)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes))
 
 
-def mlp(shape: Shape, classes: int, thin: int = 1) -> nn.Module:
-    return _Stack(shape).classify(classes, 128, 128)
+def mlp(shape: Shape, classes: int, width_divisor: int = 1) -> nn.Module:
+    return _Stack(shape).classify(classes, hidden_widths=(128, 128))
 
 
-# `thin` divides the convolutions' widths. LeNet and the MLP are small already, and ignore it.
+# Each takes the images' shape, the number of classes, and a number that divides the convolutions' widths. LeNet and
+# the MLP are small already, and ignore the divisor.
 CLASSIFIERS: dict[str, Callable[[Shape, int, int], nn.Module]] = {
-    build.__name__: build for build in (convnet, lenet, alexnet, vgg11, resnet18, mlp)
+    "convnet": convnet,
+    "lenet": lenet,
+    "alexnet": alexnet,
+    "vgg11": vgg11,
+    "resnet18": resnet18,
+    "mlp": mlp,
 }
-
-
-def as_pixels(x: Tensor) -> Tensor:
-    """Float32 on 0..1, from stored bytes."""
-    return x / 255 if x.dtype == torch.uint8 else x

@@ -1,45 +1,58 @@
 """A small conditional DCGAN generator (Radford, Metz and Chintala, 2016), for the generator prior and for DP-MERF."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models.classifiers import Shape
 
+# The length of the latent code from which an image is made.
 CODE = 10
-WIDTH = 48
-# It draws at up to four times this side. Larger images are its drawings, enlarged.
-MAX_CELLS = 8
-HIDDEN = 128
+# The width of the hidden linear layer.
+HIDDEN_WIDTH = 128
+# The channels of the first feature map.
+MAP_CHANNELS = 48
+# The first feature map's largest side. Images of more than `UPSAMPLING` times this side are made smaller and enlarged.
+MAX_MAP_SIDE = 8
+# Each of the two transposed convolutions doubles the sides.
+UPSAMPLING = 4
 
 
 def most_weights(classes: int) -> int:
-    """An upper bound on a generator's number of weights."""
-    return HIDDEN * (CODE + classes + 1 + WIDTH * MAX_CELLS**2) + 16 * WIDTH**2
+    """Return an upper bound on a generator's number of weights, for images of any shape."""
+    linear_layers = HIDDEN_WIDTH * (CODE + classes + 1 + MAP_CHANNELS * MAX_MAP_SIDE**2)
+    convolutions = 16 * MAP_CHANNELS**2
+    return linear_layers + convolutions
 
 
 class Generator(nn.Module):
-    """From codes (N, CODE) and labels (N) to images of `shape` on 0..1."""
+    """Maps codes (N, CODE) and class numbers (N) to images of `shape` on 0..1."""
 
     def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()
-        self._sides, self._classes = shape[1:], classes
-        rows, columns = (min(-(-side // 4), MAX_CELLS) for side in self._sides)
+        self._sides = shape[1:]
+        self._classes = classes
+        rows, columns = (min(math.ceil(side / UPSAMPLING), MAX_MAP_SIDE) for side in self._sides)
         self.layers = nn.Sequential(
-            nn.Linear(CODE + classes, HIDDEN),
+            nn.Linear(CODE + classes, HIDDEN_WIDTH),
             nn.ReLU(),
-            nn.Linear(HIDDEN, WIDTH * rows * columns, bias=False),
-            nn.Unflatten(1, (WIDTH, rows, columns)),
-            nn.BatchNorm2d(WIDTH),
+            nn.Linear(HIDDEN_WIDTH, MAP_CHANNELS * rows * columns, bias=False),
+            nn.Unflatten(1, (MAP_CHANNELS, rows, columns)),
+            nn.BatchNorm2d(MAP_CHANNELS),
             nn.ReLU(),
-            nn.ConvTranspose2d(WIDTH, WIDTH // 2, 4, 2, 1, bias=False),
-            nn.BatchNorm2d(WIDTH // 2),
+            nn.ConvTranspose2d(MAP_CHANNELS, MAP_CHANNELS // 2, kernel_size=4, stride=2, padding=1, bias=False),
+            nn.BatchNorm2d(MAP_CHANNELS // 2),
             nn.ReLU(),
-            nn.ConvTranspose2d(WIDTH // 2, shape[0], 4, 2, 1),
+            nn.ConvTranspose2d(MAP_CHANNELS // 2, shape[0], kernel_size=4, stride=2, padding=1),
             nn.Sigmoid(),
         )
 
     def forward(self, codes: Tensor, labels: Tensor) -> Tensor:
-        # A label's entry is as long as a typical code, so that neither drowns the other.
-        x = self.layers(torch.cat([codes, CODE**0.5 * F.one_hot(labels, self._classes)], dim=1))
-        return x if x.shape[2:] == self._sides else F.interpolate(x, self._sides, mode="bilinear")
+        # A label's vector is as long as a typical code, so that neither drowns the other.
+        label_vectors = CODE**0.5 * F.one_hot(labels, self._classes)
+        images = self.layers(torch.cat([codes, label_vectors], dim=1))
+        if images.shape[2:] == self._sides:
+            return images
+        return F.interpolate(images, self._sides, mode="bilinear")

@@ -1,4 +1,4 @@
-"""Logistic regression on a frozen encoder's features."""
+"""A linear probe: logistic regression on a frozen encoder's features, fitted without privacy."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.label_tasks import multi_hot
+from privateset.models.label_tasks import is_multi_label, task_of
 
-# A constant feature, which gives the probe a bias.
+# The value of the constant feature that gives the probe a bias.
 BIAS = 0.3
 # The inverse of the penalty on the squared weights, as scikit-learn's C.
 INVERSE_REGULARISATION = 10.0
@@ -16,12 +16,18 @@ INVERSE_REGULARISATION = 10.0
 
 @dataclass(frozen=True)
 class Probe:
-    """`head` (D + 1, classes) applies to features less `centre`."""
+    """Maps features (N, D) to logits (N, classes).
+
+    Attributes:
+        centre: What is subtracted from the features (D).
+        head: The weights (D + 1, classes), whose last row is for the constant feature.
+    """
 
     centre: Tensor
     head: Tensor
 
     def inputs(self, features: Tensor) -> Tensor:
+        """Return what the head multiplies (N, D + 1): the centred features, and then the constant one."""
         return F.pad(features - self.centre, (0, 1), value=BIAS)
 
     def __call__(self, features: Tensor) -> Tensor:
@@ -29,31 +35,45 @@ class Probe:
 
     @classmethod
     def fitted(cls, features: Tensor, y: Tensor, classes: int, updates: int = 300) -> "Probe":
-        """Minimise ‖head‖² / 2 + FREEDOM × Σ cross-entropy, with the classes weighted to count alike.
+        """Minimise ‖head‖² / 2 + INVERSE_REGULARISATION × Σ cross-entropy, in at most `updates` steps of L-BFGS.
 
-        With several labels a record, each has its own, in which the records with it and those without count alike.
+        The records are weighted so that the classes count alike. With multi-hot labels each class has a cross-entropy
+        of its own, in which the records with that class and those without it count alike.
         """
-        features, targets, multi_label = features.detach(), multi_hot(y, classes).float(), y.ndim == 2
-        counts = targets.sum(0)
-        if multi_label:
-            weights = 0.5 / counts.where(targets > 0, len(y) - counts)
-        else:
-            weights = (1 / counts.count_nonzero() / counts)[y, None]
-        probe = cls(
-            features.mean(0) if multi_label else weights[:, 0] @ features,
-            features.new_zeros(features.shape[1] + 1, classes),
-        )
-        z, head, penalty = probe.inputs(features), probe.head, 1 / (INVERSE_REGULARISATION * len(y))
+        features = features.detach()
+        task = task_of(y)
+        targets = task.multi_hot(y, classes).float()
+        weights = _balancing_weights(y, targets)
+        centre = features.mean(0) if is_multi_label(y) else weights[:, 0] @ features
+
+        head = features.new_zeros(features.shape[1] + 1, classes)
+        probe = cls(centre, head)
+        inputs = probe.inputs(features)
+        penalty = 1 / (INVERSE_REGULARISATION * len(y))
+
+        def loss_and_gradient() -> Tensor:
+            logits = inputs @ head
+            grad_logits = (task.probabilities(logits) - targets) * weights
+            head.grad = inputs.T @ grad_logits + penalty * head
+            return (weights * _cross_entropies(logits, y, targets)).sum() + penalty * head.square().sum() / 2
+
         optimiser = torch.optim.LBFGS([head], max_iter=updates, history_size=10, line_search_fn="strong_wolfe")
-
-        def loss() -> Tensor:
-            logits = z @ head
-            if multi_label:
-                chances, losses = logits.sigmoid(), F.softplus(logits) - targets * logits
-            else:
-                chances, losses = logits.softmax(1), F.cross_entropy(logits, y, reduction="none")[:, None]
-            head.grad = z.T @ ((chances - targets) * weights) + penalty * head
-            return (weights * losses).sum() + penalty * head.square().sum() / 2
-
-        optimiser.step(loss)
+        optimiser.step(loss_and_gradient)
         return probe
+
+
+def _balancing_weights(y: Tensor, targets: Tensor) -> Tensor:
+    """Return the weight of each entry of `_cross_entropies`. `targets` (N, classes) are the labels as 0 and 1."""
+    class_counts = targets.sum(0)
+    if is_multi_label(y):
+        counts_with_same_answer = torch.where(targets > 0, class_counts, len(y) - class_counts)
+        return 0.5 / counts_with_same_answer
+    class_weights = 1 / class_counts.count_nonzero() / class_counts
+    return class_weights[y, None]
+
+
+def _cross_entropies(logits: Tensor, y: Tensor, targets: Tensor) -> Tensor:
+    """Return each record's loss (N, 1), or with multi-hot labels its loss for each class (N, classes)."""
+    if is_multi_label(y):
+        return F.softplus(logits) - targets * logits
+    return F.cross_entropy(logits, y, reduction="none")[:, None]

@@ -71,7 +71,8 @@ def test_the_fast_preset_needs_a_last_linear_layer(data):
 
 
 def test_the_example_file_serves_for_matching_and_evaluation(cli, data, tmp_path):
-    example, out = ROOT / "models" / "small_cnn.py", tmp_path / "out"
+    example = ROOT / "models" / "small_cnn.py"
+    out = tmp_path / "out"
     assert cli("distill", data, "--eps", 8, "--arch", example, "--out", out, *SMALL).status == 0
     assert privateset.load(out).recipe["settings"]["arch"] == ["small_cnn.py"]
     [result] = cli("evaluate", out, "--test", data, "--arch", example, "--augment", "none", "--json").json["results"]
@@ -92,7 +93,8 @@ def test_the_example_file_serves_for_matching_and_evaluation(cli, data, tmp_path
     ],
 )
 def test_a_faulty_file_is_refused_by_both_commands(cli, data, release, tmp_path, source, words):
-    (path := tmp_path / "net.py").write_text(f"from torch import nn\n{source}")
+    path = tmp_path / "net.py"
+    path.write_text(f"from torch import nn\n{source}")
     cli("distill", data, "--eps", 1, "--arch", path, "--out", tmp_path / "out").refused("net.py", words)
     cli("evaluate", release, "--test", data, "--arch", path).refused("net.py", words)
 
@@ -111,7 +113,13 @@ def biding(self, x):
 
 def in_a_closure():
     centres = []
-    return Layer(lambda _, x: x - (centres or centres.append(float(x.detach().mean())) or centres)[0])
+
+    def subtract_first_mean(_, x):
+        if not centres:
+            centres.append(float(x.detach().mean()))
+        return x - centres[0]
+
+    return Layer(subtract_first_mean)
 
 
 def remembering(layer):
@@ -136,7 +144,9 @@ def test_a_network_may_keep_what_follows_from_the_shape_alone(data):
 class Wrapped(nn.Module):
     def __init__(self, shape, classes, wrap):
         super().__init__()
-        self.last, self.other, self.wrap = nn.Linear(math.prod(shape), classes), nn.Linear(classes, 1), wrap
+        self.last = nn.Linear(math.prod(shape), classes)
+        self.other = nn.Linear(classes, 1)
+        self.wrap = wrap
 
     def forward(self, x):
         logits = self.last(x.flatten(1))
@@ -170,8 +180,8 @@ OUTPUTS = {
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_a_network_of_any_usual_kind_is_matched_and_published(data, tmp_path, monkeypatch, kind):
     for preset in ("fast", "paper"):
-        found = privateset.distill(data, 8, arch=OUTPUTS[kind], preset=preset, spc=1, steps=2, batch_size=8)
-        assert found.x.isfinite().all()
+        coreset = privateset.distill(data, 8, arch=OUTPUTS[kind], preset=preset, spc=1, steps=2, batch_size=8)
+        assert coreset.x.isfinite().all()
     model = privateset.publish(data, 8, arch=OUTPUTS[kind], epochs=1, out=tmp_path / "model")
     monkeypatch.setattr("builtins.build", OUTPUTS[kind], raising=False)
     x = torch.rand(2, 1, 16, 16)

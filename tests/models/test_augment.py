@@ -54,7 +54,8 @@ def test_the_paper_protocol_leaves_colour_images_alone():
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_shared_change_is_differentiable_and_the_same_for_any_batch(operation):
-    augmentation, x = replace(DSA, operations=(operation,)), torch.randn(5, 3, 16, 16, requires_grad=True)
+    augmentation = replace(DSA, operations=(operation,))
+    x = torch.randn(5, 3, 16, 16, requires_grad=True)
     torch.manual_seed(3)
     whole = augmentation(x, shared=True)
     torch.manual_seed(3)

@@ -27,14 +27,17 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_the_number_of_weights_on_mnist(name):
-    assert sum(weight.numel() for weight in CLASSIFIERS[name]((1, 28, 28), 10, 1).parameters()) == WEIGHTS[name]
+    with torch.device("meta"):
+        network = CLASSIFIERS[name]((1, 28, 28), 10, 1)
+    assert sum(weight.numel() for weight in network.parameters()) == WEIGHTS[name]
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 16, 16), (1, 17, 43), (3, 128, 9)])
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_any_shape_gives_outputs_that_depend_on_each_image_alone(name, shape):
     torch.manual_seed(0)
-    network, x = CLASSIFIERS[name](shape, 7, 4), torch.randn(3, *shape)
+    network = CLASSIFIERS[name](shape, 7, 4)
+    x = torch.randn(3, *shape)
     output = network(x)
     assert output.shape == (3, 7)
     assert (output[0] - output[1]).abs().max() > 1e-5

@@ -33,29 +33,36 @@ def outcome(network, x):
 
 @pytest.mark.parametrize(("shape", "width"), [*((shape, 32) for shape in SHAPES), (SHAPES[0], 16), (SHAPES[2], 128)])
 def test_outputs_and_gradients_equal_those_of_the_plain_layers_in_float64(shape, width):
-    (network, slow), x = fused_and_slow(shape, width), torch.randn(7, *shape)
-    ours, theirs = outcome(network, x), outcome(slow, x.detach().double())
+    network, slow = fused_and_slow(shape, width)
+    x = torch.randn(7, *shape)
+    ours = outcome(network, x)
+    theirs = outcome(slow, x.detach().double())
     assert_near(ours[:1], theirs[:1], 2e-5)
     assert_near(ours, theirs)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4])
 def test_each_records_gradient_equals_autograd_on_that_record(shape):
-    (network, slow), x, y = fused_and_slow(shape), torch.randn(4, *shape), torch.arange(4)
-    below, error, features = network.record_gradients(x, y)
+    network, slow = fused_and_slow(shape)
+    x = torch.randn(4, *shape)
+    y = torch.arange(4)
+    below, grad_logits, features = network.record_gradients(x, y)
     for n in range(4):
         theirs = torch.autograd.grad(F.cross_entropy(slow(x[n, None].double())[0], y[n]), slow.parameters())
-        ours = [*(rows[n] for rows in below), error[n].outer(features[n]).flatten(), error[n]]
+        ours = [*(rows[n] for rows in below), grad_logits[n].outer(features[n]).flatten(), grad_logits[n]]
         assert_near(ours, [part.flatten() for part in theirs])
 
 
 def test_an_image_gets_the_same_bits_whatever_is_beside_it():
-    (network, _), x = fused_and_slow((1, 12, 20)), torch.randn(23, 1, 12, 20)
-    x[3], x[4], x[5] = torch.nan, 1e30, 0
-    together = network._body()(x)
+    network, _ = fused_and_slow((1, 12, 20))
+    x = torch.randn(23, 1, 12, 20)
+    x[3] = torch.nan
+    x[4] = 1e30
+    x[5] = 0
+    together = network.backbone()(x)
     for n in (2, 5, 6, 22):
-        assert torch.equal(together[n], network._body()(x[n, None])[0])
-    assert network._body()(x[:0]).shape == (0, 2, 3, 32)
+        assert torch.equal(together[n], network.backbone()(x[n, None])[0])
+    assert network.backbone()(x[:0]).shape == (0, 2, 3, 32)
 
 
 @pytest.fixture
@@ -67,17 +74,19 @@ def threads():
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_failed_allocation_is_an_error_and_never_a_wrong_result(monkeypatch, threads, count):
     threads(count)
-    monkeypatch.setattr("privateset.models.fused.body._GROUP_PIXELS", 2**50)
+    monkeypatch.setattr("privateset.models.fused.backbone._GROUP_PIXELS", 2**50)
     with pytest.raises((MemoryError, SystemError)):
         fused_and_slow((1, 8, 8))[0](torch.zeros(2, 1, 8, 8))
 
 
 def test_threads_change_nothing_and_are_left_as_they_were(threads):
-    (network, _), x = fused_and_slow((1, 16, 16)), torch.randn(11, 1, 16, 16)
-    alone, apart = outcome(network, x), network.record_gradients(x, torch.arange(11) % 4)[0]
+    network, _ = fused_and_slow((1, 16, 16))
+    x = torch.randn(11, 1, 16, 16)
+    alone = outcome(network, x)
+    per_image = network.record_gradients(x, torch.arange(11) % 4)[0]
     threads(3)
     assert_near(outcome(network, x), alone, 1e-5)
-    assert_near(network.record_gradients(x, torch.arange(11) % 4)[0], apart, 1e-5)
+    assert_near(network.record_gradients(x, torch.arange(11) % 4)[0], per_image, 1e-5)
     assert torch.get_num_threads() == 3
 
 

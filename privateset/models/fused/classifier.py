@@ -1,6 +1,6 @@
-"""The `convnet` classifier on the fused passes."""
+"""The `convnet` classifier, with the fused backbone in place of its three blocks."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -9,42 +9,62 @@ from torch import Tensor, nn
 from privateset.models import fused
 from privateset.models.classifiers import ConvNet
 
+if TYPE_CHECKING:
+    from privateset.models.fused.backbone import FusedBackbone
+
 
 def quickest(network: nn.Module) -> nn.Module:
-    """The same function of the same weights, which may be differentiated only once."""
-    return FusedConvNet(network) if FusedConvNet.suits(network) else network
+    """Return the fastest form of `network`, which shares its weights. That form may be differentiated only once."""
+    if FusedConvNet.suits(network):
+        return FusedConvNet(network)
+    return network
 
 
 class FusedConvNet(nn.Module):
-    """The same function of the same weights as `layers`. The norms cancel the convolutions' biases."""
+    """Computes the same function as the ConvNet `layers`, from the same weights.
+
+    The norms cancel the convolutions' biases, so those are not used and get no gradient.
+    """
 
     def __init__(self, layers: nn.Module) -> None:
         super().__init__()
-        self.layers: Any = layers
+        assert isinstance(layers, ConvNet)
+        self.layers = layers
 
     @staticmethod
     def suits(layers: nn.Module) -> bool:
+        """Whether a network is a ConvNet that can be fused on its device."""
         return type(layers) is ConvNet and fused.suits(next(layers.parameters()))
 
-    def _body(self) -> Any:
-        layers = list(self.layers)
-        norms = [torch.stack([norm.weight, norm.bias]) for norm in layers[1:12:4]]
-        return fused.body_of([convolution.weight for convolution in layers[:12:4]], norms)
+    def backbone(self) -> "FusedBackbone":
+        """Return the fused blocks, with the weights as they are now."""
+        kernels = [convolution.weight for convolution in self.layers.convolutions()]
+        norms = [torch.stack([norm.weight, norm.bias]) for norm in self.layers.norms()]
+        return fused.build_backbone(kernels, norms)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers[-1](self._body()(x).permute(0, 3, 1, 2).flatten(1))
+        maps = self.backbone()(x).permute(0, 3, 1, 2)
+        return self.layers.linear_head()(maps.flatten(1))
 
     @torch.no_grad()
     def record_gradients(self, x: Tensor, y: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Each image's cross-entropy gradient, as a row for each weight below the last layer, in their order.
+        """Return each image's cross-entropy gradient, for class numbers `y`, in three parts.
 
-        Then the gradient at that layer's output, and its input.
+        The first is a list with the gradients (N, size) for each of the weights below the head, in their order. The
+        second is the gradient at the logits (N, classes), and the third is the head's input (N, features). The outer
+        product of those two is the gradient for the head's weight, which is never formed.
         """
-        body, head = self._body(), self.layers[-1]
-        features = body(x).permute(0, 3, 1, 2)
-        error = head(features.flatten(1)).softmax(1) - F.one_hot(y, head.out_features)
-        found = body.gradients_apart(x, (error @ head.weight).view(features.shape).permute(0, 2, 3, 1))
-        rows = []
-        for kernels, norms in zip(found[:3], found[3:], strict=True):
-            rows += [kernels.flatten(1), torch.zeros_like(norms[:, 0]), *norms.unbind(1)]
-        return rows, error, features.flatten(1)
+        backbone = self.backbone()
+        head = self.layers.linear_head()
+        maps = backbone(x).permute(0, 3, 1, 2)
+        features = maps.flatten(1)
+        grad_logits = head(features).softmax(1) - F.one_hot(y, head.out_features)
+        grad_maps = (grad_logits @ head.weight).view(maps.shape)
+        gradients = backbone.per_image_gradients(x, grad_maps.permute(0, 2, 3, 1))
+
+        below_head = []
+        for grad_kernel, grad_norm in zip(gradients.kernels, gradients.norms, strict=True):
+            grad_gain, grad_shift = grad_norm.unbind(1)
+            grad_convolution_bias = torch.zeros_like(grad_gain)
+            below_head += [grad_kernel.flatten(1), grad_convolution_bias, grad_gain, grad_shift]
+        return below_head, grad_logits, features

@@ -1,4 +1,13 @@
-"""Sixteen float32 values that Numba's code handles as one. LLVM maps them to whatever registers the processor has."""
+"""A vector of sixteen float32 values, which compiled code handles as one value.
+
+LLVM maps a vector to whatever registers the processor has. Vectors can be added, subtracted, multiplied and divided,
+with each other or with numbers. The instructions below work only inside compiled code.
+
+`load`, `store` and `scalar` take an array and a tuple of indices. They check no bound. Arrays are contiguous, so an
+index past the end of one row reaches into the next.
+
+Numba's and llvmlite's objects have no annotations, so they are `Any` here.
+"""
 
 import operator
 from collections.abc import Callable
@@ -10,85 +19,170 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-from privateset.models.fused import LANES as LANES
+from privateset.models.fused import LANES
 
-_IR = ir.VectorType(ir.FloatType(), LANES)
-# In annotations: such a value exists only inside compiled code.
+# For annotations. A vector exists only inside compiled code, so Python has no type for it.
 Vector = Any
 Array = NDArray[np.float32]
 
+_LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_LLVM_ZEROS = _LLVM_VECTOR(None)
+# A list of lanes, which tells a shuffle where each of its values comes from.
+_LLVM_LANES = ir.VectorType(ir.IntType(32), LANES)
+_LLVM_FIRST_LANE = ir.IntType(32)(0)
+# An address is only known to be a multiple of a float32's size.
+_ALIGNMENT = 4
+
 
 class _VectorType(types.Type):  # type: ignore[misc]
-    pass
+    """The vector's type in Numba's type inference."""
 
 
 _VECTOR = _VectorType("float32x16")
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _IR))
 
 
-def _instruction(result: types.Type, emit: Callable[..., ir.Value]) -> Callable[..., Any]:
-    """A function whose code is `emit(builder, *arguments)`. Numbers become vectors, and (array, index) an address."""
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Tells Numba that a value of that type is one LLVM vector."""
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, packed: list[ir.Value]) -> ir.Value:
-        values = []
-        for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True):
-            if isinstance(kind, types.Array):
-                array = kind, context.make_array(kind)(context, builder, value)
-            elif isinstance(kind, types.BaseTuple):
-                parts = zip(cgutils.unpack_tuple(builder, value), kind, strict=True)
-                index = [context.cast(builder, part, was, types.intp) for part, was in parts]
-                values.append(
-                    builder.bitcast(cgutils.get_item_pointer(context, builder, *array, index), _IR.as_pointer())
-                )
-            elif isinstance(kind, types.Number):
-                first = context.cast(builder, value, kind, types.float32)
-                one = builder.insert_element(_IR(ir.Undefined), first, ir.IntType(32)(0))
-                values.append(builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), LANES)(None)))
-            else:
-                values.append(value)
-        made = emit(builder, *values)
-        return context.get_dummy_value() if result is types.none else made
-
-    return intrinsic(lambda _, *arguments: (result(types.StarArgTuple.from_types(arguments)), lower))
+    def __init__(self, manager: Any, numba_type: _VectorType) -> None:
+        super().__init__(manager, numba_type, _LLVM_VECTOR)
 
 
-def _total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    for step in (8, 4, 2, 1):
-        partners = ir.VectorType(ir.IntType(32), LANES)([lane ^ step for lane in range(LANES)])
+register_model(_VectorType)(_VectorModel)
+
+
+def _instruction(result_type: types.Type) -> Callable[[Callable[..., ir.Value]], Callable[..., Any]]:
+    """Turn a function `emit(builder, *operands)`, which writes LLVM code, into one that compiled code can call.
+
+    The caller's arguments become the operands. An array and the index after it become one address, and a number
+    becomes a vector that repeats it.
+    """
+
+    def decorate(emit: Callable[..., ir.Value]) -> Callable[..., Any]:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: list[ir.Value]) -> ir.Value:
+            arguments = cgutils.unpack_tuple(builder, packed[0])
+            result = emit(builder, *_operands(context, builder, list(signature.args[0]), arguments))
+            if result_type is types.none:
+                return context.get_dummy_value()
+            return result
+
+        def infer_types(_typing_context: Any, *argument_types: types.Type) -> tuple[Any, Callable[..., ir.Value]]:
+            return result_type(types.StarArgTuple.from_types(argument_types)), generate
+
+        return intrinsic(infer_types)
+
+    return decorate
+
+
+def _operands(
+    context: Any, builder: ir.IRBuilder, argument_types: list[types.Type], arguments: list[ir.Value]
+) -> list[ir.Value]:
+    operands = []
+    remaining = zip(argument_types, arguments, strict=True)
+    for argument_type, argument in remaining:
+        if isinstance(argument_type, types.Array):
+            index_type, index = next(remaining)
+            operands.append(_address(context, builder, argument_type, argument, index_type, index))
+        elif isinstance(argument_type, types.Number):
+            operands.append(_broadcast(builder, context.cast(builder, argument, argument_type, types.float32)))
+        else:
+            operands.append(argument)
+    return operands
+
+
+def _address(
+    context: Any,
+    builder: ir.IRBuilder,
+    array_type: types.Type,
+    array: ir.Value,
+    index_type: types.Type,
+    index: ir.Value,
+) -> ir.Value:
+    """Emit the address of `array[index]`, as a pointer to a vector."""
+    indices = [
+        context.cast(builder, value, value_type, types.intp)
+        for value, value_type in zip(cgutils.unpack_tuple(builder, index), index_type, strict=True)
+    ]
+    array_fields = context.make_array(array_type)(context, builder, array)
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array_fields, indices)
+    return builder.bitcast(pointer, _LLVM_VECTOR.as_pointer())
+
+
+def _broadcast(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
+    """Emit a vector with a float32 in every lane."""
+    in_first_lane = builder.insert_element(_LLVM_VECTOR(ir.Undefined), number, _LLVM_FIRST_LANE)
+    return builder.shuffle_vector(in_first_lane, in_first_lane, _LLVM_LANES(None))
+
+
+@_instruction(_VECTOR)
+def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """`load(array, index)` is the 16 values that start at the index."""
+    return builder.load(address, align=_ALIGNMENT)
+
+
+@_instruction(types.none)
+def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> ir.Value:
+    """`store(array, index, vector)` writes the 16 values that start at the index."""
+    return builder.store(vector, address, align=_ALIGNMENT)
+
+
+@_instruction(types.float32)
+def scalar(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """`scalar(array, index)` is the one value there. Unlike `array[index]`, it spends no time on negative indices."""
+    return builder.load(builder.bitcast(address, ir.FloatType().as_pointer()))
+
+
+@_instruction(_VECTOR)
+def repeated(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """`repeated(number)` is the vector with that number in every lane."""
+    return vector
+
+
+@_instruction(types.float32)
+def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """`total(vector)` is the sum of the lanes, which are added in pairs."""
+    for distance in (8, 4, 2, 1):
+        partners = _LLVM_LANES([lane ^ distance for lane in range(LANES)])
         vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, partners))
-    return builder.extract_element(vector, ir.IntType(32)(0))
+    return builder.extract_element(vector, _LLVM_FIRST_LANE)
 
 
-# load(array, index) and store(array, index, vector) reach 16 places along the last axis. They check no bound, and
-# arrays are contiguous, so an index past the end of one row is in the next.
-load = _instruction(_VECTOR, lambda builder, address: builder.load(address, align=4))
-store = _instruction(types.none, lambda builder, address, vector: builder.store(vector, address, align=4))
-# scalar(array, index) is the one value there. Unlike array[index], it spends no time on negative indices.
-scalar = _instruction(types.float32, lambda builder, at: builder.load(builder.bitcast(at, ir.FloatType().as_pointer())))
-repeated = _instruction(_VECTOR, lambda builder, number: number)
-total = _instruction(types.float32, _total)
-# if_positive(a, b) is b where a is over zero or NaN, and zero elsewhere.
-if_positive = _instruction(
-    _VECTOR, lambda builder, a, b: builder.select(builder.fcmp_unordered(">", a, _IR(None)), b, _IR(None))
-)
-root = _instruction(
-    _VECTOR,
-    lambda builder, vector: builder.call(
-        cgutils.get_or_insert_function(builder.module, ir.FunctionType(_IR, [_IR]), "llvm.sqrt.v16f32"), [vector]
-    ),
-)
+@_instruction(_VECTOR)
+def if_positive(builder: ir.IRBuilder, condition: ir.Value, value: ir.Value) -> ir.Value:
+    """`if_positive(condition, value)` is `value` in the lanes where `condition` is over zero or NaN, and else zero."""
+    is_positive = builder.fcmp_unordered(">", condition, _LLVM_ZEROS)
+    return builder.select(is_positive, value, _LLVM_ZEROS)
 
 
-def _arithmetic(symbol: Callable[..., Any], name: str) -> None:
-    # `contract` lets a product and a sum become one instruction.
-    apply = _instruction(_VECTOR, lambda builder, a, b: getattr(builder, name)(a, b, flags=("contract",)))
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None)
+@_instruction(_VECTOR)
+def square_root(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """`square_root(vector)` is the square root of each lane."""
+    function_type = ir.FunctionType(_LLVM_VECTOR, [_LLVM_VECTOR])
+    function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.sqrt.v{LANES}f32")
+    return builder.call(function, [vector])
 
 
-for _symbol, _name in {
-    operator.add: "fadd",
-    operator.sub: "fsub",
-    operator.mul: "fmul",
-    operator.truediv: "fdiv",
-}.items():
-    _arithmetic(_symbol, _name)
+def _define_operator(python_operator: Callable[[Any, Any], Any], llvm_instruction: str) -> None:
+    """Make an arithmetic operator work in compiled code, where either operand is a vector."""
+
+    @_instruction(_VECTOR)
+    def apply(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+        # `contract` lets a product and a sum become one instruction.
+        return getattr(builder, llvm_instruction)(left, right, flags=("contract",))
+
+    def implementation(left: Any, right: Any) -> Vector:
+        return apply(left, right)
+
+    def choose_implementation(left: Any, right: Any) -> Callable[[Any, Any], Vector] | None:
+        """Numba calls this with the operands' types."""
+        if _VECTOR in (left, right):
+            return implementation
+        return None
+
+    overload(python_operator)(choose_implementation)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
