@@ -1,35 +1,48 @@
-"""Public models: fetching only what was named, and never any code that comes with them."""
+"""Public models on the Hugging Face hub: fetching only what was named, and never any code that comes with a model."""
 
 import hashlib
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from torch import nn
 
 from privateset.system.errors import InputError
 
-# As the Hugging Face hub spells a model's name, and a commit.
+# A model's name as the hub spells it, with or without its owner.
 HUB_NAME = r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 COMMIT = r"[0-9a-f]{40}"
+# The hexadecimal digits of a hash that a release stores.
+FINGERPRINT_LENGTH = 16
+
 # For any other value, transformers may fetch a kernel's code from the hub, whatever `trust_remote_code` says.
 _BUILT_IN_KERNELS = (None, "eager", "sdpa")
-_ADAPTER_CONFIG = "adapter_config.json"
+# Any value of these keys of a model's config could have code fetched.
+_KEYS_THAT_FETCH_CODE = ("quantization_config", "kernel_config", "use_kernels")
 
 _log = logging.getLogger("privateset")
 
 
 def label_of(name: str, revision: str | None) -> str:
-    return f"{name}@{revision}" if revision else name
+    """Return a model's name as `name@revision`, or alone if it has no revision."""
+    if revision:
+        return f"{name}@{revision}"
+    return name
 
 
 def named_by_release(name: str, revision: str | None, flag: str) -> str:
-    """The source of a model that a release names. It is announced, and is never a folder on this machine."""
+    """Return the source from which to load a model that a release names, and tell the user that it will be fetched.
+
+    A release may come from a stranger, so a name that would be read from this machine is refused. `flag` is how the
+    user can give the model instead.
+    """
     source = label_of(name, revision)
-    is_on_hub = re.fullmatch(HUB_NAME, name, re.ASCII) and (revision is None or re.fullmatch(COMMIT, revision))
-    if not is_on_hub or any(map(os.path.lexists, (name, source))):
+    is_hub_name = re.fullmatch(HUB_NAME, name, re.ASCII)
+    is_hub_revision = revision is None or re.fullmatch(COMMIT, revision)
+    if not is_hub_name or not is_hub_revision or os.path.lexists(name) or os.path.lexists(source):
         raise InputError(
             f"The release names the model {name[:200]!r}, which would be read from this machine and not from the "
             f"Hugging Face hub. If that is the model that you want, give it with {flag}."
@@ -39,38 +52,83 @@ def named_by_release(name: str, revision: str | None, flag: str) -> str:
 
 
 def fetch_config(name: str, revision: str | None) -> Path:
-    """A hub model's config.json. Its folder is named for the commit."""
-    from huggingface_hub import hf_hub_download
+    """Return the path of a hub model's config.json. The folder that holds it is named for the commit."""
+    from huggingface_hub import hf_hub_download  # Slow to import.
 
     return Path(hf_hub_download(name, "config.json", revision=revision))
 
 
-def _check_kernels(config: Any) -> None:
+def fetch_optional_file(name: str, revision: str | None, filename: str) -> Path | None:
+    """Return the path of one of a hub model's files, or None if neither the cache nor the hub supplies it."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    cached = try_to_load_from_cache(name, filename, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached is not None:  # The cache remembers that this commit has no such file.
+        return None
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except EntryNotFoundError:
+        return None
+
+
+class LoadingOptions(TypedDict):
+    """Keywords of a transformers model's `from_pretrained`."""
+
+    revision: str | None
+    trust_remote_code: bool
+    use_kernels: bool
+
+
+def safe_loading(source: str | Path, revision: str | None) -> LoadingOptions:
+    """Return the keywords with which transformers loads the model at `source` and nothing else.
+
+    Raises `ValueError` if the model's files would have code or another model fetched in spite of them.
+    """
+    from transformers import PreTrainedConfig
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    config, _ = PreTrainedConfig.get_config_dict(source, revision=revision)
+    _check_fetches_no_code(config)
+    if find_adapter_config_file(str(source), revision=revision):
+        raise ValueError("its adapter_config.json would have another model loaded")
+    return LoadingOptions(revision=revision, trust_remote_code=False, use_kernels=False)
+
+
+def _check_fetches_no_code(config: object) -> None:
+    """Raise `ValueError` if a model's config, or any config nested in it, asks for a kernel that is not built in."""
     if not isinstance(config, dict):
         return
     for key, value in config.items():
         if "attn_implementation" in key or "experts_implementation" in key:
-            choices = value.values() if isinstance(value, dict) else [value]
-            if any(choice not in _BUILT_IN_KERNELS for choice in choices):
+            kernels = value.values() if isinstance(value, dict) else [value]
+            if any(kernel not in _BUILT_IN_KERNELS for kernel in kernels):
                 raise ValueError(f"its config has {key} = {value!r}, which could fetch code")
-        elif key in ("quantization_config", "kernel_config", "use_kernels") and value:
+        elif key in _KEYS_THAT_FETCH_CODE and value:
             raise ValueError(f"its config has {key}, which could fetch code")
-        _check_kernels(value)
+        _check_fetches_no_code(value)
 
 
-def safe_loading(source: str | Path, revision: str | None) -> dict[str, Any]:
-    """Keywords for a transformers model's `from_pretrained`. Raises `ValueError` if it would fetch anything else."""
-    from transformers import PreTrainedConfig
-    from transformers.utils.peft_utils import find_adapter_config_file
+def _is_in_pooler(weight_name: str) -> bool:
+    """Whether a weight is the pooler's. Many checkpoints leave the pooler out, and it then gets random values."""
+    return "pooler" in weight_name
 
-    _check_kernels(PreTrainedConfig.get_config_dict(source, revision=revision)[0])
-    if find_adapter_config_file(str(source), revision=revision):
-        raise ValueError(f"its {_ADAPTER_CONFIG} would have another model loaded")
-    return {"revision": revision, "trust_remote_code": False, "use_kernels": False}
+
+def essential_weights(names: Iterable[str]) -> list[str]:
+    """Return, sorted, those of the weights' names that a checkpoint must not lack."""
+    return sorted(name for name in names if not _is_in_pooler(name))
 
 
 def fingerprint_of_weights(network: nn.Module) -> str:
-    """Of the values alone, so that it outlives a library's renaming them. A pooler may be untrained."""
-    weights = (weight for key, weight in network.named_parameters() if "pooler" not in key)
-    hashes = sorted(hashlib.sha256(weight.cpu().numpy().tobytes()).digest() for weight in weights)
-    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+    """Hash a frozen network's weights, apart from its pooler.
+
+    Their names and order do not enter, so the fingerprint outlives a library's renaming them.
+    """
+    digests = [
+        hashlib.sha256(weight.cpu().numpy().tobytes()).digest()
+        for name, weight in network.named_parameters()
+        if not _is_in_pooler(name)
+    ]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:FINGERPRINT_LENGTH]

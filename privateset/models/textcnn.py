@@ -1,4 +1,4 @@
-"""A small convolutional classifier over a frozen table of token embeddings (after Kim, 2014)."""
+"""A small convolutional text classifier over a frozen table of token embeddings (after Kim, 2014)."""
 
 import torch
 import torch.nn.functional as F
@@ -6,12 +6,14 @@ from torch import Tensor, nn
 
 from privateset.models.pretrained import PAD
 
-WIDTHS = (3, 4, 5)
+# How many neighbouring tokens each of the three convolutions reads.
+KERNEL_SIZES = (3, 4, 5)
+# How many tokens of a text the classifier is given.
 CNN_TOKENS = 64
 
 
 class Standardised:
-    """An embedding table less its mean row, over its deviation. Called on ids, it gives zeros for padding."""
+    """An embedding table (vocabulary, D), less its mean row and divided by its standard deviation."""
 
     def __init__(self, table: Tensor) -> None:
         self.mean = table.mean(0)
@@ -19,50 +21,80 @@ class Standardised:
         self.table = (table - self.mean) / self.std
 
     def scaled(self, embeddings: Tensor) -> Tensor:
+        """Standardise any embeddings as the table's rows were."""
         return (embeddings.to(self.mean) - self.mean) / self.std
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        tokens = tokens[:, : max(1, int((tokens != PAD).sum(1).max()))].to(self.table.device)
-        return F.embedding(tokens.clamp(min=0), self.table).mul_((tokens != PAD)[..., None])
+        """Look up token ids (N, L), as far as the longest text goes. Padding gives rows of zeros."""
+        longest = int((tokens != PAD).sum(1).max())
+        tokens = tokens[:, : max(1, longest)].to(self.table.device)
+        embeddings = F.embedding(tokens.clamp(min=0), self.table)
+        return embeddings.mul_((tokens != PAD)[..., None])
 
 
 class TextCnn(nn.Module):
-    """Convolutions of three widths, ReLU, the mean over tokens, and a linear layer. Input rows of zeros are padding.
+    """Three convolutions side by side, ReLU, the mean over the tokens, and a linear layer.
 
-    The mean, unlike the maximum, does not grow with a text's length, so short samples can stand for long records.
+    It maps embeddings (N, tokens, depth), in which rows of zeros are padding, to logits (N, classes). The mean, unlike
+    the usual maximum, does not grow with a text's length, so short samples can stand for long records.
     """
 
     def __init__(self, depth: int, classes: int, filters: int) -> None:
         super().__init__()
-        self.convolutions = nn.ModuleList(nn.Conv1d(depth, filters, width) for width in WIDTHS)
-        self.last = nn.Linear(len(WIDTHS) * filters, classes)
-
-    def _responses(self, x: Tensor) -> list[Tensor]:
-        """Each convolution's output (N, filters, tokens), through one product with all its taps."""
-        found = []
-        for layer, width in zip(self.convolutions, WIDTHS, strict=True):
-            taps = F.pad(torch.einsum("ntd,fdw->nwft", x, layer.weight), ((width - 1) // 2, width // 2))
-            shifted = (taps[:, tap, :, tap : tap + x.shape[1]] for tap in range(width))
-            found.append(sum(shifted, layer.bias[:, None]))  # type: ignore[index]
-        return found
-
-    def _pooled(self, x: Tensor, responses: list[Tensor]) -> Tensor:
-        present = (x != 0).any(2)[:, None]
-        return (torch.cat(responses, 1).relu() * present).sum(2) / present.sum(2).clamp(min=1)
+        self.convolutions = nn.ModuleList(nn.Conv1d(depth, filters, size) for size in KERNEL_SIZES)
+        self.last = nn.Linear(len(KERNEL_SIZES) * filters, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.last(self._pooled(x, self._responses(x)))
+        return self.last(_mean_over_tokens(x, self._convolve(x)))
+
+    def _convolve(self, x: Tensor) -> list[Tensor]:
+        return [_convolve(layer, x) for layer in self.convolutions if isinstance(layer, nn.Conv1d)]
 
     def record_gradients(self, x: Tensor, y: Tensor) -> Tensor:
-        """Each record's cross-entropy gradient, as one row over the parameters in their order."""
+        """Return each record's cross-entropy gradient, as one row over all the parameters in their order."""
         with torch.no_grad():
-            responses = [response.requires_grad_() for response in self._responses(x)]
+            outputs = [output.requires_grad_() for output in self._convolve(x)]
         with torch.enable_grad():
-            pooled = self._pooled(x, responses)
+            pooled = _mean_over_tokens(x, outputs)
             logits = self.last(pooled)
-            *errors, last = torch.autograd.grad(F.cross_entropy(logits, y, reduction="sum"), [*responses, logits])
-        rows = []
-        for error, width in zip(errors, WIDTHS, strict=True):
-            taps = F.pad(error, (width // 2, (width - 1) // 2)).unfold(2, x.shape[1], 1).flip(2)
-            rows += [torch.einsum("nfwt,ntd->nfdw", taps, x).flatten(1), error.sum(2)]
-        return torch.cat([*rows, (last[:, :, None] * pooled.detach()[:, None]).flatten(1), last], dim=1)
+            loss = F.cross_entropy(logits, y, reduction="sum")
+            *grad_outputs, grad_logits = torch.autograd.grad(loss, [*outputs, logits])
+
+        gradients = []
+        for grad_output, kernel_size in zip(grad_outputs, KERNEL_SIZES, strict=True):
+            gradients.append(_kernel_gradients(x, grad_output, kernel_size).flatten(1))
+            gradients.append(grad_output.sum(2))
+        last_weight_gradients = grad_logits[:, :, None] * pooled.detach()[:, None]
+        gradients.append(last_weight_gradients.flatten(1))
+        gradients.append(grad_logits)
+        return torch.cat(gradients, dim=1)
+
+
+def _convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:
+    """Return the layer's output (N, filters, tokens), padded to keep the number of tokens.
+
+    One matrix product applies all the kernel's taps to every token. The taps' outputs are then shifted and added up.
+    """
+    assert layer.bias is not None
+    kernel_size = layer.kernel_size[0]
+    tokens = x.shape[1]
+    by_tap = torch.einsum("ntd,fdw->nwft", x, layer.weight)
+    by_tap = F.pad(by_tap, ((kernel_size - 1) // 2, kernel_size // 2))
+    output = layer.bias[:, None]
+    for tap in range(kernel_size):
+        output = output + by_tap[:, tap, :, tap : tap + tokens]
+    return output
+
+
+def _kernel_gradients(x: Tensor, grad_output: Tensor, kernel_size: int) -> Tensor:
+    """Return each record's gradient (N, filters, depth, kernel_size) for the weight that `_convolve` applied."""
+    padded = F.pad(grad_output, (kernel_size // 2, (kernel_size - 1) // 2))
+    by_tap = padded.unfold(2, x.shape[1], 1).flip(2)
+    return torch.einsum("nfwt,ntd->nfdw", by_tap, x)
+
+
+def _mean_over_tokens(x: Tensor, outputs: list[Tensor]) -> Tensor:
+    """Apply ReLU to the convolutions' outputs, and average them over the tokens of `x` that are not padding."""
+    is_token = (x != 0).any(2)[:, None]
+    activations = torch.cat(outputs, 1).relu()
+    return (activations * is_token).sum(2) / is_token.sum(2).clamp(min=1)

@@ -1,4 +1,4 @@
-"""What is asked of a model that writes, and how its replies become texts."""
+"""What is asked of a model that writes, whether local or on a server, and how its replies become texts."""
 
 import re
 import unicodedata
@@ -6,26 +6,42 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-# A model is given up on after `TRIES` tries in a row that give nothing, or after `MOST_TRIES` in all.
-TRIES, MAX_TRIES = 3, 10
+# A model is given up on after this many tries in a row that give no whole text.
+TRIES = 3
+# That holds only while more than this share of the texts is missing. Among many texts, a few may fail by chance.
+_MAX_SHARE_MISSING_BY_CHANCE = 0.25
+# No text is asked for more often than this.
+MAX_TRIES = 10
+
+# The marks that can end a sentence, in several scripts.
 STOPS = ".!?…。！？।؟"
 _SENTENCE_END = re.compile(
-    r"(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[^\W\d])(?<!^\d)(?<!\s\d)\.[\"”')]?(?= |$)|[!?。！？।؟][\"”')]?(?![!?])"
+    # A full stop, unless it follows a title, an initial or a list's number, and then perhaps a closing mark.
+    r"(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[^\W\d])(?<!^\d)(?<!\s\d)\.[\"”')]?(?= |$)"
+    # Or the last of a run of other marks.
+    r"|[!?。！？।؟][\"”')]?(?![!?])"
 )
-# A model's refusal to write. A customer's "I'm sorry, but I can't log in" is a text.
+# A model's refusal to write. It must not match a customer's "I'm sorry, but I can't log in", which is a text.
 _REFUSAL = re.compile(
     r"(?i)\bas an ai\b|\bI(?: can(?:no|['’])t| can not| won['’]t| will not|(?:['’]m| am) (?:unable|not able) to) "
     r"(?:assist|comply|help (?:you )?with (?:that|this)|fulfil+ (?:that|this|the|your) request"
     r"|(?:provide|generate|create|write|produce) (?:that\W*$|(?:\w+ ){0,4}(?:content|texts?|examples?)\b))"
 )
-_Ask = TypeVar("_Ask")
+
+# Whatever a text is written from, such as a prompt or a class number.
+_Request = TypeVar("_Request")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """An instruction, the most tokens to write, and perhaps the words that the text must open with.
+    """A request for one text.
 
-    A `pattern` says the same by examples, for a small model to continue with one line. It is nudged to use `words`.
+    Attributes:
+        text: The instruction.
+        tokens: The most tokens to write.
+        opening: The words that the text must start with, if any.
+        pattern: The same request as a list of examples, for a small local model to continue with one line.
+        words: Words that a local model is nudged to use.
     """
 
     text: str
@@ -36,7 +52,11 @@ class Prompt:
 
 
 class Line(str):
-    """A text that followed a pattern. `surprise` is the model's own, in nats a token, without the nudges."""
+    """A text that continued a pattern.
+
+    Attributes:
+        surprise: The text's negative log-likelihood, in nats per token, by the model's unadjusted logits.
+    """
 
     surprise = 0.0
 
@@ -46,47 +66,101 @@ class Fragment(str):
 
 
 class Writer(Protocol):
-    # How many prompts `write` should be given at once.
+    """A model that writes texts.
+
+    Attributes:
+        batch: How many prompts `write` should be given at once.
+    """
+
     batch: int
 
     def write(self, prompts: Sequence[Prompt], temperature: float) -> list[str]:
-        """One tidy text a prompt, with its opening. It is empty if the model wrote nothing."""
+        """Return one tidy text for each prompt, with its opening. A text is empty if the model wrote nothing."""
 
 
 def is_whole(text: str) -> bool:
+    """Whether a text is neither empty nor a fragment."""
     return bool(text) and not isinstance(text, Fragment)
 
 
-def retry(write: Callable[[Sequence[_Ask]], list[str]], asks: Sequence[_Ask], fit: Callable[[str], bool]) -> list[str]:
-    """`write`'s texts, asking again for those that are not whole and `fit`. One may stay a fragment, or empty."""
-    texts, failures = [""] * len(asks), 0
+def retry(
+    write: Callable[[Sequence[_Request]], list[str]], asks: Sequence[_Request], fit: Callable[[str], bool]
+) -> list[str]:
+    """Return a text for each of `asks`, calling `write` again for those that are not whole or that `fit` rejects.
+
+    When the tries run out, a text may still be a fragment or empty. It is never one that `fit` rejected.
+    """
+    texts = [""] * len(asks)
+    failures_in_a_row = 0
     for _ in range(MAX_TRIES):
-        rows = [row for row, text in enumerate(texts) if not is_whole(text)]
-        # Among several, a few may fail by chance.
-        if not rows or (failures >= TRIES and len(rows) * 4 > len(asks)):
+        missing = [index for index, text in enumerate(texts) if not is_whole(text)]
+        if not missing:
             break
-        for row, text in zip(rows, write([asks[row] for row in rows]), strict=True):
-            texts[row] = text if text and fit(text) else texts[row]
-        failures = 0 if any(is_whole(texts[row]) for row in rows) else failures + 1
+        if failures_in_a_row >= TRIES and len(missing) > _MAX_SHARE_MISSING_BY_CHANCE * len(asks):
+            break
+
+        replies = write([asks[index] for index in missing])
+        for index, reply in zip(missing, replies, strict=True):
+            if reply and fit(reply):
+                texts[index] = reply
+        if any(is_whole(texts[index]) for index in missing):
+            failures_in_a_row = 0
+        else:
+            failures_in_a_row += 1
     return texts
 
 
 def without_reasoning(reply: str) -> str:
-    """A reasoning model thinks aloud first. Its template may have opened the tag, and its limit may cut it short."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    """Remove what a reasoning model thought aloud between <think> tags.
+
+    Either tag may be missing: the model's template may have opened it, or the limit on tokens may have come first.
+    """
+    after_reasoning = reply.rpartition("</think>")[2]
+    return after_reasoning.partition("<think>")[0]
 
 
 def tidy(reply: str, cut: bool) -> str:
-    """One line of printable text. A `cut` reply loses its broken sentence or, if it has no other, its broken word."""
-    kept = (c for c in reply if c.isspace() or (unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufffd"))
-    text = " ".join(re.sub(r"<br ?/?>", " ", "".join(kept)).split())
-    if text.startswith('"') and text.count('"') == 1 + text[1:].endswith('"'):
-        text = text.strip('" ')
-    elif text.startswith('"') and text.count('"') % 2:
-        text = text[1:].lstrip()
-    if not any(map(str.isalnum, text)) or _REFUSAL.search(text):
+    """Turn a reply into one line of printable text. A refusal, or a reply without a letter or digit, gives "".
+
+    A reply that was `cut` off loses its broken sentence. If it has no other sentence, it loses only its broken word,
+    and becomes a `Fragment`.
+    """
+    text = _unquoted(_as_one_line(reply))
+    if not _has_letter_or_digit(text) or _REFUSAL.search(text):
         return ""
     if not cut:
         return text
-    end = max((found.end() for found in _SENTENCE_END.finditer(text)), default=0)
-    return text[:end] if any(map(str.isalnum, text[:end])) else Fragment(text.rpartition(" ")[0] or text)
+
+    last_sentence_end = max((match.end() for match in _SENTENCE_END.finditer(text)), default=0)
+    whole_sentences = text[:last_sentence_end]
+    if _has_letter_or_digit(whole_sentences):
+        return whole_sentences
+    whole_words = text.rpartition(" ")[0]
+    return Fragment(whole_words or text)
+
+
+def _as_one_line(reply: str) -> str:
+    printable = "".join(character for character in reply if character.isspace() or _is_printable(character))
+    without_breaks = re.sub(r"<br ?/?>", " ", printable)
+    return " ".join(without_breaks.split())
+
+
+def _is_printable(character: str) -> bool:
+    """Whether a character is no control character, no lone surrogate and no mark of a failed decoding."""
+    return unicodedata.category(character) not in ("Cc", "Cs") and character != "\N{REPLACEMENT CHARACTER}"
+
+
+def _unquoted(text: str) -> str:
+    """Remove quotation marks that enclose the whole text, or an opening one that is never closed."""
+    if not text.startswith('"'):
+        return text
+    inside = text[1:].removesuffix('"')
+    if '"' not in inside:
+        return inside.strip()
+    if text.count('"') % 2 == 1:
+        return text[1:].lstrip()
+    return text
+
+
+def _has_letter_or_digit(text: str) -> bool:
+    return any(character.isalnum() for character in text)

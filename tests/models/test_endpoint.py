@@ -26,8 +26,8 @@ def _key(monkeypatch):
 @pytest.fixture
 def evolve(cli, desk, shallow, tmp_path):
     def run(server, *flags, data=desk):
-        given = ["--endpoint", server.url, "--encoder", shallow, "--samples", 12, "--rounds", 3, *flags]
-        return cli("generate", data, "--method", "evolve", "--eps", 8, "--out", tmp_path / "out", *given)
+        usual = ["--endpoint", server.url, "--encoder", shallow, "--samples", 12, "--rounds", 3, *flags]
+        return cli("generate", data, "--method", "evolve", "--eps", 8, "--out", tmp_path / "out", *usual)
 
     return run
 
@@ -40,7 +40,8 @@ def on_topic(coreset):
 @pytest.mark.parametrize("variation", ["blanks", "paraphrase"])
 def test_no_record_reaches_the_server_and_the_calls_are_as_announced(evolve, tmp_path, variation):
     rows = [[f"{text} zebraquartz", topic, "zebraquartz", f"zebraquartz{who}"] for text, topic, _, who in tickets(600)]
-    (path := tmp_path / "zebraquartz.csv").write_bytes(table([HEADER, *rows]))
+    path = tmp_path / "zebraquartz.csv"
+    path.write_bytes(table([HEADER, *rows]))
     with serving() as server:
         run = evolve(server, "--variation", variation, "--unit", "seat", "--template", "About {Label} {{}}", data=path)
     assert run.status == 0, run.err
@@ -65,10 +66,12 @@ def test_the_older_method_resamples_and_no_rounds_cast_no_vote(evolve, cli, tmp_
 
 
 def test_a_server_that_fails_stops_the_run_and_resume_asks_only_for_the_rest(evolve, tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "AT_ONCE", 1)  # So that no call is still under way when the run stops.
+    monkeypatch.setattr(endpoint, "CONCURRENT_CALLS", 1)  # So that no call is still under way when the run stops.
     with serving(lambda request, n: any_ticket(request, n) if n <= TRIAL + 12 + 24 + 16 else (500, {})) as server:
         stopped = evolve(server)
-        assert (stopped.status, "--resume" in stopped.err, "Traceback" in stopped.err) == (3, True, False)
+        assert stopped.status == 3
+        assert "--resume" in stopped.err
+        assert "Traceback" not in stopped.err
     with serving() as moved:
         assert evolve(moved, "--resume").status == 0
     assert len(moved.requests) == TRIAL + 8 + 24
@@ -90,7 +93,9 @@ def test_a_server_that_never_works_is_refused_with_nothing_spent(evolve, tmp_pat
     with serving(lambda *_: answer) as server:
         run = evolve(server)
     run.refused(*words)
-    assert (len(server.requests), KEY in run.err, list(tmp_path.iterdir())) == (calls, False, [])
+    assert len(server.requests) == calls
+    assert KEY not in run.err
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_several_models_need_a_choice(evolve):
@@ -102,13 +107,15 @@ def test_several_models_need_a_choice(evolve):
 
 def test_retries_back_off_and_outlast_a_time_out():
     def answer(_, number):
-        time.sleep(2 * (number == 3))
+        if number == 3:
+            time.sleep(2)
         return (503, {}) if number < 3 else reply(f"Reply {number}.")
 
     with serving(answer) as server:
         assert Endpoint(server.url.removesuffix("/v1"), "m", 1).write(ASK, 1) == ["Reply 4."]
     first, second, third, _ = (request["time"] for request in server.requests)
-    assert (second - first > 0.3, third - second > 0.7) == (True, True)
+    assert second - first > 0.3
+    assert third - second > 0.7
     assert server.requests[0]["path"] == "/v1/chat/completions"
 
 
@@ -141,7 +148,7 @@ def test_replies_are_tidied(answer, text):
         assert Endpoint(server.url, "m", 30).write(ASK, 1) == [text]
 
 
-def test_a_server_may_insist_on_the_newer_name_of_the_limit():
+def test_a_server_may_demand_the_newer_name_of_the_limit():
     refusal = 400, {"error": {"message": "Use 'max_completion_tokens' instead."}}
     with serving(lambda request, _: refusal if "max_tokens" in request else reply("Fine.")) as server:
         assert Endpoint(server.url, "m", 30).write(ASK, 1) == ["Fine."]

@@ -23,7 +23,8 @@ def _seeded():
 class Wired(Backbone):
     def __init__(self, wiring, **layers):
         super().__init__()
-        self.model, self._wiring = nn.ModuleDict(layers), wiring
+        self.model = nn.ModuleDict(layers)
+        self._wiring = wiring
         self.train()(3 * torch.randn(4, 3, 12, 12) + 1)  # The norms' statistics leave their defaults.
         self.eval().requires_grad_(False)
 
@@ -33,14 +34,15 @@ class Wired(Backbone):
 
 def compare(original, quick, x, tolerance=1e-3):
     """Returns the share of the multiplications that is left."""
-    found, flops = [], []
+    results = []
+    flops = []
     for encode in (original, quick):
         with FlopCounterMode(display=False) as counter:
             features, stages = encode(x.requires_grad_())
         output = torch.cat([features, *texture(stages)], dim=1)
-        found.append((output, *torch.autograd.grad(output.square().sum() + output[:, ::2].sum(), x)))
+        results.append((output, *torch.autograd.grad(output.square().sum() + output[:, ::2].sum(), x)))
         flops.append(counter.get_total_flops())
-    for right, ours in zip(*found, strict=True):
+    for right, ours in zip(*results, strict=True):
         assert (ours - right).norm() < tolerance * right.norm()
     return flops[1] / flops[0]
 
@@ -53,11 +55,13 @@ def kinds(network):
 @pytest.mark.parametrize("side", [12, 13])
 def test_a_convnets_layers_are_replaced_and_the_original_is_left_alone(kernel, stride, padding, side):
     layers = nn.Conv2d(3, 128, kernel, stride, padding), nn.BatchNorm2d(128), nn.Tanh(), nn.Conv2d(128, 8, 3, padding=1)
-    network, x = Wired(lambda model, x: model.all(x), all=nn.Sequential(*layers)), torch.randn(2, 3, side, side)
+    network = Wired(lambda model, x: model.all(x), all=nn.Sequential(*layers))
+    x = torch.randn(2, 3, side, side)
     before = copy.deepcopy(network)
     quick = streamlined(network, torch.randn_like(x))
     compare(network, quick, x)
-    assert (kinds(quick) & {nn.Conv2d, nn.BatchNorm2d}, kinds(network)) == (set(), kinds(before))
+    assert kinds(quick).isdisjoint({nn.Conv2d, nn.BatchNorm2d})
+    assert kinds(network) == kinds(before)
     torch.testing.assert_close(network.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
@@ -76,6 +80,38 @@ def test_a_change_that_does_not_suit_the_wiring_is_left_out(wiring):
     compare(network, streamlined(network, torch.randn(2, 3, 12, 12)), torch.randn(2, 3, 12, 12))
 
 
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_size": (3, 5), "stride": 2},
+        {"kernel_size": 3, "stride": (2, 3)},
+        {"kernel_size": 3, "stride": 2, "padding": (0, 1)},
+        {"kernel_size": 3, "stride": 2, "padding": "valid"},
+        {"kernel_size": 3, "stride": 2, "padding": 1},
+    ],
+    ids=str,
+)
+def test_a_first_convolution_of_any_geometry_gives_the_same_on_oblong_maps(geometry):
+    network = Wired(lambda model, x: model.conv(x[:, :, :9]), conv=nn.Conv2d(3, 4, **geometry))
+    compare(network, streamlined(network, torch.randn(2, 3, 12, 12)), torch.randn(2, 3, 12, 12))
+
+
+class ScaledMlp(nn.Linear):
+    def forward(self, tokens, scale):
+        return scale * super().forward(tokens)
+
+
+def test_the_last_mlp_skips_the_patches_only_if_it_is_given_tokens_alone():
+    def tokens(x):
+        return x.flatten(2).mT
+
+    x = torch.randn(2, 3, 12, 12)
+    plain = Wired(lambda model, x: model.mlp(tokens(x))[:, 0], mlp=nn.Linear(3, 4))
+    assert compare(plain, streamlined(plain, x), x) == pytest.approx(1 / 144)
+    scaled = Wired(lambda model, x: model.mlp(tokens(x), 2)[:, 0], mlp=ScaledMlp(3, 4))
+    assert compare(scaled, streamlined(scaled, x), x) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGE_ENCODERS)
 def test_the_default_encoders_give_the_same_gradient_for_less_work(name):
@@ -85,7 +121,8 @@ def test_the_default_encoders_give_the_same_gradient_for_less_work(name):
 
 
 def test_a_texture_and_its_gradient_are_those_of_torchs_mean_and_variance():
-    maps, slope = torch.randn(3, 20, 5).mT.requires_grad_(), torch.randn(3, 10)
+    maps = torch.randn(3, 20, 5).mT.requires_grad_()
+    grad_output = torch.randn(3, 10)
     [ours] = texture([maps, torch.zeros(3, 5, 4)])
     theirs = torch.cat([maps.mean(2), (maps.var(2, correction=0) + 1e-6).sqrt()], dim=1)
-    torch.testing.assert_close(*((found, torch.autograd.grad(found, maps, slope)) for found in (ours, theirs)))
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, maps, grad_output)) for y in (ours, theirs)))

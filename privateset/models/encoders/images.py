@@ -1,4 +1,7 @@
-"""Frozen public image encoders, from images of any size to features of length 1."""
+"""Frozen public image encoders, which map images of any size to features of length 1.
+
+A release's settings are JSON, so their values are annotated as `Any`.
+"""
 
 import copy
 import logging
@@ -15,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.models.classifiers import as_pixels
-from privateset.models.encoders import backbones
+from privateset.models.encoders import ISOLATION_TOLERANCE, backbones
 from privateset.models.encoders.streamlining import streamlined
 from privateset.models.hub import fingerprint_of_weights, named_by_release
 from privateset.models.linear import quicken
@@ -25,185 +28,270 @@ from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import StrPath
 from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
 
+# What `--encoder`, or the keyword `encoder`, may be: one model, several between commas, or a list.
 Sources = StrPath | Sequence[StrPath]
+
 _CPU = torch.device("cpu")
-
-
-@contextmanager
-def _blamed(what: str, fix: str) -> Iterator[None]:
-    """The libraries raise errors of many types, and tell of every download at the level that our log shows."""
-    hub = logging.getLogger("huggingface_hub")
-    level = hub.level
-    hub.setLevel(logging.ERROR)
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise InputError(f"{what}: {reason(error)}. {fix}") from None
-    finally:
-        hub.setLevel(level)
-
-
-def resized(x: Tensor, sides: Sequence[int]) -> Tensor:
-    if x.shape[2:] == tuple(sides):
-        return x
-    return F.interpolate(x, tuple(sides), mode="bilinear", antialias=max(x.shape[2:]) > max(sides))
+# How many images of the default size go through an encoder at once.
+_CPU_MICRO_BATCH_SIZE = 10
+_GPU_MICRO_BATCH_SIZE = 160
 
 
 class ImageEncoder:
-    """`source` is a folder, or a name on the hub with `@revision` if wanted. It sees images at `side` × `side`.
+    """A frozen pretrained network that maps images (N, C, H, W) on 0..1 to features (N, width) of length 1.
 
-    `name` is fit to publish: of a folder, only its last part. `width` is the length of the features.
+    Attributes:
+        name: A name that is fit to publish. Of a folder, it is only the last part.
+        revision: The commit that was loaded from the hub, or None for a folder.
+        fingerprint: A hash of the weights.
+        side: The height and width to which images are resized for the network.
+        width: The number of features.
     """
 
+    _mean: Tensor
+    _std: Tensor
+
     def __init__(self, source: StrPath, side: int, device: torch.device) -> None:
-        folder, (name, _, revision) = Path(source).expanduser(), os.fspath(source).partition("@")
-        self.side, self.device, self.revision = side, _CPU, None
+        """`source` is a folder, or a name on the hub that may end in `@revision`."""
+        self.side = side
+        # The encoder is loaded and checked on the CPU, and only then moves.
+        self.device = _CPU
+        self._load(source)
+        self.fingerprint = fingerprint_of_weights(self.network)
+        self.width = self._check_isolated()
+
+        self.device = device
+        self.network.to(device)
+        self._mean = self._mean.to(device)
+        self._std = self._std.to(device)
+
+    def _load(self, source: StrPath) -> None:
+        folder = Path(source).expanduser()
         fix = (
             "Give a timm or transformers image model's name on the Hugging Face hub, which needs the network the "
             "first time, or a folder with its files."
         )
-        with _blamed(f"Cannot load --encoder {source}", fix), seeded(_CPU, "encoder"):
+        with _wrapping_errors(f"Cannot load --encoder {source}", fix), _quiet_downloads(), seeded(_CPU, "encoder"):
+            self.revision: str | None = None
             if folder.is_dir():
-                self.name, self.network = folder.resolve().name, backbones.from_folder(folder.resolve())
+                self.name = folder.resolve().name
+                self.network = backbones.from_folder(folder.resolve())
             else:
-                self.name, (self.network, self.revision) = name, backbones.from_hub(name, revision or None)
-            self._mean, self._std = (torch.tensor(v).view(-1, 1, 1) for v in (self.network.mean, self.network.std))
+                self.name, _, wanted_revision = os.fspath(source).partition("@")
+                self.network, self.revision = backbones.from_hub(self.name, wanted_revision or None)
+            self._mean = torch.tensor(self.network.mean).view(-1, 1, 1)
+            self._std = torch.tensor(self.network.std).view(-1, 1, 1)
             self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
             quicken(self.network)
-        self.fingerprint = fingerprint_of_weights(self.network)
-        self.width = self._check_isolated()
-        self.device, self._mean, self._std = device, self._mean.to(device), self._std.to(device)
-        self.network.to(device)
 
     def _check_isolated(self) -> int:
-        """On invented images: one's features must not depend on the others in its batch, or on those before it."""
+        """Refuse a network whose features for an image depend on the rest of its batch, or on the batches before it.
+
+        The images are invented. Returns the number of features.
+        """
         fix = f"Give the side that it was made for with --encoder-size, or use another, such as {IMAGE_ENCODERS[0]}."
-        with _blamed(f"--encoder {self.name} fails on images of {self.side} pixels", fix), seeded(_CPU, "check"):
-            x = torch.rand(2, 3, 8, 8) * torch.tensor([1, 0.2]).view(2, 1, 1, 1)
-            with full_precision(_CPU), torch.no_grad():
-                together, alone = self(x)[:1], self(x[:1])
-        if not (together - alone).norm() <= 1e-4:
+        failure = f"--encoder {self.name} fails on images of {self.side} pixels"
+        with _wrapping_errors(failure, fix), seeded(_CPU, "check"), full_precision(_CPU), torch.no_grad():
+            # The second image is darker, so that the batch's statistics differ from the first image's.
+            images = torch.rand(2, 3, 8, 8) * torch.tensor([1, 0.2]).view(2, 1, 1, 1)
+            in_company = self(images)[:1]
+            alone = self(images[:1])
+        if not (in_company - alone).norm() <= ISOLATION_TOLERANCE:  # A NaN is refused too.
             raise InputError(
                 f"--encoder {self.name} cannot be shown private records: one image's features depend on the other "
                 f"images, or on chance. Use another, such as {IMAGE_ENCODERS[0]}."
             )
         return alone.shape[1]
 
-    @cached_property
-    def label(self) -> str:
-        """Its name with its revision, which for a folder is the hash of its weights."""
-        return f"{self.name}@{self.revision or self.fingerprint}"
+    def __call__(self, x: Tensor) -> Tensor:
+        features, _ = self.with_stages(x)
+        return features
 
-    def settings(self) -> dict[str, Any]:
-        """For `recipe.json`. A folder has no revision."""
-        found = {"name": self.name, "revision": self.revision, "fingerprint": self.fingerprint, "width": self.width}
-        return found | {"mean": list(self.network.mean), "std": list(self.network.std), "output": self.network.output}
+    def with_stages(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the features, and also each stage's maps (N, channels, positions)."""
+        features, stages = self.network(self._preprocess(x))
+        return F.normalize(features.float()), stages
 
-    def is_like(self, recorded: Mapping[str, Any]) -> bool:
-        return self.fingerprint == recorded["fingerprint"] or self.label == f"{recorded['name']}@{recorded['revision']}"
+    def _preprocess(self, x: Tensor) -> Tensor:
+        in_colour = resized(x, (self.side, self.side)).expand(-1, 3, -1, -1)
+        normalised = (in_colour - self._mean) / self._std
+        return normalised.contiguous(memory_format=torch.channels_last)
 
     @cached_property
     def for_samples(self) -> "ImageEncoder":
-        """The same encoder, streamlined for the gradients of public images."""
-        found = copy.copy(self)
+        """The same encoder, streamlined for the gradients of public images. Records never go through it."""
+        encoder = copy.copy(self)
         if self.device.type == "cpu":
             with seeded(_CPU, "check"), full_precision(_CPU):
-                found.network = streamlined(self.network, self._prepared(torch.rand(2, 3, 16, 16)))
-        return found
+                encoder.network = streamlined(self.network, self._preprocess(torch.rand(2, 3, 16, 16)))
+        return encoder
 
-    def _prepared(self, x: Tensor) -> Tensor:
-        x = (resized(x, (self.side, self.side)).expand(-1, 3, -1, -1) - self._mean) / self._std
-        return x.contiguous(memory_format=torch.channels_last)
+    @cached_property
+    def label(self) -> str:
+        """The name with the revision. A folder has no revision, so the hash of its weights stands in."""
+        return f"{self.name}@{self.revision or self.fingerprint}"
 
-    def with_stages(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """For images on 0..1: the features, and each stage's maps."""
-        features, stages = self.network(self._prepared(x))
-        return F.normalize(features.float()), stages
+    def settings(self) -> dict[str, Any]:
+        """Return what `recipe.json` records of this encoder."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "fingerprint": self.fingerprint,
+            "width": self.width,
+            "mean": list(self.network.mean),
+            "std": list(self.network.std),
+            "output": self.network.output,
+        }
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.with_stages(x)[0]
+    def is_like(self, recorded: Mapping[str, Any]) -> bool:
+        """Whether this is the encoder whose `settings` a release recorded, by its weights or by its commit."""
+        if self.fingerprint == recorded["fingerprint"]:
+            return True
+        return self.label == f"{recorded['name']}@{recorded['revision']}"
+
+
+@contextmanager
+def _wrapping_errors(failure: str, fix: str) -> Iterator[None]:
+    """Report an error in the block as bad input. The libraries raise many types for a model that does not suit."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"{failure}: {reason(error)}. {fix}") from None
+
+
+@contextmanager
+def _quiet_downloads() -> Iterator[None]:
+    """Silence the hub's client, which tells of every download at a level that our log shows."""
+    hub_log = logging.getLogger("huggingface_hub")
+    level = hub_log.level
+    hub_log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        hub_log.setLevel(level)
+
+
+def resized(x: Tensor, sides: Sequence[int]) -> Tensor:
+    """Resize images (N, C, H, W) to this height and width."""
+    if x.shape[2:] == tuple(sides):
+        return x
+    shrinks = max(x.shape[2:]) > max(sides)
+    return F.interpolate(x, tuple(sides), mode="bilinear", antialias=shrinks)
+
+
+def filled_to(images: Tensor, count: int) -> Tensor:
+    """Append black images, so that there are `count` in all."""
+    filling = images.new_zeros(count - len(images), *images.shape[1:])
+    return torch.cat([images, filling])
 
 
 def micro_batch_size_of(side: int, device: torch.device) -> int:
-    """How many images go through an encoder at once."""
-    return max(1, (10 if device.type == "cpu" else 160) * ENCODER_SIZE**2 // side**2)
+    """Return how many images go through an encoder at once, if it sees them at this side."""
+    at_default_size = _CPU_MICRO_BATCH_SIZE if device.type == "cpu" else _GPU_MICRO_BATCH_SIZE
+    return max(1, at_default_size * ENCODER_SIZE**2 // side**2)
 
 
 @torch.no_grad()
 def rows_of(encode: Callable[[Tensor], Tensor], images: Tensor, like: ImageEncoder, title: str = "") -> Tensor:
-    """`encode` on images, as bytes or on 0..1, with rows on the CPU. With a `title` there is a bar.
+    """Apply `encode` to images, which are bytes or floats on 0..1, and return its rows on the CPU.
 
-    The last tile is filled up. With batches of one shape, not even an image's round-off depends on the others.
+    The last micro-batch is filled up. With batches of one shape, not even an image's round-off depends on the others.
+    The encoder `like` sets the device and the micro-batch's size. With a `title`, a progress bar is shown.
     """
-    micro_batch_size, device, rows = micro_batch_size_of(like.side, like.device), like.device, []
+    device = like.device
+    micro_batch_size = micro_batch_size_of(like.side, device)
+    rows = []
     with full_precision(device), seeded(device, "encode"), bar(title, len(images), bool(title)) as progress:
-        for part in images.split(micro_batch_size):
-            whole = torch.cat([part, part.new_zeros(micro_batch_size - len(part), *part.shape[1:])])
-            rows.append(encode(as_pixels(send(whole, device)))[: len(part)].cpu())
-            progress.update(len(part))
+        for micro_batch in images.split(micro_batch_size):
+            pixels = as_pixels(send(filled_to(micro_batch, micro_batch_size), device))
+            rows.append(encode(pixels)[: len(micro_batch)].cpu())
+            progress.update(len(micro_batch))
     return torch.cat(rows)
 
 
 def seconds_an_image(encode: Callable[[Tensor], Tensor], shape: Sequence[int], like: ImageEncoder) -> float:
-    micro_batch_size, began = micro_batch_size_of(like.side, like.device), time.perf_counter()
+    """Time `encode` on one micro-batch of black images of `shape`, and return the seconds per image."""
+    micro_batch_size = micro_batch_size_of(like.side, like.device)
+    start = time.perf_counter()
     encode(torch.zeros(micro_batch_size, *shape))
-    return (time.perf_counter() - began) / micro_batch_size
+    return (time.perf_counter() - start) / micro_batch_size
 
 
-def sources_of(given: Sources) -> list[StrPath]:
-    """From names between commas, or a list."""
-    listed = isinstance(given, str) and not Path(given).expanduser().is_dir()
-    found = [name.strip() for name in str(given).split(",")] if listed else given
-    found = list(found) if isinstance(found, list | tuple) else [found]  # type: ignore[list-item]
-    if not found or not all(isinstance(name, str | os.PathLike) and name for name in found):
-        raise InputError(f"--encoder must be names or folders between commas, not {given!r}.")
-    return found
-
-
-def load_encoders(given: Sources | None, side: int | None, device: torch.device) -> list[ImageEncoder]:
-    sources = sources_of(IMAGE_ENCODERS if given is None else given)
-    found = [ImageEncoder(source, side or ENCODER_SIZE, device) for source in sources]
-    if len({encoder.fingerprint for encoder in found}) < len(found):
+def load_encoders(sources: Sources | None, side: int | None, device: torch.device) -> list[ImageEncoder]:
+    """Load the encoders that `--encoder` names, to see images at `--encoder-size`. None stands for the default."""
+    if sources is None:
+        sources = IMAGE_ENCODERS
+    encoders = [ImageEncoder(source, side or ENCODER_SIZE, device) for source in _split_sources(sources)]
+    if len({encoder.fingerprint for encoder in encoders}) < len(encoders):
         raise InputError("--encoder names one model twice. Give each once.")
-    return found
+    return encoders
+
+
+def _split_sources(sources: Sources) -> list[StrPath]:
+    items: list[object]
+    if isinstance(sources, list | tuple):
+        items = list(sources)
+    elif isinstance(sources, str) and not Path(sources).expanduser().is_dir():  # A folder's name may have a comma.
+        items = [name.strip() for name in sources.split(",")]
+    else:
+        items = [sources]
+
+    valid = [item for item in items if isinstance(item, str | os.PathLike) and item]
+    if not items or len(valid) < len(items):
+        raise InputError(f"--encoder must be names or folders between commas, not {sources!r}.")
+    return valid
 
 
 def settings_of(encoders: Sequence[ImageEncoder]) -> dict[str, Any]:
+    """Return what `recipe.json` records of these encoders."""
     return {"encoders": [encoder.settings() for encoder in encoders], "encoder_size": encoders[0].side}
 
 
 def flags_of(encoders: Sequence[ImageEncoder]) -> dict[str, Any]:
+    """Return what a resumed run must leave as it was."""
     return {"encoder": [encoder.label for encoder in encoders], "encoder_size": encoders[0].side}
 
 
 def recorded_encoders(recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those that the samples were made with, each once and with the `side` that it saw."""
+    """Return the settings of each encoder that a release's samples were made with, once, with the `side` that it saw.
+
+    The encoders of a continual release are recorded in its tasks, and those of a combined release in its parts.
+    """
     settings = recipe.get("settings", {})
-    found = [known | {"side": settings["encoder_size"]} for known in settings.get("encoders", ())]
-    for part in (*({"settings": task} for task in settings.get("tasks", ())), *settings.get("parts", ())):
-        found += recorded_encoders(part)
-    return list({known["fingerprint"]: known for known in found}.values())
+    encoders = [encoder | {"side": settings["encoder_size"]} for encoder in settings.get("encoders", ())]
+    for task_settings in settings.get("tasks", ()):
+        encoders += recorded_encoders({"settings": task_settings})
+    for part_recipe in settings.get("parts", ()):
+        encoders += recorded_encoders(part_recipe)
+    by_fingerprint = {encoder["fingerprint"]: encoder for encoder in encoders}
+    return list(by_fingerprint.values())
 
 
 def recorded_sources(recorded: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The encoders in a release's settings. A release cannot name a folder to be read."""
-    if folders := [known["name"] for known in recorded if known["revision"] is None]:
-        names = ",".join(known["name"] for known in recorded)
+    """Return where on the hub to find the encoders that a release records. A release cannot have a folder read."""
+    folders = [encoder["name"] for encoder in recorded if encoder["revision"] is None]
+    if folders:
+        names = ",".join(encoder["name"] for encoder in recorded)
         raise InputError(
             f"The release was made with an encoder in a folder, {folders[0]}. Give its encoders' paths or names, as "
             f"in --encoder {names}."
         )
-    return [named_by_release(known["name"], known["revision"], "--encoder") for known in recorded]
+    return [named_by_release(encoder["name"], encoder["revision"], "--encoder") for encoder in recorded]
 
 
-def load_recorded(settings: Mapping[str, Any], given: Sources | None, device: torch.device) -> list[ImageEncoder]:
-    """The very encoders that a release was made with, in its order. `given` says where they are."""
+def load_recorded(settings: Mapping[str, Any], sources: Sources | None, device: torch.device) -> list[ImageEncoder]:
+    """Load the very encoders that a release was made with, in the release's order.
+
+    `sources` is where the user says that they are. Without it, they come from the hub.
+    """
     recorded = settings["encoders"]
-    found = load_encoders(recorded_sources(recorded) if given is None else given, settings["encoder_size"], device)
-    ordered = [encoder for known in recorded for encoder in found if encoder.is_like(known)]
-    if not len(ordered) == len(found) == len(recorded):
-        names = ", ".join(known["name"] for known in recorded)
+    if sources is None:
+        sources = recorded_sources(recorded)
+    loaded = load_encoders(sources, settings["encoder_size"], device)
+    in_order = [encoder for entry in recorded for encoder in loaded if encoder.is_like(entry)]
+    if not len(in_order) == len(loaded) == len(recorded):
+        names = ", ".join(entry["name"] for entry in recorded)
         raise InputError(f"The release was made with other encoders. Give {names} with --encoder, and no others.")
-    return ordered
+    return in_order

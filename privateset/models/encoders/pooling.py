@@ -1,4 +1,7 @@
-"""How a text encoder's last layer becomes one vector. A sentence-transformers model declares it in its folder."""
+"""How a text encoder's last layer becomes one vector. A sentence-transformers model declares this among its files.
+
+Configs and settings are JSON, so their values are annotated as `Any`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,48 +10,90 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The pooling of a model that declares none.
 MEAN = "mean"
-CONFIG = "1_Pooling/config.json"
+# The file in which a model declares its pooling.
+POOLING_FILE = "1_Pooling/config.json"
+# That file may have a switch for each mode, whose key is this and then the mode.
+_SWITCH_PREFIX = "pooling_mode_"
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """`apply` maps (N, L, D) to (N, D), up to a scale. `source` does the same to `hidden` in a release's README."""
+    """One way to pool. Features are scaled to length 1 afterwards, so it need only be right up to a factor.
 
-    keys: tuple[str, ...]
+    Attributes:
+        aliases: The other names that sentence-transformers has for it.
+        apply: Maps a last layer (N, L, D) with no padding to (N, D).
+        source: A Python expression that does the same to `hidden`, for a release's README.
+    """
+
+    aliases: tuple[str, ...]
     apply: Callable[[Tensor], Tensor]
     source: str
 
 
 POOLINGS = {
-    MEAN: Pooling(("mean_tokens", "mean_sqrt_len_tokens"), lambda hidden: hidden.mean(1), "hidden.mean(1)"),
-    "cls": Pooling(("cls_token",), lambda hidden: hidden[:, 0], "hidden[:, 0]"),
-    "max": Pooling(("max_tokens",), lambda hidden: hidden.amax(1), "hidden.amax(1)"),
-    "lasttoken": Pooling((), lambda hidden: hidden[:, -1], "hidden[:, -1]"),
+    MEAN: Pooling(
+        aliases=("mean_tokens", "mean_sqrt_len_tokens"),
+        apply=lambda hidden: hidden.mean(1),
+        source="hidden.mean(1)",
+    ),
+    "cls": Pooling(
+        aliases=("cls_token",),
+        apply=lambda hidden: hidden[:, 0],
+        source="hidden[:, 0]",
+    ),
+    "max": Pooling(
+        aliases=("max_tokens",),
+        apply=lambda hidden: hidden.amax(1),
+        source="hidden.amax(1)",
+    ),
+    "lasttoken": Pooling(
+        aliases=(),
+        apply=lambda hidden: hidden[:, -1],
+        source="hidden[:, -1]",
+    ),
     "weightedmean": Pooling(
-        ("weightedmean_tokens",),
-        lambda hidden: torch.arange(1.0, hidden.shape[1] + 1, device=hidden.device) @ hidden,
-        "torch.arange(1.0, hidden.shape[1] + 1) @ hidden",
+        aliases=("weightedmean_tokens",),
+        apply=lambda hidden: torch.arange(1.0, hidden.shape[1] + 1, device=hidden.device) @ hidden,
+        source="torch.arange(1.0, hidden.shape[1] + 1) @ hidden",
     ),
 }
 
 
-def declared_pooling(config: Mapping[str, Any]) -> str:
-    """From the content of `CONFIG`, which has a `pooling_mode` or a switch for each mode."""
+def declared_pooling(config: object) -> str:
+    """Return the key in `POOLINGS` that the content of a `POOLING_FILE` declares.
+
+    Raises `ValueError` if the content is malformed, or declares an unknown pooling or several.
+    """
+    modes = _declared_modes(config)
+    if not modes:
+        return MEAN
+    for name, pooling in POOLINGS.items():
+        if all(mode == name or mode in pooling.aliases for mode in modes):
+            return name
+    raise ValueError(f"it pools by {' and '.join(modes)}, and only one of {', '.join(POOLINGS)} can be used")
+
+
+def _declared_modes(config: object) -> list[str]:
+    """Return the modes that a config names under `pooling_mode`, and those whose switches it turns on."""
+    if not isinstance(config, Mapping):
+        raise ValueError("it is not a JSON object")
     named = config.get("pooling_mode") or []
-    modes = [named] if isinstance(named, str) else list(named)
-    modes += [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True and "pooling_mode_" in key]
-    names = {key: name for name, pooling in POOLINGS.items() for key in (name, *pooling.keys)}
-    if len(found := {names.get(mode, "") for mode in modes} or {MEAN}) > 1 or "" in found:
-        raise ValueError(f"it pools by {' and '.join(modes)}, and only one of {', '.join(POOLINGS)} can be used")
-    return found.pop()
+    if not isinstance(named, list):
+        named = [named]
+    switched_on = [key for key, value in config.items() if value is True and _SWITCH_PREFIX in key]
+    return [str(mode) for mode in named] + [key.removeprefix(_SWITCH_PREFIX) for key in switched_on]
 
 
 def pooling_of(settings: Mapping[str, Any]) -> str:
-    """What a release was made with. One that names no pooling used the mean."""
+    """Return the pooling that a release was made with. A release that names none used the mean."""
     return settings.get("pooling", MEAN)
 
 
 def resumed_pooling(stopped: Mapping[str, Any] | None) -> str | None:
-    """A stopped run keeps its pooling, whatever the model declares."""
-    return None if stopped is None else stopped.get("--pooling", MEAN)
+    """Return the pooling of a stopped run, which keeps it whatever the model declares, or None for a new run."""
+    if stopped is None:
+        return None
+    return stopped.get("--pooling", MEAN)

@@ -8,37 +8,35 @@ from torch import Tensor, nn
 
 from privateset.models.classifiers import Shape
 
+# The directions of the wavelets at each scale.
 ANGLES = 8
-# Larger images are shrunk to this side, and the features have at most so many cells along one.
-MAX_WORKING_SIDE, MAX_CELLS = 64, 8
+# Larger images are first shrunk to this side.
+MAX_WORKING_SIDE = 64
+# Each map is averaged into at most this many cells along a side.
+MAX_CELLS = 8
 # A channel of the image gives one map of order 0, two scales of order 1, and each pair of angles of order 2.
-MAPS = 1 + 2 * ANGLES + ANGLES**2
+MAPS_PER_CHANNEL = 1 + 2 * ANGLES + ANGLES**2
 
-
-def _morlets(scale: int, radius: int) -> Tensor:
-    """Kernels (2 × ANGLES, 1, k, k): the real parts of one scale's wavelets, then the imaginary parts."""
-    steps = torch.arange(-radius, radius + 1.0) / scale
-    down, across = torch.meshgrid(steps, steps, indexing="ij")
-    angles = (math.pi * torch.arange(ANGLES) / ANGLES).view(-1, 1, 1)
-    along, aside = angles.cos() * down + angles.sin() * across, angles.cos() * across - angles.sin() * down
-    window = torch.exp(-(along**2 + (aside / 2) ** 2) / (2 * 0.8**2))
-    window /= window.sum((1, 2), keepdim=True)
-    waves = window * torch.exp(0.75j * math.pi * along)
-    waves -= window * waves.sum((1, 2), keepdim=True)  # A flat image gives nothing.
-    return torch.cat([waves.real, waves.imag])[:, None]
-
-
-def _blur(points: int) -> Tensor:
-    """(cells, points): Gaussian averages around evenly spaced cells."""
-    cells = min(MAX_CELLS, math.ceil(points / 2))
-    distance = (torch.arange(points) + 0.5) * cells / points - (torch.arange(cells)[:, None] + 0.5)
-    return (-(distance**2) / (2 * 0.4**2)).softmax(1)
+# The standard deviation of a wavelet's Gaussian envelope along its wave, in units of its scale.
+_ENVELOPE_STD = 0.8
+# A wavelet's frequency, in radians per unit of its scale.
+_FREQUENCY = 0.75 * math.pi
+# The standard deviation of the Gaussian average around a cell, in cells.
+_CELL_STD = 0.4
+# How many maps are normalised together.
+_MAPS_PER_GROUP = 3
 
 
 class Scattering(nn.Module):
-    """From images (N, C, H, W) on 0..1 to features of length at most 1, each row from one image alone.
+    """Maps images (N, C, H, W) on 0..1 to features (N, width) of length at most 1, each from one image alone.
 
-    The model card repeats `forward`, and a release holds the buffers.
+    A release holds the buffers under these names, and the code in its README repeats `forward`.
+
+    Attributes:
+        fine: The wavelets of the first scale.
+        coarse: The wavelets of the second scale.
+        rows: The matrix that averages a map's rows into cells.
+        columns: The matrix that does so for its columns.
     """
 
     fine: Tensor
@@ -49,21 +47,53 @@ class Scattering(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         height, width = (min(side, MAX_WORKING_SIDE) for side in shape[1:])
-        self.register_buffer("fine", _morlets(1, 3))
-        self.register_buffer("coarse", _morlets(2, 5))
-        self.register_buffer("rows", _blur(math.ceil(height / 2)))
-        self.register_buffer("columns", _blur(math.ceil(width / 2)))
-        self.width = shape[0] * MAPS * len(self.rows) * len(self.columns)
+        self.register_buffer("fine", _morlet_wavelets(scale=1, radius=3))
+        self.register_buffer("coarse", _morlet_wavelets(scale=2, radius=5))
+        self.register_buffer("rows", _cell_averages(math.ceil(height / 2)))
+        self.register_buffer("columns", _cell_averages(math.ceil(width / 2)))
+        self.width = shape[0] * MAPS_PER_CHANNEL * len(self.rows) * len(self.columns)
 
     def forward(self, x: Tensor) -> Tensor:
-        def waves(maps: Tensor, kernels: Tensor, stride: int) -> Tensor:
-            padded = F.pad(maps, [kernels.shape[2] // 2] * 4, "replicate").flatten(0, 1)[:, None]
-            real, imaginary = F.conv2d(padded, kernels, stride=stride).chunk(2, dim=1)
-            return (real**2 + imaginary**2).sqrt().unflatten(0, (len(x), -1)).flatten(1, 2)
-
         x = F.adaptive_avg_pool2d(x, (min(x.shape[2], MAX_WORKING_SIDE), min(x.shape[3], MAX_WORKING_SIDE)))
-        first = torch.cat([x, waves(x, self.fine, 1)], dim=1)
-        maps = torch.cat([F.avg_pool2d(first, 2, ceil_mode=True), waves(first, self.coarse, 2)], dim=1)
+        fine_maps = torch.cat([x, _wavelet_moduli(x, self.fine, stride=1)], dim=1)
+        halved_maps = F.avg_pool2d(fine_maps, 2, ceil_mode=True)
+        maps = torch.cat([halved_maps, _wavelet_moduli(fine_maps, self.coarse, stride=2)], dim=1)
         cells = (self.rows @ maps @ self.columns.T).sqrt()
         # Each image is normalised by its own statistics, as the records' would leak (Tramèr and Boneh, 2021).
-        return F.normalize(F.group_norm(cells, cells.shape[1] // 3, eps=1e-6).flatten(1))
+        normalised = F.group_norm(cells, cells.shape[1] // _MAPS_PER_GROUP, eps=1e-6)
+        return F.normalize(normalised.flatten(1))
+
+
+def _morlet_wavelets(scale: int, radius: int) -> Tensor:
+    """Return one scale's kernels (2 × ANGLES, 1, k, k): the wavelets' real parts, and then their imaginary parts."""
+    offsets = torch.arange(-radius, radius + 1.0) / scale
+    down, across = torch.meshgrid(offsets, offsets, indexing="ij")
+    angles = (math.pi * torch.arange(ANGLES) / ANGLES).view(-1, 1, 1)
+    along_wave = angles.cos() * down + angles.sin() * across
+    along_crest = angles.cos() * across - angles.sin() * down
+
+    envelopes = torch.exp(-(along_wave**2 + (along_crest / 2) ** 2) / (2 * _ENVELOPE_STD**2))
+    envelopes /= envelopes.sum((1, 2), keepdim=True)
+    wavelets = envelopes * torch.exp(1j * _FREQUENCY * along_wave)
+    # Each wavelet is made to add up to zero, so that a flat image gives no response.
+    wavelets -= envelopes * wavelets.sum((1, 2), keepdim=True)
+    return torch.cat([wavelets.real, wavelets.imag])[:, None]
+
+
+def _cell_averages(pixels: int) -> Tensor:
+    """Return the weights (cells, pixels) of Gaussian averages around evenly spaced cells, along one axis."""
+    cells = min(MAX_CELLS, math.ceil(pixels / 2))
+    pixel_centres = (torch.arange(pixels) + 0.5) * cells / pixels
+    cell_centres = torch.arange(cells)[:, None] + 0.5
+    distances = pixel_centres - cell_centres
+    return (-(distances**2) / (2 * _CELL_STD**2)).softmax(1)
+
+
+def _wavelet_moduli(maps: Tensor, wavelets: Tensor, stride: int) -> Tensor:
+    """Convolve each of the maps (N, C, H, W) with each wavelet, and return the moduli (N, C × ANGLES, H′, W′)."""
+    radius = wavelets.shape[2] // 2
+    padded = F.pad(maps, (radius, radius, radius, radius), "replicate")
+    single_maps = padded.flatten(0, 1)[:, None]
+    real, imaginary = F.conv2d(single_maps, wavelets, stride=stride).chunk(2, dim=1)
+    moduli = (real**2 + imaginary**2).sqrt()
+    return moduli.unflatten(0, (len(maps), -1)).flatten(1, 2)
