@@ -21,7 +21,6 @@ from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import ISOLATION_TOLERANCE, backbones
 from privateset.models.encoders.streamlining import streamlined
 from privateset.models.hub import fingerprint_of_weights, named_by_release
-from privateset.models.linear import quicken
 from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
@@ -82,7 +81,6 @@ class ImageEncoder:
             self._mean = torch.tensor(self.network.mean).view(-1, 1, 1)
             self._std = torch.tensor(self.network.std).view(-1, 1, 1)
             self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-            quicken(self.network)
 
     def _check_isolated(self) -> int:
         """Refuse a network whose features for an image depend on the rest of its batch, or on the batches before it.
