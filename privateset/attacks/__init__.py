@@ -1,1 +1,1 @@
-"""Attacks that test the guarantee: on a run with planted records, and on a release."""
+"""Attacks that test the guarantee: the one-run audit of a method, and membership inference on a release."""

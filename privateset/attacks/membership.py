@@ -1,4 +1,7 @@
-"""Membership inference on a release: how well its training records can be told from others like them."""
+"""Membership inference on a release: how well its training records can be told from others like them.
+
+The attack reads real records without noise, so its figures are not private.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from scipy.stats import binom, binomtest
 from torch import Tensor
 
@@ -14,9 +18,14 @@ from privateset.datasets.copies import without_overlap
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.datasets.result import ReadRecords
-from privateset.evaluation.text import TextTrial, scored_columns
+from privateset.evaluation.columns import scored_columns
+from privateset.evaluation.metrics import AUC_DECIMALS, MAX_LOGIT, metrics_for
+from privateset.evaluation.published import load_predictor
+from privateset.evaluation.text import load_text_encoder
+from privateset.evaluation.text_trials import has_embeddings
 from privateset.models.architecture import Arch
 from privateset.models.encoders.text import TextEncoder
+from privateset.models.label_tasks import is_multi_label
 from privateset.models.predictors import ScatteringHead
 from privateset.models.probe import Probe
 from privateset.privacy.limits import most_found
@@ -29,10 +38,18 @@ from privateset.system.errors import InputError
 from privateset.system.files import StrPath
 from privateset.system.labelling import Modality
 
-# At most and at least so many records of each side are attacked.
-MOST, LEAST = 5000, 20
-RATES = (0.001, 0.01, 0.1)
-_FOLDS, _UPDATES = 3, 40
+# The fewest units that each side needs, members and non-members alike. Fewer would give no rate worth reporting.
+LEAST = 20
+# No more records of each side are attacked, since each is compared with all the others.
+MAX_RECORDS_PER_SIDE = 5000
+# The false positive rates at which the attack is reported. Low ones show whether it is ever sure of a member.
+FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+# A record's usual score is measured against the records of the other folds.
+FOLDS = 3
+# The attack's probes only rank records, so they need not converge.
+PROBE_UPDATES = 40
+# Similarities are computed for so many records at once, which bounds their memory.
+ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -44,10 +61,23 @@ class Point:
     interval: tuple[float, float]
     bound: float
 
+    @property
+    def exceeds_bound(self) -> bool:
+        """Whether the whole interval lies above what ε allows."""
+        return self.interval[0] > self.bound
+
 
 @dataclass(frozen=True)
 class Exposure:
-    """`curve` is the false and true positive rates at every threshold."""
+    """What an attack achieved against a release that claims (`epsilon`, `delta`).
+
+    Attributes:
+        members: How many members were attacked.
+        non_members: How many non-members were attacked.
+        auc: The area under the ROC curve, where guessing gives 0.5.
+        points: One for each of `FALSE_POSITIVE_RATES` that the number of non-members can measure.
+        curve: The false and the true positive rates at every threshold.
+    """
 
     epsilon: float
     delta: float
@@ -59,69 +89,215 @@ class Exposure:
 
     @property
     def passes_the_bound(self) -> bool:
-        return any(point.interval[0] > point.bound for point in self.points)
+        """Whether the attack found more members than ε allows, at any of its points."""
+        return any(point.exceeds_bound for point in self.points)
 
 
-def exposure(inside: Tensor, outside: Tensor, eps: float, delta: float) -> Exposure:
-    """From the scores of members and of non-members, where higher says member. Tied scores share a threshold."""
-    thresholds = torch.cat([inside, outside]).unique().flip(0)
-    false, true = (
-        np.array([0, *(len(side) - torch.searchsorted(side.sort().values, thresholds)).tolist()])
-        for side in (outside, inside)
+def exposure(member_scores: Tensor, non_member_scores: Tensor, eps: float, delta: float) -> Exposure:
+    """Summarise an attack from its scores, where a higher one says "member". Tied scores share a threshold."""
+    from sklearn.metrics import auc, roc_curve  # scikit-learn is slow to import.
+
+    members = len(member_scores)
+    non_members = len(non_member_scores)
+    is_member = np.arange(members + non_members) < members
+    # scikit-learn refuses scores that are not finite, which a model with huge weights can give.
+    scores = torch.cat([member_scores, non_member_scores]).double().nan_to_num(0, MAX_LOGIT, -MAX_LOGIT)
+    false_rates, true_rates, _ = roc_curve(is_member, scores.numpy(), drop_intermediate=False)
+
+    false_positives = np.rint(false_rates * non_members)
+    true_positives = np.rint(true_rates * members)
+    points = [
+        _point_at(rate, false_positives, true_positives, eps, delta)
+        for rate in FALSE_POSITIVE_RATES
+        if rate * non_members >= 1
+    ]
+    area = round(float(auc(false_rates, true_rates)), AUC_DECIMALS)
+    return Exposure(eps, delta, members, non_members, area, points, (false_rates.tolist(), true_rates.tolist()))
+
+
+def _point_at(
+    rate: float, false_positives: NDArray[np.float64], true_positives: NDArray[np.float64], eps: float, delta: float
+) -> Point:
+    """The attack at one false positive rate. The counts are for each threshold, and the last takes every record."""
+    members = int(true_positives[-1])
+    non_members = int(false_positives[-1])
+
+    def members_found(allowed_false_positives: float) -> int:
+        return int(true_positives[false_positives <= allowed_false_positives].max(initial=0))
+
+    # The threshold for a rate is itself an estimate, so the interval spans the counts of alarms that it may give.
+    fewest_alarms, most_alarms = binom.interval(0.95, non_members, rate)
+    low = binomtest(members_found(fewest_alarms - 1), members).proportion_ci().low
+    high = binomtest(members_found(most_alarms), members).proportion_ci().high
+    return Point(
+        false_positive_rate=rate,
+        true_positive_rate=members_found(rate * non_members) / members,
+        interval=(float(low), float(high)),
+        bound=float(most_found(rate, eps, delta)),
     )
-    points = []
-    for rate in (rate for rate in RATES if rate * len(outside) >= 1):
-        # The threshold for a rate is itself an estimate, so the interval spans the counts of alarms that it may give.
-        fewest, most = binom.interval(0.95, len(outside), rate)
-        strict, found, loose = (int(true[false <= n].max(initial=0)) for n in (fewest - 1, rate * len(outside), most))
-        low, high = (
-            binomtest(strict, len(inside)).proportion_ci().low,
-            binomtest(loose, len(inside)).proportion_ci().high,
-        )
-        points.append(Point(rate, found / len(inside), (float(low), float(high)), float(most_found(rate, eps, delta))))
-    x, y = false / len(outside), true / len(inside)
-    auc = float(np.diff(x) @ (y[1:] + y[:-1]) / 2)
-    return Exposure(eps, delta, len(inside), len(outside), auc, points, (x.tolist(), y.tolist()))
 
 
-def _margins(logits: Tensor, y: Tensor) -> Tensor:
-    """The log odds of each record's own label, or their mean over its labels and those that it lacks."""
-    if y.ndim == 2:
-        return (logits * (2 * y - 1)).mean(1)
-    return logits.gather(1, y[:, None])[:, 0] - logits.scatter(1, y[:, None], -torch.inf).logsumexp(1)
+def curves_of(release: Exposure, control: Exposure | None) -> Figure:
+    """The ROC curves of the attacks on a release and on its control, under the most that the release's ε allows."""
+    curves = {f"The release, ε = {release.epsilon:g}: area {release.auc:.3f}": release.curve}
+    if control is not None:
+        curves[f"The control, ε = inf: area {control.auc:.3f}"] = control.curve
+
+    lowest_rate = 1 / max(release.members, release.non_members)
+    limits = {}
+    if np.isfinite(release.epsilon):
+        rates = np.geomspace(lowest_rate, 1, 200)
+        bounds = most_found(rates, release.epsilon, release.delta)
+        limits[f"The most that ε = {release.epsilon:g} allows"] = (rates, bounds)
+    return roc_figure(curves, limits, lowest_rate)
 
 
-def _nearness(features: Tensor, others: Tensor) -> Tensor:
-    return torch.cat([(part @ others.T).amax(1) for part in features.split(256)])
-
-
-def _out_of_fold(measure: Callable[[Tensor, Tensor], Tensor], count: int) -> Tensor:
-    """`measure(rows, other rows)` for every record, from folds that ignore membership."""
-    found, fold = torch.empty(count), torch.randperm(count) % _FOLDS
-    for index in range(_FOLDS):
-        found[fold == index] = measure(fold == index, fold != index)
-    return found
-
-
-def _unexpected(score: Tensor, usual: Tensor, y: Tensor) -> Tensor:
-    """What is left of a score after its class and its `usual` value: an easy record scores high in any release."""
-    known = torch.cat(
-        [(F.one_hot(y) if y.ndim == 1 else F.pad(y, (0, 1), value=1)).double(), usual.double()[:, None]], dim=1
-    )
-    left = score.double() - (known @ torch.linalg.lstsq(known, score.double()[:, None], driver="gelsd").solution)[:, 0]
-    return left / left.std().clamp(min=1e-9)
-
-
-def read_for(released: Coreset | Model, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
-    """Real records with the release's own shape and classes. `options` are from `options_for`."""
-    if released.modality != Modality.TEXT:
-        return read_like(_shape(released), data, options, flag)
-    if released.multi_label:
-        return read_text(data, replace(options, classes=tuple(released.classes)))
-    columns, options = scored_columns(labelling_of(released), options)
-    if columns != list(labelling_of(released).columns):
+def read_for(release: Coreset | Model, data: Data, options: ReadOptions, flag: str) -> ReadRecords:
+    """Read real records with the release's own shape and classes. `options` are from `options_for`."""
+    if release.modality != Modality.TEXT:
+        return read_like(_image_shape(release), data, options, flag)
+    if release.multi_label:
+        return read_text(data, replace(options, classes=tuple(release.classes)))
+    labelling = labelling_of(release)
+    columns, options = scored_columns(labelling, options)
+    if [column.name for column in columns] != list(labelling.columns):
         raise InputError("This needs every label column of the release, in order. Leave out --label-column.")
     return read_text(data, options)
+
+
+def check_control(release: Coreset | Model, control: Coreset | Model) -> None:
+    """Refuse a control that is private, or that is not the same kind of release for the same kind of data."""
+    is_alike = (
+        type(control) is type(release)
+        and control.modality == release.modality
+        and control.classes == release.classes
+        and control.multi_label == release.multi_label
+        and control.spec.labels == release.spec.labels
+    )
+    if is_alike and not release.spec.labels:
+        is_alike = control.spec.settings.model == release.spec.settings.model
+    if is_alike and release.modality != Modality.TEXT:
+        is_alike = _image_shape(control) == _image_shape(release)
+    if control.statement.private or not is_alike:
+        raise InputError("--control must come from the same command and data as the release, with --eps inf.")
+
+
+def _image_shape(release: Coreset | Model) -> list[int]:
+    if isinstance(release, Model):
+        return release.spec.shape
+    return list(release.x.shape[1:])
+
+
+class Membership:
+    """The attack on one set of members and non-members, which can be run against a release and against its control.
+
+    Each record is scored by how sure a classifier is of its label and, for samples, by how near it lies to one. An
+    easy record scores high in any release, so what its class and the other records explain is taken off.
+
+    `sides` are the members and the non-members, and `options` are from `options_for`. `arch` and `model` are as for
+    `evaluate`. The choice of records and of folds draws on torch's generator, which the caller seeds.
+    """
+
+    def __init__(
+        self,
+        release: Coreset | Model,
+        sides: tuple[Data, Data],
+        options: ReadOptions,
+        arch: Arch | None,
+        model: StrPath | None,
+        device: torch.device,
+    ) -> None:
+        self._arch = arch
+        self._model = model
+        self._device = device
+        self._class_count = len(release.classes)
+        if isinstance(release, Model):
+            # A model that cannot be loaded is refused before any data is read.
+            load_predictor(release, arch, model, device)
+
+        members, non_members = _read_sides(release, sides, options)
+        member_rows = _independent_rows(members)[:MAX_RECORDS_PER_SIDE]
+        non_member_rows = _independent_rows(non_members)[:MAX_RECORDS_PER_SIDE]
+        self._member_count = len(member_rows)
+
+        # In all that follows, the members come first.
+        self._y = torch.cat([members.y[member_rows], non_members.y[non_member_rows]])
+        self._records: Tensor | list[str]
+        self._embed: Callable[..., Tensor]
+        if release.modality == Modality.TEXT:
+            self._records = [members.texts[row] for row in member_rows]
+            self._records += [non_members.texts[row] for row in non_member_rows]
+            self._embed = TextEncoder(model, device).features
+        else:
+            self._records = torch.cat([members.x[member_rows], non_members.x[non_member_rows]])
+            self._embed = ScatteringHead(members.shape, 1, device).convert
+
+        self._features = self._normalised_features(self._records)
+        self._usual_nearness = _out_of_fold(self._nearness_to_other_records, len(self._y))
+        if self._has_labels:
+            self._usual_margins = _out_of_fold(self._margins_from_other_records, len(self._y))
+
+    def attack(self, release: Coreset | Model) -> Exposure:
+        """Attack the release that the records were read for, or a control that has passed `check_control`."""
+        with seeded(self._device, "membership"):
+            if isinstance(release, Model):
+                scores = self._scores_from_model(release)
+            else:
+                scores = self._scores_from_samples(release)
+        return exposure(scores[: self._member_count], scores[self._member_count :], release.epsilon, release.delta)
+
+    @property
+    def _has_labels(self) -> bool:
+        return self._class_count > 1
+
+    def _scores_from_model(self, release: Model) -> Tensor:
+        """A model is surer of its members' labels."""
+        predictor = load_predictor(release, self._arch, self._model, self._device)
+        logits = predictor.logits(predictor.convert(self._records))
+        return _residuals(_margins(logits, self._y), self._usual_margins, self._y)
+
+    def _scores_from_samples(self, release: Coreset) -> Tensor:
+        """Samples lie nearer to their members, and train a probe that is surer of their members' labels."""
+        sample_features = self._features_of_samples(release)
+        scores = _residuals(_nearness(self._features, sample_features), self._usual_nearness, self._y)
+        if self._has_labels:
+            probe = self._fit_probe(sample_features, release.y)
+            scores += _residuals(_margins(probe(self._features), self._y), self._usual_margins, self._y)
+        return scores
+
+    def _features_of_samples(self, release: Coreset) -> Tensor:
+        if release.modality != Modality.TEXT:
+            return self._normalised_features(release.x.clamp(0, 1))
+        if has_embeddings(release):
+            encoder = load_text_encoder(release, self._model, self._device)
+            return encoder.of_embeddings(encoder.unframed(release.x))
+        return self._normalised_features(release.texts or ())
+
+    def _normalised_features(self, records: Tensor | Sequence[str]) -> Tensor:
+        return F.normalize(self._embed(records).float())
+
+    def _fit_probe(self, features: Tensor, y: Tensor) -> Probe:
+        return Probe.fitted(features, y, self._class_count, PROBE_UPDATES)
+
+    def _nearness_to_other_records(self, rows: Tensor, other_rows: Tensor) -> Tensor:
+        return _nearness(self._features[rows], self._features[other_rows])
+
+    def _margins_from_other_records(self, rows: Tensor, other_rows: Tensor) -> Tensor:
+        probe = self._fit_probe(self._features[other_rows], self._y[other_rows])
+        return _margins(probe(self._features[rows]), self._y[rows])
+
+
+def _read_sides(
+    release: Coreset | Model, sides: tuple[Data, Data], options: ReadOptions
+) -> tuple[ReadRecords, ReadRecords]:
+    """Read the members and the non-members, and leave out of the non-members whatever is also a member."""
+    member_data, non_member_data = sides
+    members = read_for(release, member_data, replace(options, test=False), "--members")
+    non_members = read_for(release, non_member_data, replace(options, test=True), "--non-members")
+    non_members = without_overlap(members, non_members, "--members", "--non-members")
+    if min(members.units, non_members.units) < LEAST:
+        raise InputError(f"--members and --non-members need at least {LEAST} records or people each. Give more.")
+    return members, non_members
 
 
 def _independent_rows(records: Records) -> Tensor:
@@ -129,107 +305,35 @@ def _independent_rows(records: Records) -> Tensor:
     rows = torch.randperm(len(records.y))
     if records.owner is None:
         return rows
-    one_of_each = dict(zip(records.owner[rows].tolist(), rows.tolist(), strict=True))
-    return torch.tensor(list(one_of_each.values()))
+    row_of_unit = dict(zip(records.owner[rows].tolist(), rows.tolist(), strict=True))
+    return torch.tensor(list(row_of_unit.values()))
 
 
-class Membership:
-    """The members and non-members, with public features of each. `arch` and `model` are as for `evaluate`."""
-
-    def __init__(
-        self,
-        released: Coreset | Model,
-        sides: tuple[Data, Data],
-        options: ReadOptions,
-        arch: Arch | None,
-        model: StrPath | None,
-        device: torch.device,
-    ) -> None:
-        self._first, self._arch, self._model, self._device = released, arch, model, device
-        if isinstance(released, Model):
-            released._ready(arch, model, device)
-        members, others = (
-            read_for(released, side, replace(options, test=test), flag)
-            for side, test, flag in zip(sides, (False, True), ("--members", "--non-members"), strict=True)
-        )
-        others = without_overlap(members, others, "--members", "--non-members")
-        if min(members.units, others.units) < LEAST:
-            raise InputError(f"--members and --non-members need at least {LEAST} records or people each. Give more.")
-        rows = [_independent_rows(side)[:MOST] for side in (members, others)]
-        self._inside, self._y = len(rows[0]), torch.cat([members.y[rows[0]], others.y[rows[1]]])
-        self._embed: Callable[..., Tensor]
-        self._records: Tensor | list[str]
-        if released.modality == Modality.TEXT:
-            self._records = [
-                side.texts[row] for side, some in zip((members, others), rows, strict=True) for row in some
-            ]
-            self._embed = TextEncoder(model, device).features
-        else:
-            self._records = torch.cat([members.x[rows[0]], others.x[rows[1]]])
-            self._embed = ScatteringHead(members.shape, 1, device).convert
-        self._features = z = self._unit_features(self._records)
-        self._labelled, y = len(released.classes) > 1, self._y
-        self._usual_nearness = _out_of_fold(lambda own, rest: _nearness(z[own], z[rest]), len(y))
-        if self._labelled:
-            self._usual_margin = _out_of_fold(
-                lambda own, rest: _margins(self._probe(z[rest], y[rest])(z[own]), y[own]), len(y)
-            )
-
-    def _unit_features(self, records: Tensor | Sequence[str]) -> Tensor:
-        return F.normalize(self._embed(records).float())
-
-    def _probe(self, features: Tensor, y: Tensor) -> Probe:
-        return Probe.fitted(features, y, len(self._first.classes), _UPDATES)
-
-    def _scores(self, released: Coreset | Model) -> Tensor:
-        """A model is surer of its members. Samples lie nearer to them, and train a probe that is surer of them."""
-        if isinstance(released, Model):
-            learner = released._ready(self._arch, self._model, self._device)
-            logits = learner.logits(learner.convert(self._records))
-            return _unexpected(_margins(logits, self._y), self._usual_margin, self._y)
-        if released.modality != Modality.TEXT:
-            samples = self._unit_features(released.x.clamp(0, 1))
-        elif released.x.numel():
-            encoder = TextTrial(released, None, None, 1, self._device, 0, False).load_encoder(self._model)
-            samples = encoder.of_embeddings(encoder.unframed(released.x))
-        else:
-            samples = self._unit_features(released.texts or ())
-        score = _unexpected(_nearness(self._features, samples), self._usual_nearness, self._y)
-        if self._labelled:
-            margins = _margins(self._probe(samples, released.y)(self._features), self._y)
-            score += _unexpected(margins, self._usual_margin, self._y)
-        return score
-
-    def attack(self, released: Coreset | Model) -> Exposure:
-        with seeded(self._device, "membership"):
-            scores = self._scores(released)
-        return exposure(scores[: self._inside], scores[self._inside :], released.epsilon, released.delta)
+def _margins(logits: Tensor, y: Tensor) -> Tensor:
+    return metrics_for(y).margins(logits, y)
 
 
-def _shape(released: Coreset | Model) -> list[int]:
-    return released.recipe["shape"] if isinstance(released, Model) else list(released.x.shape[1:])
+def _nearness(features: Tensor, others: Tensor) -> Tensor:
+    """Each row's highest cosine similarity (N) to any row of `others`. All rows have length 1."""
+    return torch.cat([(part @ others.T).amax(1) for part in features.split(ROWS_AT_ONCE)])
 
 
-def check_control(released: Coreset | Model, control: Coreset | Model) -> None:
-    def kind(item: Coreset | Model) -> object:
-        return (
-            type(item),
-            item.classes,
-            item.multi_label,
-            item.recipe.get("labels") or item.recipe.get("settings", {}).get("model"),
-            item.modality == Modality.TEXT or _shape(item),
-        )
-
-    if control.statement.private or kind(control) != kind(released):
-        raise InputError("--control must come from the same command and data as the release, with --eps inf.")
+def _out_of_fold(measure: Callable[[Tensor, Tensor], Tensor], count: int) -> Tensor:
+    """Apply `measure(rows, other rows)` to each of `count` records, in random folds that ignore membership."""
+    folds = torch.randperm(count) % FOLDS
+    values = torch.empty(count)
+    for fold in range(FOLDS):
+        in_fold = folds == fold
+        values[in_fold] = measure(in_fold, ~in_fold)
+    return values
 
 
-def curves_of(release: Exposure, control: Exposure | None) -> Figure:
-    least = 1 / max(release.members, release.non_members)
-    curves = {f"The release, ε = {release.epsilon:g}: area {release.auc:.3f}": release.curve}
-    curves |= {f"The control, ε = inf: area {control.auc:.3f}": control.curve} if control else {}
-    rates = np.geomspace(least, 1, 200)
-    limits = {
-        f"The most that ε = {release.epsilon:g} allows": (rates, most_found(rates, release.epsilon, release.delta))
-    }
-    return roc_figure(curves, limits if np.isfinite(release.epsilon) else {}, least)
+def _residuals(scores: Tensor, usual_scores: Tensor, y: Tensor) -> Tensor:
+    """What a linear regression on the records' labels and usual scores leaves of `scores`, with a deviation of 1."""
+    # One-hot columns add up to a constant, and multi-hot columns need one added as the intercept.
+    label_columns = F.pad(y, (0, 1), value=1) if is_multi_label(y) else F.one_hot(y)
+    covariates = torch.cat([label_columns.double(), usual_scores.double()[:, None]], dim=1)
+    scores = scores.double()
+    coefficients = torch.linalg.lstsq(covariates, scores[:, None], driver="gelsd").solution
+    residuals = scores - (covariates @ coefficients)[:, 0]
+    return residuals / residuals.std().clamp(min=1e-9)

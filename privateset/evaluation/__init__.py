@@ -1,1 +1,1 @@
-"""Scoring a release on real data. These figures are not private."""
+"""Scoring a release on real data. The scores are computed without noise, so they are not private."""

@@ -1,44 +1,101 @@
-"""Scoring a published model on real data. These figures are not private."""
+"""Scoring a published model as it is. Nothing is trained."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
+from privateset.evaluation.columns import scored_columns
+from privateset.evaluation.evaluator import Evaluator
 from privateset.evaluation.scoring import Score, score
-from privateset.evaluation.text import codes_of, scored_columns
+from privateset.models.architecture import Arch
+from privateset.models.encoders.images import Sources
 from privateset.models.predictors import Predictor
+from privateset.privacy.records import Records
 from privateset.releases.coreset import labelling_of
 from privateset.releases.model import Model
+from privateset.system.command_options import DEFAULT_PROTOCOL
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath
 from privateset.system.labelling import Modality
 
-PROTOCOL = "published"
+# The `protocol` of a published model's score.
+PUBLISHED = "published"
 
 
-def examine(model: Model, predictor: Predictor, test: Data, options: ReadOptions) -> list[Score]:
-    """One score, or for text one for each label column."""
-    name, options = model.recipe["settings"]["arch"], replace(options, test=True)
-    names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
-    made_with: dict[str, Any] = {"encoder": names or None, "matched": bool(names)}
-    if model.modality != Modality.TEXT:
-        images = read_like(model.recipe["shape"], test, options, "--test")
-        logits = predictor.logits(predictor.convert(images.x))
-        return [replace(score(name, PROTOCOL, [logits], images.y, model.classes, images.owner), **made_with)]
-    if model.multi_label:
-        texts = read_text(test, replace(options, classes=tuple(model.classes)))
-        logits = predictor.logits(predictor.convert(texts.texts))
-        return [replace(score(name, PROTOCOL, [logits], texts.y, model.classes, texts.owner), **made_with)]
-    ours = labelling_of(model)
-    columns, options = scored_columns(ours, options)
-    texts = read_text(test, options)
-    chances = predictor.logits(predictor.convert(texts.texts)).softmax(1)
+def load_predictor(
+    release: Model,
+    arch: Arch | None,
+    text_encoder: StrPath | None,
+    device: torch.device,
+    image_encoders: Sources | None = None,
+) -> Predictor:
+    """The release's classifier with its weights. The arguments locate the parts that a release cannot hold."""
+    return release._ready(arch, text_encoder, device, image_encoders)
 
-    def scored(place: int, column: str) -> Score:
-        logits = (chances @ F.one_hot(torch.tensor(ours.codes(column))).float()).log()
-        found = score(name, PROTOCOL, [logits], codes_of(texts, place), ours.columns[column], texts.owner)
-        return replace(found, column=column, **made_with)
 
-    return [scored(place, column) for place, column in enumerate(columns)]
+class PublishedEvaluator(Evaluator[Model]):
+    """Gives one score, or for text one for each label column."""
+
+    def scores(self, test_data: Data) -> list[Score]:
+        self._refuse_training_options()
+        options = self.options
+        predictor = load_predictor(self.release, options.arch, options.model, self.device, options.encoder)
+        if self.release.modality == Modality.TEXT and not self.release.multi_label:
+            scores = self._score_each_column(predictor, test_data)
+        else:
+            scores = [self._score_all_classes(predictor, test_data)]
+
+        # A model's label is its name, then its revision after an @.
+        encoder_names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
+        if encoder_names:
+            return [replace(result, encoder=encoder_names, matched=True) for result in scores]
+        return scores
+
+    def _refuse_training_options(self) -> None:
+        options = self.options
+        is_given_by_flag = {
+            "--runs": options.runs > 1,
+            "--protocol": options.protocol != DEFAULT_PROTOCOL,
+            "--real": options.real is not None,
+            "--augment": bool(options.augment),
+            "--normalise": bool(options.normalise),
+            "--encoder-size": bool(options.encoder_size),
+            "--lengths": bool(options.lengths),
+        }
+        for flag, is_given in is_given_by_flag.items():
+            if is_given:
+                raise InputError(f"The release is a trained model, and {flag} is for samples. Leave it out.")
+
+    @property
+    def _arch_name(self) -> str:
+        return str(self.release.spec.settings.arch)
+
+    def _score_all_classes(self, predictor: Predictor, test_data: Data) -> Score:
+        classes = self.release.classes
+        reading = replace(self.reading, test=True)
+        if self.release.modality == Modality.TEXT:
+            test = read_text(test_data, replace(reading, classes=tuple(classes)))
+        else:
+            test = read_like(self.release.spec.shape, test_data, reading, "--test")
+        return score(self._arch_name, PUBLISHED, [_logits(predictor, test)], test.y, classes, test.owner)
+
+    def _score_each_column(self, predictor: Predictor, test_data: Data) -> list[Score]:
+        columns, reading = scored_columns(labelling_of(self.release), replace(self.reading, test=True))
+        test = read_text(test_data, reading)
+        class_probabilities = _logits(predictor, test).softmax(1)
+
+        scores = []
+        for column in columns:
+            # A value's probability is the sum over the classes that have that value.
+            value_probabilities = class_probabilities @ F.one_hot(column.value_of_class).float()
+            truth = column.labels_of(test)
+            result = score(self._arch_name, PUBLISHED, [value_probabilities.log()], truth, column.values, test.owner)
+            scores.append(replace(result, column=column.name))
+        return scores
+
+
+def _logits(predictor: Predictor, records: Records) -> Tensor:
+    return predictor.logits(predictor.convert(records.raw))

@@ -1,16 +1,17 @@
-"""A result on real test data."""
+"""A `Score`: a classifier's result on real test data, with the intervals that the size of that data allows."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from privateset.evaluation.metrics import metrics_for
 from privateset.evaluation.resampling import resample_units
-from privateset.models.label_tasks import multi_hot
-from privateset.system.errors import InputError
+
+# A 95% interval reaches so many standard errors to each side.
+Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,12 @@ class Score:
     """One architecture's result in percent, as means over the runs. It comes from real data, and is not private.
 
     Attributes:
-        accuracy: With several labels a record, the share of all the yes-or-no answers that are right. `per_class` then
-            has each label's balanced accuracy, and `confusion` is empty.
+        arch: The name of the model that was trained or loaded.
+        protocol: How it was trained: a `--protocol`, or "probe", "finetune", "text" or "published".
+        accuracy: With several labels per record, the share of all the yes-or-no answers that are right. `per_class`
+            then has each label's balanced accuracy, and `confusion` is empty.
         balanced_accuracy: The mean of `per_class`, which has the classes that the test set has.
-        std: The sample deviation of `accuracies`, which has one entry a run; 0 for one run.
+        std: The sample deviation of `accuracies`, which has one entry per run; 0 for one run.
         majority: The accuracy of always naming the test set's commonest class.
         confusion: Counts by true class (rows) and predicted class, added over the runs.
         real: The same network trained on the real data, if that was asked for.
@@ -66,118 +69,103 @@ class Score:
     effective_records: dict[str, float] = field(default_factory=dict, repr=False)
 
 
-def _area(odds: Tensor, has: Tensor) -> float:
-    """Under the ROC curve, by ranks (Mann and Whitney)."""
-    inside, outside = odds[has], odds[~has].sort().values
-    below = torch.searchsorted(outside, inside) + torch.searchsorted(outside, inside, right=True)
-    return float(below.double().mean()) / 2 / len(outside)
+@dataclass(frozen=True)
+class Uncertainty:
+    """How sure the shares of right answers in some groups of records are.
 
-
-def _areas(runs: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """The fields for AUC, over the classes that some test records have and some lack."""
-
-    def odds(logits: Tensor, label: int) -> Tensor:
-        """The log odds rank as the chances do, and do not round to ties."""
-        logits = logits.double().nan_to_num(0, 1e30, -1e30)
-        if truth.ndim == 2:
-            return logits[:, label]
-        return -(logits - logits[:, label, None]).index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
-
-    areas = {
-        name: statistics.fmean(_area(odds(run, label), has) for run in runs)
-        for label, (name, has) in enumerate(zip(classes, multi_hot(truth, len(classes)).T, strict=True))
-        if 0 < has.sum() < len(has)
-    }
-    return {"auc": statistics.fmean(areas.values()) if areas else None, "auc_by_class": areas}
-
-
-def interval_of(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
-    """Of the mean of the classes' recalls (Price and Bonett, 2004). Unlike Wald's, it holds for small classes."""
-    counts, extra = counts.double(), 2 / len(counts)
-    adjusted = (recalls * counts + extra) / (counts + 2 * extra)
-    half = 1.96 * float((adjusted * (1 - adjusted) / (counts + 2 * extra)).sum().sqrt()) / len(counts)
-    centre, estimate = float(adjusted.mean()), float(recalls.mean())
-    return 100 * max(0, min(estimate, centre - half)), 100 * min(1, max(estimate, centre + half))
-
-
-def _uncertainty(right: Tensor, members: Tensor, owner: Tensor | None) -> tuple[tuple[float, float], Tensor]:
-    """The interval of the mean of some groups' shares of right answers, and each group's effective records.
-
-    `members` (N, groups) says which records are in each group, and `right` (N, groups) how often each was right.
+    Attributes:
+        interval: The 95% interval of the shares' mean, in percent.
+        effective_records: For each group, how many independent records its own are worth.
     """
-    members = members.double()
-    right = right.double() * members
-    shares = right.sum(0) / members.sum(0)
-    if owner is None:
-        return interval_of(shares, members.sum(0)), members.sum(0)
-    empty = torch.zeros(int(owner.max()) + 1, members.shape[1], dtype=torch.float64)
-    resampled = resample_units(empty.index_add(0, owner, right).numpy(), empty.index_add(0, owner, members).numpy())
-    effective = torch.from_numpy(resampled.effective_records)
-    # Resampling few units understates the spread, and gives a perfect score none.
-    low, high = interval_of(shares, effective)
-    return (min(low, 100 * resampled.interval[0]), max(high, 100 * resampled.interval[1])), effective
 
-
-def _accuracy_interval(right: Tensor, owner: Tensor | None) -> tuple[float, float]:
-    return _uncertainty(right[:, None], torch.ones(len(right), 1), owner)[0]
-
-
-def _of_one_label(
-    logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str], owner: Tensor | None
-) -> dict[str, Any]:
-    count = len(classes)
-    predictions = torch.stack([run.argmax(1) for run in logits])
-    confusion = (truth * count + predictions).flatten().bincount(minlength=count**2).view(count, count).tolist()
-    per_class = {classes[label]: 100 * row[label] / sum(row) for label, row in enumerate(confusion) if any(row)}
-    right = (predictions == truth).double().mean(0)
-    interval, effective = _uncertainty(right[:, None], truth[:, None] == truth.unique(), owner)
-    return {
-        "accuracies": [100 * int((predicted == truth).sum()) / len(truth) for predicted in predictions],
-        "majority": 100 * int(truth.bincount().max()) / len(truth),
-        "per_class": per_class,
-        "confusion": confusion,
-        "interval": interval,
-        "accuracy_interval": _accuracy_interval(right, owner),
-        "effective_records": dict(zip(per_class, effective.tolist(), strict=True)),
-    }
-
-
-def _of_several_labels(
-    logits: Sequence[Tensor], truth: Tensor, classes: Sequence[str], owner: Tensor | None
-) -> dict[str, Any]:
-    """A label is predicted where its logit is above 0."""
-    by_run = (torch.stack(list(logits)) > 0) == truth
-    right = by_run.double().mean(0)
-    sides = torch.stack([truth, 1 - truth])
-    sizes = sides.sum(1)
-    recalls = (right * sides).sum(1) / sizes
-    scored = sizes.min(0).values > 0
-    if not scored.any():
-        raise InputError("No label is on some of the test records and not on others. Give a larger test set.")
-    per_class = {name: 100 * float(recalls[:, i].mean()) for i, name in enumerate(classes) if scored[i]}
-    members = torch.cat([side[:, scored] for side in sides], dim=1)
-    interval, effective = _uncertainty(right[:, scored].repeat(1, 2), members, owner)
-    return {
-        "accuracies": (100 * by_run.double().mean((1, 2))).tolist(),
-        "majority": 100 * float(sizes.amax(0).double().mean()) / len(truth),
-        "per_class": per_class,
-        "confusion": [],
-        "interval": interval,
-        "accuracy_interval": _accuracy_interval(right.mean(1), owner),
-        "effective_records": dict(zip(per_class, effective[: len(per_class)].tolist(), strict=True)),
-    }
+    interval: tuple[float, float]
+    effective_records: list[float]
 
 
 def score(
     arch: str,
     protocol: str,
-    logits: Sequence[Tensor],
+    logits_by_run: Sequence[Tensor],
     truth: Tensor,
     classes: Sequence[str],
     owner: Tensor | None = None,
 ) -> Score:
-    """From each run's logits for the test records. `owner` has each record's unit, if they have any."""
-    found = (_of_several_labels if truth.ndim == 2 else _of_one_label)(logits, truth, classes, owner)
-    accuracies, balanced = found["accuracies"], statistics.fmean(found["per_class"].values())
-    std = statistics.stdev(accuracies) if len(accuracies) > 1 else 0.0
-    return Score(arch, protocol, statistics.fmean(accuracies), balanced, std, **found, **_areas(logits, truth, classes))
+    """Score each run's logits (N, classes) for the test records. `owner` (N) has each one's unit, if they have any."""
+    metrics = metrics_for(truth)
+    tally = metrics.tally(logits_by_run, truth, classes)
+    auc_by_class = metrics.auc_by_class(logits_by_run, truth, classes)
+
+    by_group = uncertainty(tally.right_in_group, tally.in_group, owner)
+    one_group = torch.ones(len(truth), 1)
+    overall = uncertainty(tally.right_by_record[:, None], one_group, owner)
+    effective_by_class = by_group.effective_records[: len(tally.per_class)]
+
+    return Score(
+        arch=arch,
+        protocol=protocol,
+        accuracy=statistics.fmean(tally.accuracies),
+        balanced_accuracy=statistics.fmean(tally.per_class.values()),
+        std=sample_deviation(tally.accuracies),
+        accuracies=tally.accuracies,
+        majority=tally.majority,
+        per_class=tally.per_class,
+        confusion=tally.confusion,
+        auc=statistics.fmean(auc_by_class.values()) if auc_by_class else None,
+        auc_by_class=auc_by_class,
+        interval=by_group.interval,
+        accuracy_interval=overall.interval,
+        effective_records=dict(zip(tally.per_class, effective_by_class, strict=True)),
+    )
+
+
+def sample_deviation(accuracies: Sequence[float]) -> float:
+    """The deviation of the runs' accuracies, which is 0 for a single run."""
+    if len(accuracies) < 2:
+        return 0.0
+    return statistics.stdev(accuracies)
+
+
+def uncertainty(right: Tensor, in_group: Tensor, owner: Tensor | None) -> Uncertainty:
+    """Measure how sure some groups' shares of right answers are. Records that have an `owner` are resampled by unit.
+
+    `in_group` (N, groups) says which records are in each group, and `right` how often each record was right there.
+    """
+    in_group = in_group.double()
+    right = right.double() * in_group
+    group_sizes = in_group.sum(0)
+    shares = right.sum(0) / group_sizes
+    if owner is None:
+        return Uncertainty(interval_of(shares, group_sizes), group_sizes.tolist())
+
+    zeros_by_unit = torch.zeros(int(owner.max()) + 1, in_group.shape[1], dtype=torch.float64)
+    right_by_unit = zeros_by_unit.index_add(0, owner, right)
+    answers_by_unit = zeros_by_unit.index_add(0, owner, in_group)
+    resampled = resample_units(right_by_unit.numpy(), answers_by_unit.numpy())
+    resampled_low, resampled_high = resampled.interval
+
+    # Resampling few units understates the spread, and gives a perfect score none. So the wider bounds are kept.
+    low, high = interval_of(shares, torch.from_numpy(resampled.effective_records))
+    interval = (min(low, 100 * resampled_low), max(high, 100 * resampled_high))
+    return Uncertainty(interval, resampled.effective_records.tolist())
+
+
+def interval_of(recalls: Tensor, counts: Tensor) -> tuple[float, float]:
+    """The 95% interval, in percent, of the mean of the classes' `recalls`, which were measured on `counts` records.
+
+    Each class is given a few invented right and wrong answers (Price and Bonett, 2004). Unlike Wald's interval, this
+    one holds for small classes. It is widened where needed to include the measured mean.
+    """
+    class_count = len(counts)
+    counts = counts.double()
+    pseudo_count = 2 / class_count
+    adjusted_counts = counts + 2 * pseudo_count
+    adjusted_recalls = (recalls * counts + pseudo_count) / adjusted_counts
+
+    variances = adjusted_recalls * (1 - adjusted_recalls) / adjusted_counts
+    half_width = Z_95 * float(variances.sum().sqrt()) / class_count
+    centre = float(adjusted_recalls.mean())
+    measured = float(recalls.mean())
+
+    low = min(measured, centre - half_width)
+    high = max(measured, centre + half_width)
+    return 100 * max(0, low), 100 * min(1, high)

@@ -1,5 +1,8 @@
+"""`evaluate` on releases of images, and the training that it rests on."""
+
 import copy
 from dataclasses import replace
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -9,46 +12,15 @@ from PIL import Image
 from torch import nn
 
 import privateset
-from privateset.evaluation import evaluate as evaluation
 from privateset.models import training
+from privateset.system.command_options import EvaluationOptions
+from privateset.system.reading_flags import PEOPLE, READING
 from tests.support.data import stripes
 
 
 @pytest.fixture
 def short(monkeypatch):
-    monkeypatch.setattr(evaluation, "protocol_for", lambda *a: replace(training.protocol_for(*a), epochs=4))
-
-
-def test_scores_by_hand():
-    truth, runs = torch.tensor([0, 0, 0, 2]), [torch.tensor([0, 0, 0, 0]), torch.tensor([0, 1, 1, 0])]
-    score = evaluation.score("net", "quick", [torch.eye(3)[run] for run in runs], truth, ["a", "b", "c"])
-    assert (score.accuracies, score.accuracy, score.majority) == ([75, 25], 50, 75)
-    assert score.std == pytest.approx(25 * 2**0.5)
-    assert score.per_class == pytest.approx({"a": 200 / 3, "c": 0})
-    assert score.balanced_accuracy == pytest.approx(100 / 3)
-    assert score.confusion == [[4, 2, 0], [0, 0, 0], [2, 0, 0]]
-
-
-def test_the_auc_is_the_share_of_pairs_in_order_with_ties_as_halves():
-    torch.manual_seed(0)
-    truth, logits = torch.randint(3, (60,)), torch.randint(3, (60, 3)).double()
-    chances, areas = logits.softmax(1).round(decimals=9), []
-    for label in range(3):
-        pairs = [(a, b) for a in chances[truth == label, label] for b in chances[truth != label, label]]
-        areas.append(sum(1 if a > b else 0.5 if a == b else 0 for a, b in pairs) / len(pairs))
-    assert evaluation.score("net", "quick", [logits], truth, "abc").auc == pytest.approx(sum(areas) / 3)
-    assert evaluation.score("net", "quick", [logits], 0 * truth, "abc").auc is None
-
-
-@pytest.mark.parametrize(("sizes", "recalls"), [((200, 200), (0.7, 0.9)), ((300, 12, 30), (0.98, 0.6, 0.9))])
-def test_the_interval_holds_the_true_balanced_accuracy_19_times_in_20(sizes, recalls):
-    torch.manual_seed(0)
-    truth, count, inside = torch.repeat_interleave(torch.tensor(sizes)), len(sizes), 0
-    for _ in range(1000):
-        predicted = truth.where(torch.rand(len(truth)) < torch.tensor(recalls)[truth], (truth + 1) % count)
-        low, high = evaluation.score("net", "quick", [torch.eye(count)[predicted]], truth, "abc"[:count]).interval
-        inside += low <= 100 * sum(recalls) / count <= high
-    assert 930 <= inside <= 975
+    monkeypatch.setattr(training.Protocol, "updates", lambda *_: 2)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +35,9 @@ def test_the_protocols(name, channels, epochs, narrow):
 
 def test_training_is_the_protocols_sgd_written_out():
     torch.manual_seed(0)
-    x, y, network = torch.rand(70, 3, 28, 28), torch.arange(70) % 3, nn.Sequential(nn.Flatten(), nn.Linear(2352, 3))
+    x = torch.rand(70, 3, 28, 28)
+    y = torch.arange(70) % 3
+    network = nn.Sequential(nn.Flatten(), nn.Linear(2352, 3))
     slow = copy.deepcopy(network)
     protocol = replace(training.protocol_for("paper", 3), epochs=4)
     training.train(network, x, y, protocol, training.Normaliser.of(x), True, lambda: None)
@@ -80,10 +54,10 @@ def test_training_is_the_protocols_sgd_written_out():
 @pytest.mark.slow
 def test_one_command_prints_the_cross_architecture_table(cli, release, data, short):
     names = ["convnet", "lenet", "alexnet", "vgg11", "resnet18", "mlp"]
-    found = cli("evaluate", release, "--test", data, "--arch", "all", "--runs", 2, "--json").json
-    assert [(result["arch"], len(result["accuracies"])) for result in found["results"]] == [(n, 2) for n in names]
+    printed = cli("evaluate", release, "--test", data, "--arch", "all", "--runs", 2, "--json").json
+    assert [(result["arch"], len(result["accuracies"])) for result in printed["results"]] == [(n, 2) for n in names]
     text = cli("evaluate", release, "--test", data, "--arch", "all", "--runs", 2).out
-    for result in found["results"]:
+    for result in printed["results"]:
         assert f"{result['arch']} {result['accuracy']:.1f} ± {result['std']:.1f}" in " ".join(text.split())
     assert all(words in text for words in ("quick protocol", "majority class", "not private"))
 
@@ -102,10 +76,11 @@ def test_the_real_baseline_trains_on_the_real_labels_and_both_are_drawn(cli, rel
     x, y = stripes(60)
     np.savez(tmp_path / "wrong.npz", x=x, y=(y + 1) % 3)
     flags = ["--real", tmp_path / "wrong.npz", "--confusion", tmp_path / "c.png", "--arch", "mlp", "--augment", "none"]
-    found = cli("evaluate", release, "--test", data, *flags, "--json").json
-    [result] = found["results"]
+    printed = cli("evaluate", release, "--test", data, *flags, "--json").json
+    [result] = printed["results"]
     assert result["real"]["accuracy"] < 10 < 90 < result["accuracy"]
-    assert (found["private"], found["majority"]) == (False, pytest.approx(100 / 3))
+    assert printed["private"] is False
+    assert printed["majority"] == pytest.approx(100 / 3)
     with Image.open(tmp_path / "c.png") as picture:
         assert picture.width > 1.5 * picture.height
 
@@ -132,3 +107,15 @@ def test_test_images_are_converted_as_the_records_were():
 )
 def test_bad_flags_are_refused(cli, release, data, flags, words):
     cli("evaluate", release, "--test", data, *flags.format(release=release).split()).refused(words)
+
+
+def test_the_release_may_be_named_and_an_unknown_keyword_is_a_type_error(release, data, short):
+    [score] = privateset.evaluate(release=release, test=data, arch="mlp", progress=False)
+    assert score.arch == "mlp"
+    with pytest.raises(TypeError, match="unexpected keyword argument 'run'"):
+        privateset.evaluate(release, data, run=2)
+
+
+def test_a_type_checker_is_shown_exactly_the_options():
+    [keywords] = get_args(get_type_hints(privateset.evaluate)["keywords"])
+    assert set(keywords.__annotations__) == {*EvaluationOptions.names(), *READING, *PEOPLE}

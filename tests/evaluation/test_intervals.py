@@ -1,24 +1,54 @@
-"""Intervals for test records that come in units, and the baseline on all the real records."""
+"""The coverage of a score's interval, by record and by unit, and the baseline on all the real records."""
 
 import numpy as np
 import pytest
 import torch
 
 import privateset
-from privateset.evaluation.scoring import score
+from privateset.evaluation.scoring import score, uncertainty
 from privateset.models.training import protocol_for
 from tests.support.data import stripes
 
-PEOPLE, EACH, TRUE_ACCURACY = 60, 10, 80
+PEOPLE = 60
+RECORDS_PER_PERSON = 10
+TRUE_ACCURACY = 80
+
+
+def interval_of_answers(is_right, truth, owner=None):
+    """The interval alone. A whole score, with its other figures, is too slow to make thousands of times."""
+    return uncertainty(is_right[:, None], truth[:, None] == truth.unique(), owner).interval
+
+
+def answers_by_person(seed):
+    """Whether each record is right, its class and its person. A person's records are all right or all wrong."""
+    owner = torch.arange(PEOPLE * RECORDS_PER_PERSON) // RECORDS_PER_PERSON
+    person_is_right = np.random.default_rng(seed).random(PEOPLE) < TRUE_ACCURACY / 100
+    return torch.tensor(person_is_right)[owner], owner % 2, owner
+
+
+@pytest.mark.parametrize("by_unit", [False, True])
+def test_a_score_has_the_interval_of_its_answers(by_unit):
+    is_right, truth, owner = answers_by_person(0)
+    owner = owner if by_unit else None
+    logits = torch.eye(2)[torch.where(is_right, truth, 1 - truth)]
+    assert score("any", "quick", [logits], truth, "ab", owner).interval == interval_of_answers(is_right, truth, owner)
+
+
+@pytest.mark.parametrize(("sizes", "recalls"), [((200, 200), (0.7, 0.9)), ((300, 12, 30), (0.98, 0.6, 0.9))])
+def test_the_interval_holds_the_true_balanced_accuracy_19_times_in_20(sizes, recalls):
+    torch.manual_seed(0)
+    truth = torch.repeat_interleave(torch.tensor(sizes))
+    covered = 0
+    for _ in range(1000):
+        is_right = torch.rand(len(truth)) < torch.tensor(recalls)[truth]
+        low, high = interval_of_answers(is_right, truth)
+        covered += low <= 100 * np.mean(recalls) <= high
+    assert 930 <= covered <= 975
 
 
 def covers(seed, by_unit):
-    """Each person's records are all right or all wrong."""
-    owner = torch.arange(PEOPLE * EACH) // EACH
-    truth = owner % 2
-    right = torch.tensor(np.random.default_rng(seed).random(PEOPLE) < TRUE_ACCURACY / 100)[owner]
-    logits = torch.eye(2)[torch.where(right, truth, 1 - truth)]
-    low, high = score("any", "quick", [logits], truth, ["a", "b"], owner if by_unit else None).interval
+    is_right, truth, owner = answers_by_person(seed)
+    low, high = interval_of_answers(is_right, truth, owner if by_unit else None)
     return low <= TRUE_ACCURACY <= high
 
 
