@@ -4,19 +4,22 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from privateset.system.errors import InputError, StoppedError
 from privateset.system.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from privateset.attacks.audit import audit
     from privateset.evaluation.evaluate import evaluate
     from privateset.evaluation.scoring import Score
+    from privateset.jobs.budget import budget
     from privateset.jobs.continual.course import Course, continual
     from privateset.jobs.count import count, histogram
     from privateset.jobs.distill import distill
     from privateset.jobs.generate import generate
     from privateset.jobs.inspect import inspect
+    from privateset.jobs.ledger import ledger
     from privateset.jobs.publish import publish
     from privateset.jobs.split import split
     from privateset.jobs.synthesise import synthesise
@@ -35,6 +38,8 @@ __all__ = [
     "Score",
     "StoppedError",
     "__version__",
+    "audit",
+    "budget",
     "combine",
     "continual",
     "count",
@@ -44,6 +49,7 @@ __all__ = [
     "generate",
     "histogram",
     "inspect",
+    "ledger",
     "load",
     "load_model",
     "publish",
@@ -53,35 +59,39 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use, so that `--help` and `budget` do not wait for torch.
-_HOMES = {
+# The module that defines each name. It is imported on first use, so that `--help` and `budget` do not wait for torch.
+_MODULE_OF = {
     "Coreset": "releases.coreset",
-    "load": "releases.coreset",
-    "distill": "jobs.distill",
-    "synthesise": "jobs.synthesise",
-    "split": "jobs.split",
-    "generate": "jobs.generate",
-    "inspect": "jobs.inspect",
     "Course": "jobs.continual.course",
-    "continual": "jobs.continual.course",
-    "combine": "releases.combination",
-    "publish": "jobs.publish",
     "Model": "releases.model",
-    "load_model": "releases.model",
-    "count": "jobs.count",
-    "histogram": "jobs.count",
-    "export": "releases.export",
-    "verify": "releases.verification",
-    "report": "review.page",
     "Score": "evaluation.scoring",
+    "audit": "attacks.audit",
+    "budget": "jobs.budget",
+    "combine": "releases.combination",
+    "continual": "jobs.continual.course",
+    "count": "jobs.count",
+    "distill": "jobs.distill",
     "evaluate": "evaluation.evaluate",
+    "export": "releases.export",
+    "generate": "jobs.generate",
+    "histogram": "jobs.count",
+    "inspect": "jobs.inspect",
+    "ledger": "jobs.ledger",
+    "load": "releases.coreset",
+    "load_model": "releases.model",
+    "publish": "jobs.publish",
+    "report": "review.page",
+    "split": "jobs.split",
+    "synthesise": "jobs.synthesise",
+    "verify": "releases.verification",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'privateset' has no attribute {name!r}")
-    return getattr(import_module(f"privateset.{_HOMES[name]}"), name)
+    module = import_module(f"privateset.{_MODULE_OF[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`python -m privateset`."""
+"""Runs the command line as `python -m privateset`."""
 
 import sys
 
