@@ -1,1 +1,1 @@
-"""The command line: parsing and printing only."""
+"""The command line. It parses flags, makes the Python call of the same name, and prints the result."""

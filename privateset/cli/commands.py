@@ -1,13 +1,17 @@
-"""One function a command, from parsed flags to a report. Each imports what it needs, so light ones start at once."""
+"""One function for each command. It makes the Python call of the same name, and puts the result into words.
+
+Whatever needs torch is imported by the command that uses it, so that `--help` and the light commands start at once.
+"""
 
 import math
+import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
-from textwrap import shorten
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import privateset
-from privateset.cli.console import Report, paragraphs, table
+from privateset.cli.budget import describe_budget
+from privateset.cli.console import Json, Report, paragraphs, table, warning_paragraphs
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
 from privateset.privacy.stages import epsilon_to_json
@@ -20,7 +24,10 @@ from privateset.system.options import STRATEGIES
 from privateset.system.run_options import PROVENANCE
 
 if TYPE_CHECKING:
-    from privateset import Coreset
+    from privateset import Coreset, Course, Model
+
+# In the table of `continual`, a task's list of classes is cut to so many characters.
+MAX_TASK_NAME_LENGTH = 50
 
 
 def check_arch(arch: str) -> None:
@@ -30,21 +37,24 @@ def check_arch(arch: str) -> None:
     architectures(arch)
 
 
-def _warned(warnings: Sequence[str]) -> list[str]:
-    return [paragraphs(f"Warning: {text}") for text in warnings]
-
-
 def released(coreset: "Coreset", out: str) -> Report:
-    data: dict[str, Any] = {
+    """The output of a command that wrote `coreset` to the folder `out`."""
+    data = {
         "out": out,
         "epsilon": epsilon_to_json(coreset.epsilon),
         "delta": coreset.delta,
         "samples": len(coreset),
+        "classes": coreset.classes,
+        "guarantee": coreset.guarantee,
+        "warnings": coreset.warnings,
     }
     preview = "coreset.csv" if coreset.modality == Modality.TEXT else "preview.png"
-    text = f"{paragraphs(coreset.guarantee)}\n\nWrote {len(coreset)} samples to {out}. Its {preview} shows them."
-    data |= {"classes": coreset.classes, "guarantee": coreset.guarantee, "warnings": coreset.warnings}
-    return Report(data, "\n\n".join([*_warned(coreset.warnings), text]))
+    text = _under_guarantee(coreset, f"Wrote {len(coreset)} samples to {out}. Its {preview} shows them.")
+    return Report(data, text)
+
+
+def _under_guarantee(release: "Coreset | Model", what_was_written: str) -> str:
+    return "\n\n".join([*warning_paragraphs(release.warnings), paragraphs(release.guarantee), what_was_written])
 
 
 def distill(args: Namespace) -> Report:
@@ -61,71 +71,89 @@ def generate(args: Namespace) -> Report:
 
 def publish(args: Namespace) -> Report:
     model = privateset.publish(**keywords(args))
-    data = {"out": args.out, "epsilon": epsilon_to_json(model.epsilon), "delta": model.delta, "classes": model.classes}
-    text = f"{paragraphs(model.guarantee)}\n\nWrote the model to {args.out}. Its README.md shows how to load it."
-    data |= {
-        "epochs": model.recipe["settings"]["epochs_run"],
+    data = {
+        "out": args.out,
+        "epsilon": epsilon_to_json(model.epsilon),
+        "delta": model.delta,
+        "classes": model.classes,
+        "epochs": model.spec.settings.epochs_run,
         "guarantee": model.guarantee,
         "warnings": model.warnings,
     }
-    return Report(data, "\n\n".join([*_warned(model.warnings), text]))
+    text = _under_guarantee(model, f"Wrote the model to {args.out}. Its README.md shows how to load it.")
+    return Report(data, text)
 
 
 def continual(args: Namespace) -> Report:
     course = privateset.continual(**keywords(args))
-    release, curves = released(course.coreset, args.out), {"replay": course.accuracy, **course.baselines}
-    rows = [["After the task", *(STRATEGIES[name] for name in curves)]]
-    rows += [
-        [
-            f"{index + 1}: {shorten(', '.join(task), 50, placeholder=' …')}",
-            *(f"{c[index]:.1f}" for c in curves.values()),
-        ]
-        for index, task in enumerate(course.tasks)
+    release = released(course.coreset, args.out)
+    data = release.data | {
+        "tasks": course.tasks,
+        "accuracy": course.accuracy,
+        "baselines": course.baselines,
+        "protocol": args.protocol,
+        "plot": str(course.plot),
+        "private": False,
+    }
+    parts = [
+        release.text,
+        f"Mean test accuracy over the tasks so far, in percent, {args.protocol} protocol:",
+        _accuracy_by_task(course),
+        f"These figures come from real data without noise. They are not private, nor is {course.plot}.",
     ]
-    text = (
-        f"{release.text}\n\nMean test accuracy over the tasks so far, in percent, {args.protocol} protocol:\n\n"
-        f"{table(rows)}\n\nThese figures come from real data without noise. They are not private, nor is {course.plot}."
-    )
-    data = {"tasks": course.tasks, "accuracy": course.accuracy, "baselines": course.baselines}
-    return Report(release.data | data | {"protocol": args.protocol, "plot": str(course.plot), "private": False}, text)
+    return Report(data, "\n\n".join(parts))
+
+
+def _accuracy_by_task(course: "Course") -> str:
+    curves = {"replay": course.accuracy, **course.baselines}
+    rows = [["After the task", *(STRATEGIES[strategy] for strategy in curves)]]
+    for index, classes in enumerate(course.tasks):
+        name = textwrap.shorten(", ".join(classes), MAX_TASK_NAME_LENGTH, placeholder=" …")
+        accuracies = [f"{curve[index]:.1f}" for curve in curves.values()]
+        rows.append([f"{index + 1}: {name}", *accuracies])
+    return table(rows)
 
 
 def combine(args: Namespace) -> Report:
     coreset = privateset.combine(args.releases, disjoint=args.disjoint)
-    if resolve(args.out) in map(resolve, args.releases):
+    if resolve(args.out) in [resolve(release) for release in args.releases]:
         raise InputError(f"--out {args.out} is one of the releases to combine. Choose another.")
     coreset.save(args.out, overwrite=args.overwrite)
     return released(coreset, args.out)
 
 
 def evaluate(args: Namespace) -> Report:
+    from privateset.evaluation.text import is_generated_text
     from privateset.releases.model import open_release
 
-    coreset, options = open_release(args.release), keywords(args, "release")
-    if coreset.recipe.get("method") in ("finetune", "evolve", "keywords") and args.lengths is None:
-        options["lengths"] = free_picture(resolve(args.release), "lengths")
-    report = scored(privateset.evaluate(coreset, **options))
-    if plot := options["lengths"]:
-        return Report(report.data | {"lengths": str(plot)}, f"{report.text} Nor is the plot of lengths, {plot}.")
-    return report
+    release = open_release(args.release)
+    lengths = args.lengths
+    if lengths is None and is_generated_text(release):
+        lengths = free_picture(resolve(args.release), "lengths")
+
+    output = scored(privateset.evaluate(release, lengths=lengths, **keywords(args, "release", "lengths")))
+    if lengths is None:
+        return output
+    return Report(output.data | {"lengths": str(lengths)}, f"{output.text} Nor is the plot of lengths, {lengths}.")
 
 
 def inspect(args: Namespace) -> Report:
-    from privateset.cli.inspection import in_text
+    from privateset.cli.inspection import describe_inspection
 
     data = privateset.inspect(**keywords(args))
-    return Report(data, "\n\n".join([*_warned(data.get("plan", {}).get("warnings", ())), *in_text(data)]))
+    return Report(data, describe_inspection(data))
 
 
 def split(args: Namespace) -> Report:
-    from privateset.jobs.split import split
-
-    data = split(**keywords(args))
+    data = privateset.split(**keywords(args))
+    train = data["train"]
+    test = data["test"]
     rows = [["Class", "Train", "Test"]]
-    rows += [
-        [name, *(f"{data[side]['classes'][name]:,}" for side in ("train", "test"))] for name in data["train"]["classes"]
-    ]
-    rows += [[f"All {what}", *(f"{data[side][what]:,}" for side in ("train", "test"))] for what in ("records", "units")]
+    for name in train["classes"]:
+        rows.append([name, f"{train['classes'][name]:,}", f"{test['classes'][name]:,}"])
+    rows.append(["All records", f"{train['records']:,}", f"{test['records']:,}"])
+    rows.append(["All units", f"{train['units']:,}", f"{test['units']:,}"])
+
     text = f"Wrote train.csv and test.csv to {args.out}. They are as private as the data."
     if data["dropped"]:
         text += f" {data['dropped']:,} copies were left out."
@@ -141,70 +169,89 @@ def export(args: Namespace) -> Report:
 
 
 def verify(args: Namespace) -> Report:
-    data, manifest = privateset.verify(args.release, args.fingerprint), Manifest.read(args.release)
+    data = privateset.verify(args.release, args.fingerprint)
     if data["faults"]:
-        return Report(data, "\n- ".join([f"{args.release} FAILED verification:", *data["faults"]]), True)
-    statement, checked = manifest.statement, f"The hashes of {len(manifest.files)} files match"
-    checked += (
-        f", and the events support ε = {data['epsilon']:.6g}, δ = {data['delta']:g}." if statement.private else "."
-    )
-    parts = [checked, f"Fingerprint: {data['fingerprint']}", *statement.in_words()]
+        lines = [f"{args.release} FAILED verification:", *_bullets(data["faults"])]
+        return Report(data, "\n".join(lines), failed=True)
+
+    manifest = Manifest.read(args.release)
+    checked = f"The hashes of {len(manifest.files)} files match"
+    if manifest.statement.private:
+        checked += f", and the events support ε = {data['epsilon']:.6g}, δ = {data['delta']:g}"
+    parts = [f"{checked}.", f"Fingerprint: {data['fingerprint']}", *manifest.statement.in_words()]
     if data["questions"]:
         parts.append(f"An earlier version of privateset read its records, so ask its maker these questions. {ADVICE}")
-        parts += [f"- {question}" for question in data["questions"]]
+        parts += _bullets(data["questions"])
     return Report(data, paragraphs("\n\n".join(parts)))
+
+
+def _bullets(items: Sequence[str]) -> list[str]:
+    return [f"- {item}" for item in items]
 
 
 def report(args: Namespace) -> Report:
     data = privateset.report(**keywords(args))
-    stop = data["level"] == "stop"
     if data["safe_to_send"]:
-        sending = "That page holds nothing private, and can go with the release."
+        advice = "That page holds nothing private, and can go with the release."
     elif args.train is None:
-        sending = "Send neither that page nor the release."
+        advice = "Send neither that page nor the release."
     else:
-        sending = "It is PRIVATE: keep it with the data."
-    lines = [data["verdict"], *(f"- {finding}" for finding in data["findings"]), f"Wrote {args.out}. {sending}"]
-    return Report(data, paragraphs("\n\n".join(lines)), failed=stop)
+        advice = "It is PRIVATE: keep it with the data."
+    parts = [data["verdict"], *_bullets(data["findings"]), f"Wrote {args.out}. {advice}"]
+    return Report(data, paragraphs("\n\n".join(parts)), failed=data["level"] == "stop")
 
 
 def ledger(args: Namespace) -> Report:
-    from privateset.privacy.ledger import summary
+    data = privateset.ledger(**keywords(args))
+    total = f"Spent for the unit {data['unit']}: ε = {data['epsilon']:g}, δ = {data['delta']:g}."
+    if data["left"] is None:
+        total += " No total is set."
+    else:
+        total += f" Of ε = {data['total_epsilon']:g}, {data['left']:g} is left."
+    entries = [_ledger_entry(entry) for entry in data["releases"]]
+    return Report(data, "\n\n".join([*entries, total]))
 
-    data, parts = summary(resolve(args.file)), []
-    for entry in data["releases"]:
-        head = f"{(entry['time'] or 'No date')[:10]}  {entry['method'] or 'A run'}"
-        notes = {name: entry[name] for name in PROVENANCE if entry[name]} | {
-            "fingerprint": entry["fingerprint"] or "none"
-        }
-        lines = (f"  {name.capitalize()}: {text}" for name, text in notes.items())
-        parts.append("\n".join([f"{head}  ε = {entry['epsilon']:g}, δ = {entry['delta']:g}", *lines]))
-    text = f"Spent for the unit {data['unit']}: ε = {data['epsilon']:g}, δ = {data['delta']:g}. "
-    text += (
-        "No total is set." if data["left"] is None else f"Of ε = {data['total_epsilon']:g}, {data['left']:g} is left."
-    )
-    return Report(data, "\n\n".join([*parts, text]))
+
+def _ledger_entry(entry: Json) -> str:
+    date = entry["time"][: len("YYYY-MM-DD")] if entry["time"] else "No date"
+    method = entry["method"] or "A run"
+    lines = [f"{date}  {method}  ε = {entry['epsilon']:g}, δ = {entry['delta']:g}"]
+    for note in PROVENANCE:
+        if entry[note]:
+            lines.append(f"  {note.capitalize()}: {entry[note]}")
+    lines.append(f"  Fingerprint: {entry['fingerprint'] or 'none'}")
+    return "\n".join(lines)
 
 
 def count(args: Namespace) -> Report:
-    options = keywords(args, "by_class")
-    counts = privateset.histogram(**options) if args.by_class else {"Units": privateset.count(**options)}
+    data: Json
+    if args.by_class:
+        counts = privateset.histogram(**keywords(args, "by_class"))
+        data = {"counts": counts}
+    else:
+        counts = {"Units": privateset.count(**keywords(args, "by_class"))}
+        data = {"count": counts["Units"]}
+    # Laplace noise of scale 1 / ε passes this once in 20 draws.
     error = math.log(20) / args.eps
-    data: dict[str, Any] = {"counts": counts} if args.by_class else {"count": counts["Units"]}
+    data |= {"epsilon": epsilon_to_json(args.eps), "delta": 0.0, "error": error}
+
     text = table([[name, f"{value:,.1f}"] for name, value in counts.items()])
     if math.isfinite(args.eps):
         text += f"\n\nThis is private with ε = {args.eps:g} and δ = 0. "
         text += f"A count is within {error:,.1f} of the truth, 19 times in 20."
-    return Report(data | {"epsilon": epsilon_to_json(args.eps), "delta": 0.0, "error": error}, text)
+    return Report(data, text)
 
 
 def budget(args: Namespace) -> Report:
-    from privateset.cli import budget
-
-    return budget.report(args)
+    data = privateset.budget(**keywords(args))
+    return Report(data, describe_budget(data, args.schedule))
 
 
 def audit(args: Namespace) -> Report:
-    from privateset.cli import audit
+    from privateset.cli.audit import describe_membership, describe_method_audit
 
-    return audit.report(args)
+    data = privateset.audit(**keywords(args))
+    if args.release is None:
+        return Report(data, describe_method_audit(data), failed=data["verdict"] == "failed")
+    unit = Manifest.read(args.release).statement.unit
+    return Report(data, describe_membership(data, unit))

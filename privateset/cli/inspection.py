@@ -1,45 +1,74 @@
-"""What `inspect` found, in words."""
+"""The result of `inspect`, in words."""
 
 import math
-from typing import Any
 
-from privateset.cli.console import paragraphs, table
+from privateset.cli.console import Json, paragraphs, table, warning_paragraphs
 from privateset.datasets.copies import copies_in_words, overlap_in_words
 from privateset.system.bar import in_words
 from privateset.system.people import RECORD
 
 
-def in_text(data: dict[str, Any]) -> list[str]:
-    if "words" in data:
-        kind = f"texts with a median of {data['words']['median']:g} words, and at most {data['words']['most']:,}"
-    else:
-        kind = f"images of {' × '.join(map(str, data['shape']))}, with a mean pixel of {data['mean']:.3f}"
-    parts, people = (
-        [f"{data['records']:,} records in {data['units']:,} units: {kind}."],
-        data["units"] < data["records"],
-    )
-    if people:
-        sizes = "{least:,} to {most:,} records, with a median of {median:g}".format(**data["records_a_unit"])
-        parts[0] += f"\nThe unit is {data['unit']}. Each has {sizes}."
-    if len(data["classes"]) == 1:
-        parts.append("They have no labels, so they suit generate and not distill.")
-    else:
-        rows = [["Label" if data["multi_label"] else "Class", "Records", "Units"]]
-        rows += [[name, f"{n:,}", f"{data['units_by_class'][name]:,}"] for name, n in data["classes"].items()]
-        parts.append(table([row[: 2 + people] for row in rows]))
-    parts.append(paragraphs(copies_in_words(data, data["unit"] == RECORD)))
-    if "overlap" in data:
-        parts.append(paragraphs(overlap_in_words(data, "the data", "--test") or "--test has no overlap with the data."))
-    if plan := data.get("plan"):
-        summary = (
-            f"Plan for ε = {plan['epsilon'] or math.inf:g}, δ = {plan['delta']:g}, with the {plan['preset']} preset: "
-            f"{plan['samples']:,} samples from {plan['steps']:,} steps on batches of "
-            f"{plan['expected_batch_size']:,.0f} units, with a noise multiplier of {plan['noise_multiplier']:.3g}. "
-            f"Estimated time: {in_words(plan['seconds'])} on {plan['device']}. "
-            "A run plans from a noisy size, so its figures will differ a little."
-        )
-        parts.append(paragraphs(summary))
-    if data["questions"]:
+def describe_inspection(result: Json) -> str:
+    """Describe what `privateset.inspect` returned."""
+    plan = result.get("plan")
+    parts = []
+    if plan:
+        parts += warning_paragraphs(plan["warnings"])
+    parts.append(_describe_records(result))
+    parts.append(_describe_classes(result))
+    parts.append(paragraphs(copies_in_words(result, result["unit"] == RECORD)))
+    if "overlap" in result:
+        overlap = overlap_in_words(result, "the data", "--test")
+        parts.append(paragraphs(overlap or "--test has no overlap with the data."))
+    if plan:
+        parts.append(_describe_plan(plan))
+    if result["questions"]:
         parts.append("A run will spend nothing until this is settled:")
-        parts += [f"- {question}" for question in data["questions"]]
-    return [*parts, "Nothing was spent. These figures are exact, and so not private: keep them with the data."]
+        parts += [f"- {question}" for question in result["questions"]]
+    parts.append("Nothing was spent. These figures are exact, and so not private: keep them with the data.")
+    return "\n\n".join(parts)
+
+
+def _units_have_several_records(result: Json) -> bool:
+    return result["units"] < result["records"]
+
+
+def _describe_records(result: Json) -> str:
+    if "words" in result:
+        words = result["words"]
+        contents = f"texts with a median of {words['median']:g} words, and at most {words['most']:,}"
+    else:
+        shape = " × ".join(str(side) for side in result["shape"])
+        contents = f"images of {shape}, with a mean pixel of {result['mean']:.3f}"
+
+    text = f"{result['records']:,} records in {result['units']:,} units: {contents}."
+    if _units_have_several_records(result):
+        sizes = result["records_a_unit"]
+        text += (
+            f"\nThe unit is {result['unit']}. Each has {sizes['least']:,} to {sizes['most']:,} records, "
+            f"with a median of {sizes['median']:g}."
+        )
+    return text
+
+
+def _describe_classes(result: Json) -> str:
+    if len(result["classes"]) == 1:
+        return "They have no labels, so they suit generate and not distill."
+    rows = [["Label" if result["multi_label"] else "Class", "Records", "Units"]]
+    for name, records in result["classes"].items():
+        rows.append([name, f"{records:,}", f"{result['units_by_class'][name]:,}"])
+    if not _units_have_several_records(result):
+        # The column of units would repeat the column of records.
+        rows = [row[:2] for row in rows]
+    return table(rows)
+
+
+def _describe_plan(plan: Json) -> str:
+    epsilon = math.inf if plan["epsilon"] is None else plan["epsilon"]
+    return paragraphs(
+        f"Plan for ε = {epsilon:g}, δ = {plan['delta']:g}, with the {plan['preset']} preset: "
+        f"{plan['samples']:,} samples from {plan['steps']:,} steps on batches of "
+        f"{plan['expected_batch_size']:,.0f} units, with a noise multiplier of {plan['noise_multiplier']:.3g}. "
+        f"Estimated time: {in_words(plan['seconds'])} on {plan['device']}. "
+        "A run plans from a noisy size, so its figures will differ a little."
+    )

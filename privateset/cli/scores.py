@@ -1,107 +1,210 @@
-"""Scores as tables."""
+"""The result of `evaluate`, as tables."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from privateset.cli.console import Report, paragraphs, table
+from privateset.cli.console import Json, Report, counted, paragraphs, table
 from privateset.system.options import TFIDF
 
 if TYPE_CHECKING:
     from privateset import Score
 
-_MATCHED = (
+_MATCHED_NOTE = (
     "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
 )
+_SUMMARY_HEADER = ("", "Accuracy", "Balanced", "95% interval")
 
-
-def _on_encoders(scores: Sequence["Score"]) -> list[str]:
-    """Encoders' names are long, so each gets a row, and a number that heads its column of classes."""
-    baselines = ["As many real", "All real"] * bool(scores[0].real)
-    summary = [["", "Accuracy", "Balanced", "95% interval", "AUC", *baselines]]
-    for number, s in enumerate(scores, 1):
-        name = f"{number}. {s.arch}" + f" on {s.encoder}, {'matched' if s.matched else 'unseen'}" * bool(s.encoder)
-        row = [name, _accuracy(s), f"{s.balanced_accuracy:.1f}", _interval(s)]
-        row.append("" if s.auc is None else f"{s.auc:.3f}")
-        summary.append(row + [f"{real.balanced_accuracy:.1f}" for real in (s.real_subset, s.real) if real])
-    first = scores[0]
-    summary.append(
-        ["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class) if first.confusion else 50:.1f}"]
-    )
-    summary[-1] += [""] * (len(summary[0]) - 3)
-    by_class = [["Class", *(f"{number}." for number in range(1, len(scores) + 1))]]
-    by_class += [[label, *(f"{s.per_class[label]:.1f}" for s in scores)] for label in first.per_class]
-    if not first.confusion:
-        by_class = [["AUC", *by_class[0][1:]]]
-        by_class += [[label, *(f"{s.auc_by_class[label]:.3f}" for s in scores)] for label in first.per_class]
-        by_class += [
-            [f"Mean, {name.lower()}", *(f"{getattr(s, field).auc:.3f}" for s in scores)]
-            for name, field in zip(baselines, ("real_subset", "real"), strict=False)
-        ]
-    notes = [_MATCHED] * any(s.matched for s in scores) + ["The real records' figures are balanced too."] * bool(
-        baselines
-    )
-    return [table(summary), table(by_class), *[paragraphs(" ".join(notes))] * bool(notes)]
-
-
-def _accuracy(s: "Score") -> str:
-    return f"{s.accuracy:.1f}" + f" ± {s.std:.1f}" * (len(s.accuracies) > 1)
-
-
-def _interval(s: "Score") -> str:
-    return "{:.1f} to {:.1f}".format(*s.interval or (0, 100))
-
-
-def _name(s: "Score") -> str:
-    name = s.arch + f" on {s.trained_on}" * bool(s.trained_on)
-    encoder = (s.encoder or "").rpartition("/")[2]
-    return name + f" ({encoder}, {'matched' if s.matched else 'unseen'})" * bool(encoder and s.trained_on)
-
-
-def _tables(scores: Sequence["Score"]) -> list[str]:
-    """For scores on one set of labels. What a receiver's own model would get comes first."""
-    first, shown = scores[0], dict[str, "Score"]()
-    ordered = sorted(scores, key=lambda s: (s.arch != TFIDF, s.matched, s.without_data is not None))
-    for ours in ordered:
-        shown[_name(ours)] = ours
-        for source, real in (("as many real", ours.real_subset), ("real data", ours.real)):
-            shown |= {_name(replace(real, trained_on=source)): real} if real else {}
-    if first.without_data:
-        shown["class names alone" if first.per_class else "untuned model"] = first.without_data
-    summary = [["", "Accuracy", "Balanced", "95% interval"]]
-    summary += [[name, _accuracy(s), f"{s.balanced_accuracy:.1f}", _interval(s)] for name, s in shown.items()]
-    if not first.per_class:
-        return [table([[name, accuracy, interval] for name, accuracy, _, interval in summary])]
-    summary.append(["majority class", f"{first.majority:.1f}", f"{100 / len(first.per_class):.1f}", ""])
-    if first.trained_on:  # The names are long, so the columns are those of the release alone, by number.
-        numbers = {_name(s): f"{number}." for number, s in enumerate(ordered, 1)}
-        summary = [[f"{numbers.get(name, ''):2} {name}", *rest] for name, *rest in summary]
-        shown = {number: shown[name] for name, number in numbers.items()}
-    by_class = [[first.column or "Class", *shown]]
-    by_class += [[label, *(f"{s.per_class[label]:.1f}" for s in shown.values())] for label in first.per_class]
-    if first.trained_on:
-        return [table(summary), table(by_class), *[paragraphs(_MATCHED)] * any(s.matched for s in scores)]
-    return [table(by_class), table(summary)]
+Row = list[str]
 
 
 def scored(scores: Sequence["Score"]) -> Report:
-    first, runs = scores[0], len(scores[0].accuracies)
-    protocol = f"{first.protocol} protocol, " * (first.trained_on is None)
-    how = "of the published model" if first.protocol == "published" else f"{protocol}{runs} run{'s' * (runs > 1)}"
-    if first.protocol in ("probe", "finetune") or (first.per_class and not first.confusion):
-        parts = ["Test accuracy in percent:", *_on_encoders(scores)]
+    """The output for the scores of one call of `evaluate`."""
+    first = scores[0]
+    data: Json = {
+        "results": [asdict(score) for score in scores],
+        "protocol": first.protocol,
+        "majority": first.majority,
+    }
+
+    if first.protocol in ("probe", "finetune") or _is_multi_label(first):
+        parts = ["Test accuracy in percent:", *_tables_with_auc(scores)]
     else:
-        parts = [f"Test accuracy in percent, {how}:"]
-        for column in dict.fromkeys(s.column for s in scores):
-            parts += _tables([s for s in scores if s.column == column])
-    data = {"results": [asdict(s) for s in scores], "protocol": first.protocol, "majority": first.majority}
+        parts = [f"Test accuracy in percent, {_how_trained(first)}:"]
+        for column in dict.fromkeys(score.column for score in scores):
+            parts += _tables_of_column([score for score in scores if score.column == column])
+
     if first.distance is not None:
         data["distance"] = first.distance
-        parts.append(
-            paragraphs(
-                f"The squared Fréchet distance from the real texts is {first.distance:.3f}. "
-                f"As many other real texts have {first.real_distance:.3f}."
-            )
+        distances = (
+            f"The squared Fréchet distance from the real texts is {first.distance:.3f}. "
+            f"As many other real texts have {first.real_distance:.3f}."
         )
+        parts.append(paragraphs(distances))
+    data["private"] = False
     parts.append("These figures come from real data without noise. They are not private.")
-    return Report(data | {"private": False}, "\n\n".join(parts))
+    return Report(data, "\n\n".join(parts))
+
+
+def _is_multi_label(score: "Score") -> bool:
+    """Only a multi-label score has classes and yet no confusion matrix."""
+    return bool(score.per_class) and not score.confusion
+
+
+def _is_trained_on_text(score: "Score") -> bool:
+    return score.trained_on is not None
+
+
+def _how_trained(score: "Score") -> str:
+    if score.protocol == "published":
+        return "of the published model"
+    runs = counted(len(score.accuracies), "run")
+    if _is_trained_on_text(score):
+        return runs
+    return f"{score.protocol} protocol, {runs}"
+
+
+def _matched_or_unseen(score: "Score") -> str:
+    return "matched" if score.matched else "unseen"
+
+
+def _accuracy_cell(score: "Score") -> str:
+    if len(score.accuracies) > 1:
+        return f"{score.accuracy:.1f} ± {score.std:.1f}"
+    return f"{score.accuracy:.1f}"
+
+
+def _interval_cell(score: "Score") -> str:
+    low, high = score.interval or (0, 100)
+    return f"{low:.1f} to {high:.1f}"
+
+
+def _summary_row(name: str, score: "Score") -> Row:
+    return [name, _accuracy_cell(score), f"{score.balanced_accuracy:.1f}", _interval_cell(score)]
+
+
+def _majority_row(score: "Score", width: int) -> Row:
+    """What always giving the commonest answer scores, in a row of `width` cells."""
+    balanced_accuracy = 50 if _is_multi_label(score) else 100 / len(score.per_class)
+    row = ["majority class", f"{score.majority:.1f}", f"{balanced_accuracy:.1f}"]
+    return row + [""] * (width - len(row))
+
+
+def _table_by_class(heading: str, score_by_name: Mapping[str, "Score"]) -> str:
+    """Each class's share of right answers, with one column for each score."""
+    scores = list(score_by_name.values())
+    rows = [[heading, *score_by_name]]
+    for label in scores[0].per_class:
+        rows.append([label, *(f"{score.per_class[label]:.1f}" for score in scores)])
+    return table(rows)
+
+
+def _tables_with_auc(scores: Sequence["Score"]) -> list[str]:
+    """The tables for image encoders, and for multi-label scores.
+
+    Encoders' names are long, so each score gets a row, and a number that heads its column of classes.
+    """
+    score_by_number = {f"{number}.": score for number, score in enumerate(scores, 1)}
+    parts = [_summary_with_auc(score_by_number)]
+    if _is_multi_label(scores[0]):
+        parts.append(_table_of_auc_by_label(score_by_number))
+    else:
+        parts.append(_table_by_class("Class", score_by_number))
+
+    notes = []
+    if any(score.matched for score in scores):
+        notes.append(_MATCHED_NOTE)
+    if scores[0].real is not None:
+        notes.append("The real records' figures are balanced too.")
+    if notes:
+        parts.append(paragraphs(" ".join(notes)))
+    return parts
+
+
+def _real_baselines(score: "Score") -> dict[str, "Score"]:
+    """A score's baselines on real records, by the headings of their columns."""
+    baselines = {"As many real": score.real_subset, "All real": score.real}
+    return {heading: baseline for heading, baseline in baselines.items() if baseline is not None}
+
+
+def _summary_with_auc(score_by_number: Mapping[str, "Score"]) -> str:
+    first = next(iter(score_by_number.values()))
+    header = [*_SUMMARY_HEADER, "AUC", *_real_baselines(first)]
+    rows = [header]
+    for number, score in score_by_number.items():
+        name = f"{number} {score.arch}"
+        if score.encoder:
+            name += f" on {score.encoder}, {_matched_or_unseen(score)}"
+        row = _summary_row(name, score)
+        row.append("" if score.auc is None else f"{score.auc:.3f}")
+        row += [f"{baseline.balanced_accuracy:.1f}" for baseline in _real_baselines(score).values()]
+        rows.append(row)
+    rows.append(_majority_row(first, len(header)))
+    return table(rows)
+
+
+def _table_of_auc_by_label(score_by_number: Mapping[str, "Score"]) -> str:
+    scores = list(score_by_number.values())
+    rows = [["AUC", *score_by_number]]
+    for label in scores[0].per_class:
+        rows.append([label, *(f"{score.auc_by_class[label]:.3f}" for score in scores)])
+    for heading in _real_baselines(scores[0]):
+        means = [f"{_real_baselines(score)[heading].auc:.3f}" for score in scores]
+        rows.append([f"Mean, {heading.lower()}", *means])
+    return table(rows)
+
+
+def _tables_of_column(scores: Sequence["Score"]) -> list[str]:
+    """The tables for networks trained from scratch or a published model, or for one label column of text."""
+    first = scores[0]
+    # What a receiver's own model would get comes first.
+    ordered = sorted(scores, key=lambda score: (score.arch != TFIDF, score.matched, score.without_data is not None))
+    score_by_name = _with_baselines(ordered, first)
+
+    if not first.per_class:
+        # Next-word prediction has no classes, and so no balanced accuracy.
+        rows = [["", "Accuracy", "95% interval"]]
+        rows += [[name, _accuracy_cell(score), _interval_cell(score)] for name, score in score_by_name.items()]
+        return [table(rows)]
+
+    summary = [list(_SUMMARY_HEADER)]
+    summary += [_summary_row(name, score) for name, score in score_by_name.items()]
+    summary.append(_majority_row(first, len(_SUMMARY_HEADER)))
+    heading = first.column or "Class"
+    if not _is_trained_on_text(first):
+        return [_table_by_class(heading, score_by_name), table(summary)]
+
+    # The names for text are long, so only the release's own scores get a column of classes, under a number.
+    number_by_name = {_name(score, score.trained_on): f"{number}." for number, score in enumerate(ordered, 1)}
+    for row in summary:
+        row[0] = f"{number_by_name.get(row[0], ''):2} {row[0]}"
+    score_by_number = {number: score_by_name[name] for name, number in number_by_name.items()}
+    parts = [table(summary), _table_by_class(heading, score_by_number)]
+    if any(score.matched for score in scores):
+        parts.append(paragraphs(_MATCHED_NOTE))
+    return parts
+
+
+def _with_baselines(ordered: Sequence["Score"], first: "Score") -> dict[str, "Score"]:
+    """Each score followed by its baselines, by their rows' names. A baseline that scores share is listed once."""
+    score_by_name = {}
+    for score in ordered:
+        score_by_name[_name(score, score.trained_on)] = score
+        if score.real_subset is not None:
+            score_by_name[_name(score.real_subset, "as many real")] = score.real_subset
+        if score.real is not None:
+            score_by_name[_name(score.real, "real data")] = score.real
+    if first.without_data is not None:
+        name = "class names alone" if first.per_class else "untuned model"
+        score_by_name[name] = first.without_data
+    return score_by_name
+
+
+def _name(score: "Score", trained_on: str | None) -> str:
+    if trained_on is None:
+        return score.arch
+    name = f"{score.arch} on {trained_on}"
+    if score.encoder:
+        encoder_without_owner = score.encoder.rpartition("/")[2]
+        name += f" ({encoder_without_owner}, {_matched_or_unseen(score)})"
+    return name

@@ -1,6 +1,9 @@
+"""The command line as a whole: refusals, what it imports, its public names and its wheel."""
+
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -85,13 +88,17 @@ def test_missing_and_unknown_inputs_are_named(cli, tmp_path):
 def test_inspect_shows_the_plan_that_distill_follows_and_spends_nothing(cli, data, tmp_path, monkeypatch):
     flags = ["--eps", 4, "--records", 150, "--unit", "bed", "--batch-size", 30, *SMALL, "--json"]
     monkeypatch.chdir(tmp_path)
-    found = cli("inspect", data, *flags).json
-    assert (found["records"], found["units"], found["classes"]) == (600, 150, dict.fromkeys("012", 200))
-    assert (found["plan"]["sample_rate"], list(tmp_path.iterdir())) == (0.2, [])
-    assert found["plan"]["seconds"] > 0
-    assert cli("distill", data, "--out", "out", *flags).json["samples"] == found["plan"]["samples"] == 6
+    inspection = cli("inspect", data, *flags).json
+    plan = inspection["plan"]
+    assert inspection["records"] == 600
+    assert inspection["units"] == 150
+    assert inspection["classes"] == dict.fromkeys("012", 200)
+    assert plan["sample_rate"] == 0.2
+    assert plan["seconds"] > 0
+    assert list(tmp_path.iterdir()) == []
+    assert cli("distill", data, "--out", "out", *flags).json["samples"] == plan["samples"] == 6
     event = json.loads((tmp_path / "out" / "privacy.json").read_text())["stages"][-1]["branches"][0][-1]
-    assert event["noise_multiplier"] == pytest.approx(found["plan"]["noise_multiplier"], rel=0.01)
+    assert event["noise_multiplier"] == pytest.approx(plan["noise_multiplier"], rel=0.01)
 
 
 def test_too_little_signal_and_a_large_delta_are_called_out_before_spending(cli, data, tmp_path, monkeypatch):
@@ -104,7 +111,7 @@ def test_too_little_signal_and_a_large_delta_are_called_out_before_spending(cli,
 
     monkeypatch.setattr(private_data.PrivateData, "plan", interrupt)
     command = ["distill", data, *flags, "--records", 600, "--out", tmp_path / "out"]
-    cli(*command).refused("Use --delta 0.0001")  # A warning let the run go on, with a guarantee that said little.
+    cli(*command).refused("Use --delta 0.0001")  # A mere warning would leave a guarantee that says little.
     warned = cli(*command, "--delta", 0.0001).err
     assert all(words in warned for words in ("too little signal", "What would help"))
 
@@ -141,13 +148,6 @@ def test_help_and_budget_do_not_import_torch(command, shown):
     assert packages & {"privateset", "torch"} == {"privateset"}
 
 
-@pytest.mark.slow
-def test_the_jobs_do_not_import_numba():
-    jobs = (path.relative_to(ROOT).with_suffix("").parts for path in ROOT.glob("privateset/jobs/**/[a-z]*.py"))
-    _, packages = importing("-c", f"from privateset import *; import {', '.join(map('.'.join, jobs))}")
-    assert packages & {"torch", "numba", "llvmlite"} == {"torch"}
-
-
 def test_the_public_names():
     assert dir(privateset) == [
         "Coreset",
@@ -157,6 +157,8 @@ def test_the_public_names():
         "Score",
         "StoppedError",
         "__version__",
+        "audit",
+        "budget",
         "combine",
         "continual",
         "count",
@@ -166,10 +168,12 @@ def test_the_public_names():
         "generate",
         "histogram",
         "inspect",
+        "ledger",
         "load",
         "load_model",
         "publish",
         "report",
+        "split",
         "synthesise",
         "verify",
     ]
@@ -177,30 +181,73 @@ def test_the_public_names():
 
 
 @pytest.mark.slow
-def test_the_mnist_experiment_runs_on_the_real_digits(tmp_path):
-    script = ROOT / "experiments" / "mnist.py"
-    found = json.loads(python(script, "--eps", 10, "--steps", 15, "--eval-arch", "mlp", "--json", cwd=tmp_path).stdout)
-    assert found["out"].startswith("runs/")
-    assert len(privateset.load(tmp_path / found["out"])) == 100
-    assert found["results"][0]["accuracy"] > 70
+def test_the_mnist_experiment_runs_on_the_real_digits(tmp_path, monkeypatch, capsys):
+    script = str(ROOT / "experiments" / "mnist.py")
+    monkeypatch.chdir(tmp_path)
+    flags = "--eps 10 --steps 15 --batch-size 1000 --eval-arch mlp --json"
+    monkeypatch.setattr(sys, "argv", [script, *flags.split()])
+    with pytest.raises(SystemExit) as exited:
+        runpy.run_path(script, run_name="__main__")
+    assert exited.value.code == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["out"].startswith("runs/")
+    assert len(privateset.load(tmp_path / printed["out"])) == 100
+    assert printed["results"][0]["accuracy"] > 70
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder with the unpacked wheel, which is built from a copy of the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    left_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, folder / "source", ignore=left_out)
+    python("-c", f"from setuptools import build_meta; build_meta.build_wheel({str(folder)!r})", cwd=source)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+IMPORT_THEN_RUN = """
+import importlib, json, pathlib, sys
+from privateset import *
+import privateset.cli.main as cli
+
+site = pathlib.Path(sys.path[1])
+assert cli.__file__.startswith(str(site))
+for path in site.glob("privateset/jobs/**/[a-z]*.py"):
+    importlib.import_module(".".join(path.relative_to(site).with_suffix("").parts))
+pathlib.Path("imported.json").write_text(json.dumps(list(sys.modules)))
+sys.exit(cli.main())
+"""
+
+
+@pytest.fixture(scope="module")
+def run_from_wheel(site, tmp_path_factory):
+    """The folder in which a new interpreter imported every job of the wheel, listed its modules, and then distilled.
+
+    Importing torch takes seconds, so two tests share that interpreter. An MLP needs no compiled kernels, which would
+    be compiled again for this copy of the package.
+    """
+    folder = tmp_path_factory.mktemp("outside")
+    x, y = stripes(90)
+    np.savez(folder / "own.npz", x=x, y=y)
+    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", "--arch", "mlp", *SMALL]
+    python("-c", IMPORT_THEN_RUN, *arguments, cwd=folder, env={"PYTHONPATH": str(site)})
+    return folder
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout(tmp_path):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
-    python("-c", f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})", cwd=source)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    assert {path.name.split("-")[0] for path in (tmp_path / "site").iterdir()} == {"privateset"}
-    packed, kept = (
-        {path.relative_to(top) for path in top.glob("privateset/**/*.py")} for top in (tmp_path / "site", ROOT)
-    )
-    assert packed == kept
-    x, y = stripes(90)
-    np.savez(tmp_path / "own.npz", x=x, y=y)
-    script = "import sys, privateset.cli.main as cli; assert cli.__file__.startswith(sys.path[1]); sys.exit(cli.main())"
-    arguments = ["distill", "own.npz", "--eps", 5, "--out", "out", *SMALL]
-    python("-c", script, *arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
-    assert len(privateset.load(tmp_path / "out")) == 6
+def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout(site, run_from_wheel):
+    def sources(top):
+        return {path.relative_to(top) for path in top.glob("privateset/**/*.py")}
+
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"privateset"}
+    assert sources(site) == sources(ROOT)
+    assert len(privateset.load(run_from_wheel / "out")) == 6
+
+
+@pytest.mark.slow
+def test_the_jobs_do_not_import_numba(run_from_wheel):
+    modules = set(json.loads((run_from_wheel / "imported.json").read_text()))
+    assert "privateset.jobs.distill" in modules
+    assert modules & {"torch", "numba", "llvmlite"} == {"torch"}
