@@ -29,9 +29,12 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
 from privateset.evaluation.evaluate import Trial
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
-from privateset.methods.dpsgd.queries import predictor_query
-from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import STEPS, Recipe, choose_recipe
+from privateset.methods.dpsgd.publication import classifier_trainee
+from privateset.methods.dpsgd.trainer import Trainer
+from privateset.methods.matching.images import image_loop
+from privateset.methods.matching.planning import fast_plan, image_paper_plan
+from privateset.methods.matching.plans import STEPS, FastPlan, ImagePaperPlan
+from privateset.methods.method import Setup
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.synthesis import Synthesis, SynthesisConfig
 from privateset.methods.text.tuning import TunedModel
@@ -47,7 +50,7 @@ from privateset.privacy.records import Records
 from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Budget, Event
 from privateset.system.devices import choose_device
-from privateset.system.labelling import Labelling
+from privateset.system.labelling import Labelling, Modality, Schema
 from privateset.system.memory import keep_freed_memory
 from privateset.system.method_options import FinetuneOptions, MatchingOptions
 from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
@@ -72,32 +75,32 @@ def seconds(work: dict[str, Step], rounds: int, length: int = 1, warm: bool = Tr
     return {name: float(f"{statistics.median(values[warm:]):.3g}") for name, values in times.items()}
 
 
-def _door(records: Records, device: torch.device, phases: dict[str, Event]) -> PrivateData:
+def _private_data(records: Records, device: torch.device, phases: dict[str, Event]) -> PrivateData:
     data = PrivateData(records, Budget(math.inf, 1e-5), device)
     data.plan(math.inf, 1e-5, phases)
     return data
 
 
-def _matching(recipe: Recipe, device: torch.device) -> Step:
+def _matching(plan: FastPlan | ImagePaperPlan, device: torch.device) -> Step:
     """Whole steps: both sides' passes, sampling, clipping, secure noise and the update."""
-    data = _door(
-        read("mnist", ReadOptions()), device, {STEPS: Event("gaussian", 0.6, recipe.sample_rate, recipe.steps)}
+    data = _private_data(
+        read("mnist", ReadOptions()), device, {STEPS: Event("gaussian", 0.6, plan.sample_rate, plan.steps)}
     )
-    matching = Matching(data, recipe, for_images(data, recipe, [CONVNET]), seed=0)
-    return partial(next, matching.run())
+    return partial(next, image_loop(plan, data, [CONVNET]).run())
 
 
 def fast_step(device: torch.device) -> Results:
     """`same` does the baseline's work. `default` adds the MLP, trained networks and blur. The baseline is on a CPU."""
-    recipe = choose_recipe(MatchingOptions(batch_size=512), SIZE, SHAPE, 10, 10, 1e-5)
+    setup = Setup(Schema(Modality.IMAGE, tuple("0123456789"), SHAPE), Budget(10, 1e-5), torch.device("cpu"))
+    plan = fast_plan(MatchingOptions(batch_size=512), setup, SIZE, 10, 1e-5)
     samples, square = torch.randn(100, *SHAPE, requires_grad=True), torch.randn(1536, 1536, device=device)
     found = seconds(
         {
             "baseline": partial(
                 baselines.fast_step, samples, *baselines.digits(), 512, 0.6, torch.optim.Adam([samples])
             ),
-            "same": _matching(replace(recipe, mlp_weight=0, blur=0, trained=0), device),
-            "default": _matching(recipe, device),
+            "same": _matching(replace(plan, mlp_weight=0, blur=0, trained=0), device),
+            "default": _matching(plan, device),
             "product": lambda: square @ square,
         },
         rounds=12,
@@ -115,15 +118,15 @@ def fast_step(device: torch.device) -> Results:
 
 
 def paper_step(device: torch.device) -> Results:
-    recipe = replace(choose_recipe(MatchingOptions("paper"), SIZE, SHAPE, 10, 10, 1e-5), batches=10**6)
+    plan = replace(image_paper_plan(MatchingOptions("paper"), SIZE), batches=10**6)
     records, network = read("mnist", ReadOptions()), CONVNET.build(SHAPE, 10).to(device)
     plain = baselines.PaperStep(network, copy.deepcopy(network), torch.randn(100, *SHAPE).to(device))
     batch = replace(records, x=records.x[:256], y=records.y[:256])
     x, y = FIXED(batch.x).to(device), batch.y.to(device)
     query = gradient_query(network, SHAPE, 0.1, FIXED, built_in=True)
-    [ours] = _door(batch, device, {STEPS: Event("gaussian", 0.0, 1.0, 1)}).release(query, STEPS)
+    [ours] = _private_data(batch, device, {STEPS: Event("gaussian", 0.0, 1.0, 1)}).release(query, STEPS)
     theirs = torch.cat([total.flatten() for total in plain.clipped_sums(x, y)])
-    found = seconds({"baseline": partial(plain, x, y, 0.6), "ours": _matching(recipe, device)}, rounds=7)
+    found = seconds({"baseline": partial(plain, x, y, 0.6), "ours": _matching(plan, device)}, rounds=7)
     difference = float(f"{(ours[0] - theirs).norm() / theirs.norm():.2g}")
     yield {"seconds": found, "faster": round(found["baseline"] / found["ours"], 2), "difference": difference}
 
@@ -145,9 +148,9 @@ def pretrained_step(device: torch.device) -> Results:
             given: dict[str, Any] = {"preset": "pretrained", "encoder": sources, "device": device, "progress": False}
             made = privateset.distill(_few_digits(folder), 10, spc=1, steps=1, **given)
         settings = made.recipe["settings"]
-        order = SynthesisConfig((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
+        config = SynthesisConfig((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
         measured, encoders = Statistics.of(made.statistics, settings, 4), load_encoders(sources, None, device)
-        work[name] = partial(next, Synthesis(measured, encoders, order, {}).run())
+        work[name] = partial(next, Synthesis(measured, encoders, config, {}).run())
     with FlopCounterMode(display=False) as counter:
         plain()
     found = seconds(work, rounds=3, length=2)
@@ -185,8 +188,8 @@ def epoch(device: torch.device) -> Results:
             EpochPlan("uniform", "poisson", count // 500, 99, 1.0, 1e-3),
             Network(arch, SHAPE, 10, device),
         )
-        data = _door(some, device, plan.events(math.inf, 1e-5))
-        steps = Epochs(data, plan, predictor.network, partial(predictor_query, predictor), None, {}).run()
+        data = _private_data(some, device, plan.events(math.inf, 1e-5))
+        steps = Trainer(data, classifier_trainee(predictor, plan, device), Epochs(data, plan, None, {}), {}).run()
         work: dict[str, Step] = {"ours": partial(lambda run, length: list(islice(run, length)), steps, count // 500)}
         for mode in ("ghost", "hooks", "functorch", "ew"):
             given = arch.build(SHAPE, 10).to(device), FIXED(some.x).to(device), some.y.to(device)
@@ -257,7 +260,9 @@ def finetune_step(device: torch.device) -> Results:
     prompts = [f"Write a {label} movie review:" for label in ("positive", "negative")]
     tuned = TunedModel(LanguageModel(None, device), Labelling({"label": ["a", "b"]}), prompts, FinetuneOptions())
     tokens = torch.randint(100, 10_000, (250, 48)).where(torch.arange(48) < torch.randint(5, 21, (250, 1)), PAD)
-    data = _door(Records(tokens, torch.arange(250) % 2, ("a", "b")), device, {STEPS: Event("gaussian", 0.0, 1.0, 2)})
+    data = _private_data(
+        Records(tokens, torch.arange(250) % 2, ("a", "b")), device, {STEPS: Event("gaussian", 0.0, 1.0, 2)}
+    )
     sums, threads = [], torch.get_num_threads()
 
     def step(together: bool) -> None:
@@ -280,7 +285,7 @@ def start_up(device: torch.device) -> Results:
         yield {"command": arguments, "seconds": found, "imports_torch": "torch" in imports}
 
 
-# Runs the command line, then reports its peak memory and the bytes of each sum that the door handed to the link.
+# Runs the command line, then reports its peak memory and the bytes of each sum that was handed to the link.
 _MEASURED = """
 import json, resource, sys
 from privateset.system import processes

@@ -1,4 +1,4 @@
-"""Faults planted in the door, to show that the audit can fail. The product has no way to switch them on."""
+"""Faults planted in `PrivateData`, to show that the audit can fail. The product has no way to switch them on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,9 @@ from privateset.privacy.noise import add_noise
 
 
 def _scaled(share: float) -> tuple[str, Any]:
-    return "door.add_noise", lambda exact, mechanism, scale, source: add_noise(exact, mechanism, share * scale, source)
+    return "private_data.add_noise", lambda exact, mechanism, scale, source: add_noise(
+        exact, mechanism, share * scale, source
+    )
 
 
 FAULTS = {

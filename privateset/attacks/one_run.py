@@ -1,13 +1,12 @@
 """The one-run audit (Steinke, Nasr and Jagielski, 2023): a real job, on canaries that are each included by a coin."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,32 +14,44 @@ from torch import Tensor
 from privateset.attacks import canaries
 from privateset.attacks.attacker import Attacker
 from privateset.attacks.bounds import lower_bound
-from privateset.jobs.distill import distill_in
-from privateset.jobs.generate import generate_in
-from privateset.jobs.publish import publish_in
-from privateset.jobs.run import Run, log
-from privateset.methods.method import Method
-from privateset.models.classifiers import as_pixels
+from privateset.jobs.catalogue import generator_class, preset_class
+from privateset.jobs.distill import run_distill
+from privateset.jobs.generate import run_generate
+from privateset.jobs.publish import run_publish
+from privateset.jobs.run import Run, Work
+from privateset.methods.auditing import AuditCase
+from privateset.methods.dpsgd.publication import Publication
+from privateset.methods.signal import UnitsNeeded
 from privateset.privacy.journal import Journal
 from privateset.privacy.noise import Source
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import KeyQuery, Query
 from privateset.privacy.records import Records
+from privateset.privacy.stages import Budget
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
-from privateset.system.method_options import PRESETS, DistillOptions, PublishOptions
-from privateset.system.options import AUDITED, MAX_CLASSES
+from privateset.system.labelling import Modality
+from privateset.system.method_options import GENERATORS, PRESETS, DistillOptions, PublishOptions, audited_methods
+from privateset.system.options import MAX_CLASSES
 from privateset.system.run_options import RunOptions
 
 CANARIES = 1000
-# The attack does not weaken with fewer steps, as the same ε is spread over them. Every canary is in every batch,
-# since it gains most from that.
-STEPS, EVERYONE = 4, 2 * MAX_CLASSES
+MIN_CANARIES = 20
+GUESSED_PARTS = (10, 5, 2, 1)  # The attacker guesses a tenth, a fifth, a half or all of the canaries.
+ROOM_FOR_MISTAKES = 1  # In ε: how far perfect guesses should pass the claim.
+
+_log = logging.getLogger("privateset")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`verdict` is "failed" if the lower bound passes the claim, and "no power" if not even `best_possible` would."""
+    """The outcome of an audit.
+
+    Attributes:
+        epsilon_lower_bound: What the attack shows ε to be at least, with 95% confidence.
+        best_possible: What it would show if every guess were right.
+        answers: How many queries the attacker saw.
+    """
 
     epsilon_claimed: float
     epsilon_lower_bound: float
@@ -53,6 +64,7 @@ class Finding:
 
     @property
     def verdict(self) -> str:
+        """It is "failed" if the lower bound passes the claim, and "no power" if not even perfect guesses would."""
         if self.epsilon_lower_bound > self.epsilon_claimed:
             return "failed"
         return "passed" if self.best_possible > self.epsilon_claimed else "no power"
@@ -62,68 +74,80 @@ class _PlanSpentError(StoppedError):
     """Ends the job after its last query. What follows is a function of the answers, and may take minutes."""
 
 
-class _WatchedDoor(PrivateData):
-    attacker: Attacker
+class _WatchedData(PrivateData):
+    """Holds the canaries whose coin says so, and shows each query and its answer to the `attacker`."""
+
+    def __init__(self, all_canaries: Records, budget: Budget, device: torch.device, journal: Journal | None) -> None:
+        count = len(all_canaries.y)
+        self.is_included = torch.zeros(count, dtype=torch.bool).index_fill(0, Source().poisson(count, 0.5), 1)
+        self.attacker = Attacker(all_canaries, device)
+        included = replace(
+            all_canaries,
+            x=all_canaries.x[self.is_included],
+            y=all_canaries.y[self.is_included],
+            texts=list(compress(all_canaries.texts, self.is_included.tolist())),
+        )
+        super().__init__(included, budget, device, journal)
 
     def release(self, query: Query | KeyQuery, phase: str) -> tuple[Tensor, ...]:
         answers = super().release(query, phase)
         self.attacker.observe(query, self.event(phase), answers)
+        # The Laplace queries are for the size, and come before there is a plan.
         if query.mechanism == "gaussian" and not any(map(self.remaining, self.journal)):
             raise _PlanSpentError
         return answers
 
 
-class _PlantedRun(Run):
-    """The job converts every canary as it would a record. Only those whose coin says so go behind the door."""
+class _AuditedRun(Run):
+    """A run that reads and encodes every canary as it would a record, and then protects only the included ones."""
 
-    def _rehearse(self, values: int, rehearsal: Callable[[], tuple[float, str]]) -> None:
-        """Nothing real is at stake, and a model with random weights cannot write a sentence."""
+    def __init__(self, eps: float, options: RunOptions) -> None:
+        super().__init__("audit", eps, options)
+        self.watched: _WatchedData | None = None
 
-    def check_size(self, method: Method[Any]) -> None:
+    def check_size(self, records: Records, needed: UnitsNeeded) -> None:
         """Each canary is alone in its class on purpose."""
 
-    def _open_door(self, held: Records, journal: Journal | None) -> PrivateData:
-        if held.x.ndim == 4:
-            held = replace(held, x=canaries.GAIN * (2 * as_pixels(held.x) - 1))
-        self.included = torch.zeros(len(held.y), dtype=torch.bool).index_fill(0, Source().poisson(len(held.y), 0.5), 1)
-        texts = list(compress(held.texts, self.included.tolist()))
-        inside = replace(held, x=held.x[self.included], y=held.y[self.included], texts=texts)
-        private_data = _WatchedDoor(inside, self.budget, self.device, journal)
-        private_data.attacker = self.attacker = Attacker(held, self.device)
-        return private_data
+    def rehearse(self, work: Work) -> None:
+        """Nothing real is at stake, and a model with random weights cannot write a sentence."""
+
+    def protect(self, records: Records, journal: Journal | None) -> PrivateData:
+        are_pixels = records.x.ndim == 4
+        if are_pixels:
+            records = replace(records, x=canaries.amplified(records.x))
+        self.watched = _WatchedData(records, self.budget, self.device, journal)
+        return self.watched
 
 
-def _run(run: Run, method: str, preset: str, count: int, scratch: Path) -> None:
-    labels = list(map(str, range(count)))
-    if preset == "pretrained":
-        options = DistillOptions(preset, spc=1, steps=1, encoder=canaries.invent_encoder(scratch), encoder_size=16)
-        distill_in(run, (canaries.images(count), labels), options)
-    elif method == "distill":
-        # One network's whole gradients overlap too much for a sure attack. The paper preset changes it every 10 steps.
-        steps, arch = (STEPS, "convnet") if preset == "fast" else (10 * STEPS, "mlp")
-        options = DistillOptions(preset, spc=1, steps=steps, batch_size=EVERYONE, arch=arch)
-        distill_in(run, (canaries.images(count), labels), options)
+def _labelled_canaries(modality: Modality, case: AuditCase, count: int) -> tuple[Tensor | list[str], list[str]]:
+    labels = [str(index) for index in range(count)]
+    if modality == Modality.IMAGE:
+        return canaries.images(count), labels
+    if case.releases_words:
+        return canaries.with_shared_words(canaries.texts(count)), labels
+    return canaries.texts(count), labels
+
+
+def _run_job(run: Run, method: str, preset: str, kit: canaries.Kit) -> None:
+    """Run the real job, with the options that the method declares for its audit."""
+    if method == "distill":
+        case = preset_class(preset).audit_case(kit)
+        data = _labelled_canaries(Modality.IMAGE, case, kit.canaries)
+        run_distill(run, data, DistillOptions.of({"preset": preset, **case.options}))
     elif method == "publish":
-        publish_in(run, (canaries.images(count), labels), PublishOptions(epochs=STEPS, batch_size=EVERYONE))
-    elif method == "merf":
-        generate_in(run, (canaries.images(count), labels), method, {"samples": count})
-    elif method == "keywords":
-        writer, encoder = canaries.invent_models(scratch)
-        texts = canaries.with_shared_words(canaries.texts(count))
-        generate_in(run, (texts, labels), method, {"model": writer, "encoder": encoder, "samples": count})
+        case = Publication.audit_case(kit)
+        data = _labelled_canaries(Modality.IMAGE, case, kit.canaries)
+        run_publish(run, data, PublishOptions.of(case.options))
     else:
-        writer, encoder = canaries.invent_models(scratch)
-        given: dict[str, Any] = {"model": writer, "template": "w0 {label}", "max_tokens": canaries.LENGTH}
-        if method == "finetune":
-            given |= {"epochs": 1, "batch_size": EVERYONE}
-        else:
-            given |= {"encoder": encoder, "rounds": 2, "variations": 1}
-        generate_in(run, (canaries.texts(count), labels), method, given | {"samples": count})
+        method_class = generator_class(method)
+        case = method_class.audit_case(kit)
+        data = _labelled_canaries(method_class.modality, case, kit.canaries)
+        run_generate(run, data, method, GENERATORS[method].options_type.of(case.options))
 
 
 @contextmanager
-def _unheard(logger: logging.Logger) -> Iterator[None]:
-    """The job's advice is about data that nobody holds."""
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    """The job's advice would be about data that nobody holds."""
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
@@ -132,10 +156,13 @@ def _unheard(logger: logging.Logger) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _guesses(count: int, eps: float, perfect: Callable[[int], float]) -> int:
-    """The fewest that could refute the claim with room for a few mistakes. Few guesses are surer ones."""
-    choices = [count // parts // 2 * 2 for parts in (10, 5, 2, 1)]
-    return next((guesses for guesses in choices if perfect(guesses) > eps + 1), choices[-1])
+def _number_of_guesses(count: int, eps: float, delta: float) -> int:
+    """The fewest that could refute the claim with room for a few mistakes, since few guesses are surer ones."""
+    even_choices = [count // parts // 2 * 2 for parts in GUESSED_PARTS]
+    for guesses in even_choices:
+        if lower_bound(count, guesses, guesses, delta) > eps + ROOM_FOR_MISTAKES:
+            return guesses
+    return even_choices[-1]
 
 
 def audit(
@@ -147,19 +174,32 @@ def audit(
     device: str = "auto",
     seed: int = 0,
 ) -> Finding:
-    """`seed` fixes the canaries and the method's public randomness, never the coins or the noise."""
-    check_choice("--method", method, AUDITED)
+    """Run a method on `count` canaries, and find a lower bound on its ε. A pass is evidence, and no proof.
+
+    `seed` fixes the canaries and the method's public randomness, never the coins or the noise.
+    """
+    check_choice("--method", method, audited_methods())
     check_choice("--preset", preset or "fast", PRESETS)
     if preset and method != "distill":
         raise InputError("--preset belongs to --method distill. Leave it out.")
-    count = check_whole("--canaries", count, 20, MAX_CLASSES)
-    run = _PlantedRun(
-        "audit", eps, RunOptions(delta=delta, classes=range(count), device=device, seed=seed, progress=False)
+    count = check_whole("--canaries", count, MIN_CANARIES, MAX_CLASSES)
+    run = _AuditedRun(eps, RunOptions(delta=delta, classes=range(count), device=device, seed=seed, progress=False))
+    guesses = _number_of_guesses(count, eps, delta)  # This is fixed before any answer is seen.
+
+    _log.info(f"Running {method} on {count:,} canaries, each included by a fair coin. {guesses:,} will be guessed.")
+    with TemporaryDirectory() as scratch, seeded(run.device, seed, "audit"), _silenced(_log), suppress(_PlanSpentError):
+        _run_job(run, method, preset or "fast", canaries.Kit(count, Path(scratch)))
+
+    assert run.watched is not None
+    attacker = run.watched.attacker
+    correct = attacker.right_guesses(run.watched.is_included, guesses)
+    return Finding(
+        epsilon_claimed=run.budget.epsilon,
+        epsilon_lower_bound=lower_bound(count, guesses, correct, delta),
+        best_possible=lower_bound(count, guesses, guesses, delta),
+        delta=run.budget.delta,
+        canaries=count,
+        guesses=guesses,
+        correct=correct,
+        answers=attacker.answers,
     )
-    guesses = _guesses(count, eps, lambda guesses: lower_bound(count, guesses, guesses, delta))
-    log.info(f"Running {method} on {count:,} canaries, each included by a fair coin. {guesses:,} will be guessed.")
-    with TemporaryDirectory() as scratch, seeded(run.device, seed, "audit"), _unheard(log), suppress(_PlanSpentError):
-        _run(run, method, preset or "fast", count, Path(scratch))
-    correct = run.attacker.right_guesses(run.included, guesses)
-    found, best = (lower_bound(count, guesses, right, delta) for right in (correct, guesses))
-    return Finding(run.budget.epsilon, found, best, run.budget.delta, count, guesses, correct, run.attacker.answers)

@@ -1,1 +1,1 @@
-"""The commands that read private data, and the one run that they share."""
+"""The commands as Python calls: each reads the data, runs a method on it, and writes the release."""

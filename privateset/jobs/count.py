@@ -1,37 +1,42 @@
 """Private counts and histograms, by the Laplace mechanism. They spend ε and no δ."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
 import torch
 
 from privateset.datasets.reading import Data, read_labels
-from privateset.jobs.keywords import CountKeywords
-from privateset.jobs.run import Run
+from privateset.jobs.keyword_types import CountKeywords
+from privateset.jobs.run import Run, Work
 from privateset.privacy.clipping import MARGIN
-from privateset.privacy.records import Records
 from privateset.privacy.size import histogram_query
-from privateset.privacy.stages import Event
-from privateset.system.errors import InputError
+from privateset.privacy.stages import Budget, Event
+from privateset.system.options import refuse_unknown
 from privateset.system.run_options import RunOptions
 
+COUNT = "count"  # The command, and its only phase.
+MICRO_BATCH_SIZE = 2**16
 
-def _laplace(data: Data, eps: float, by_class: bool, options: CountKeywords) -> dict[str, float]:
-    if unknown := sorted(options.keys() - (known := CountKeywords.__annotations__)):
-        raise InputError(f"{unknown[0]} does not apply to a count. Use any of {', '.join(sorted(known))}.")
-    run = Run("count", eps, RunOptions.of({**options, "device": "cpu"}), pure=True)
-    held = run.read(data, partial(read_labels, needed=by_class))
-    names = held.classes if by_class else ("units",)
-    eps = run.budget.epsilon
-    with run.begin(
-        Records(torch.zeros(len(held.y), 1, 1, 1), held.y, held.classes, held.owner), {}, 0, None
-    ) as private_data:
-        private_data.plan(
-            eps, 0.0, {"count": Event("laplace", math.nextafter(1 / eps, 9e9) * run.budget.private, 1.0, 1)}
-        )
-        [noised] = private_data.release(histogram_query(len(names), 2**16), "count")
-    return dict(zip(names, (noised[:, 0] / MARGIN).tolist(), strict=True))
+
+def _laplace_event(budget: Budget) -> Event:
+    """The scale is rounded up, so that round-off cannot make the query cost more than ε."""
+    scale = math.nextafter(1 / budget.epsilon, math.inf) if budget.private else 0.0
+    return Event("laplace", scale, 1.0, 1)
+
+
+def _noisy_counts(call: str, data: Data, eps: float, by_class: bool, options: CountKeywords) -> dict[str, float]:
+    refuse_unknown(call, dict.fromkeys(options.keys() - CountKeywords.__annotations__.keys()))
+    run = Run(COUNT, eps, RunOptions.of({**options, "device": "cpu"}), pure=True)
+    records = run.read(data, partial(read_labels, needed=by_class))
+    bins = records.classes if by_class else ("units",)
+    labels_only = replace(records, x=torch.zeros(len(records.y), 1, 1, 1), texts=())
+    with run.begin(Work(COUNT), labels_only, data) as spending:
+        spending.private_data.plan(run.budget.epsilon, 0.0, {COUNT: _laplace_event(run.budget)})
+        [sums] = spending.private_data.release(histogram_query(len(bins), MICRO_BATCH_SIZE), COUNT)
+    counts = sums[:, 0] / MARGIN  # Clipping leaves each unit a weight of `MARGIN`, which is just under 1.
+    return dict(zip(bins, counts.tolist(), strict=True))
 
 
 def count(data: Data, eps: float, **options: Unpack[CountKeywords]) -> float:
@@ -42,7 +47,7 @@ def count(data: Data, eps: float, **options: Unpack[CountKeywords]) -> float:
     Raises:
         InputError: Bad input or a refusal. Nothing was spent.
     """
-    return _laplace(data, eps, False, options)["units"]
+    return _noisy_counts("count", data, eps, by_class=False, options=options)["units"]
 
 
 def histogram(data: Data, eps: float, **options: Unpack[CountKeywords]) -> dict[str, float]:
@@ -50,4 +55,4 @@ def histogram(data: Data, eps: float, **options: Unpack[CountKeywords]) -> dict[
 
     `data` may also be a list of labels, or a table with no column but `label_column`. Class names are public.
     """
-    return _laplace(data, eps, True, options)
+    return _noisy_counts("histogram", data, eps, by_class=True, options=options)

@@ -4,24 +4,36 @@ import logging
 
 from torch import Tensor
 
-from privateset.methods.method import example
+from privateset.methods.invented import invented_input
 from privateset.privacy.records import Encoder, Records
 from privateset.system.bar import bar
-from privateset.system.labelling import Modality
+from privateset.system.labelling import Modality, Schema
 from privateset.system.memory import needing_memory
 from privateset.system.scratch import room_for
 
-_IMAGES_AT_ONCE = 160
+IMAGES_AT_ONCE = 160
+
+_log = logging.getLogger("privateset")
 
 
-def in_parts(encoder: Encoder, like: Tensor, shown: bool) -> Encoder:
-    """For images, with rows `like` those given. The bar counts in hundredths, as the number of records is private."""
+def row_shape(records: Records, encoder: Encoder | None) -> tuple[int, ...]:
+    """The shape of one record as queries will see it. An encoder shows that on an invented record."""
+    rows = records.x if encoder is None else encoder(invented_input(records.schema))
+    return tuple(rows.shape[1:])
+
+
+def with_progress(encoder: Encoder, schema: Schema, show_progress: bool) -> Encoder:
+    """An encoder of images that takes them some at a time, and whose rows go to a file if memory is short.
+
+    Its bar counts in hundredths, since the number of records is private.
+    """
+    example_rows = encoder(invented_input(schema))
 
     def encode(images: Tensor) -> Tensor:
-        rows = room_for(len(images), like)
-        with bar("Encoding", 100, shown) as progress:
-            for start in range(0, len(images), _IMAGES_AT_ONCE):
-                part = slice(start, start + _IMAGES_AT_ONCE)
+        rows = room_for(len(images), example_rows)
+        with bar("Encoding", 100, show_progress) as progress:
+            for start in range(0, len(images), IMAGES_AT_ONCE):
+                part = slice(start, start + IMAGES_AT_ONCE)
                 rows[part] = encoder(images[part])
                 progress.update(100 * start // len(images) - progress.n)
             progress.update(100 - progress.n)
@@ -30,15 +42,15 @@ def in_parts(encoder: Encoder, like: Tensor, shown: bool) -> Encoder:
     return encode
 
 
-def encoded(held: Records, encoder: Encoder, shown: bool, needed: bool = True) -> Records:
-    """The rows are not `needed` by a stopped run that has asked all its queries, and are then left as zeros."""
-    given = example(held.schema)
-    if (like := encoder(given)) is given:  # A network that trains from scratch takes the images as they are.
-        return held
-    if not needed:
-        return held.encoded(lambda raw: like.new_zeros(()).expand(len(raw), *like.shape[1:]))
-    if held.modality == Modality.TEXT:
-        logging.getLogger("privateset").info("Encoding the records.")
+def encoded(records: Records, encoder: Encoder, show_progress: bool, rows_are_needed: bool) -> Records:
+    """The records with the encoder's rows. A stopped run that has asked all its queries gets zeros instead."""
+    if not rows_are_needed:
+        example_rows = encoder(invented_input(records.schema))
+        return records.encoded(lambda raw: example_rows.new_zeros(()).expand(len(raw), *example_rows.shape[1:]))
+    if records.modality == Modality.TEXT:
+        _log.info("Encoding the records.")
+    else:
+        encoder = with_progress(encoder, records.schema, show_progress)
     fix = "Use a machine with more memory or, for images, a smaller --size."
     with needing_memory("Holding the encoded records", fix):
-        return held.encoded(encoder if held.modality == Modality.TEXT else in_parts(encoder, like, shown))
+        return records.encoded(encoder)

@@ -1,4 +1,7 @@
-"""What was read, and what a run would do. It spends nothing, so its output is as private as the data."""
+"""What was read, and what a run would do. It spends nothing, so its output is as private as the data.
+
+The summaries are the JSON objects that `privateset inspect --json` prints, so their values are of any type.
+"""
 
 import hashlib
 import time
@@ -11,9 +14,10 @@ from privateset.datasets.copies import contents, count_copies, count_overlap, na
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any, read_beside
 from privateset.jobs.admission import Census, questions
-from privateset.jobs.distill import TEXT_FLAGS, distiller, with_preset
-from privateset.jobs.keywords import DistillKeywords
-from privateset.methods.method import Setup
+from privateset.jobs.distill import distiller_for, with_preset
+from privateset.jobs.keyword_types import DistillKeywords
+from privateset.jobs.run import CPU_MEMORY_PER_VALUE
+from privateset.methods.method import AnyMethod, Setup
 from privateset.methods.signal import small_classes
 from privateset.models.label_tasks import multi_hot
 from privateset.privacy.records import Records
@@ -29,68 +33,98 @@ from privateset.system.people import RECORD
 from privateset.system.processes import Team
 from privateset.system.run_options import RunOptions
 
+TIMED_RECORDS = 64  # The encoder is timed on about this many.
+
 
 def digest(records: Records) -> str:
     """A hash of the converted records and their class names. Adding the records' hashes makes it ignore their order."""
-    kind, total = "text" if records.modality == Modality.TEXT else records.shape, 0
+    kind = "text" if records.modality == Modality.TEXT else records.shape
 
     @cache
-    def start(names: str | tuple[str, ...]) -> bytes:
+    def hash_of_labels(names: str | tuple[str, ...]) -> bytes:
         return hashlib.sha256(f"{kind} {names!r}".encode()).digest()
 
+    total = 0
     for content, names in zip(contents(records), names_of(records), strict=True):
-        total += int.from_bytes(hashlib.sha256(start(names) + content).digest())
+        total += int.from_bytes(hashlib.sha256(hash_of_labels(names) + content).digest())
     return hashlib.sha256(str(total).encode()).hexdigest()
 
 
-def _people(records: Records) -> dict[str, Any]:
-    marks, owner = multi_hot(records.y, len(records.classes)), owners(records)
-    each = owner.bincount().numpy()
+def _content_summary(records: Records) -> dict[str, Any]:
+    if records.modality == Modality.TEXT:
+        words = [len(text.split()) for text in records.texts]
+        return {"labels": records.labelling.columns, "words": {"median": float(np.median(words)), "most": max(words)}}
+    pixel_sum = int(records.x.numpy().sum(dtype=np.uint64))
+    return {"shape": list(records.shape), "mean": pixel_sum / records.x.numel() / 255}
+
+
+def _summary(records: Records) -> dict[str, Any]:
+    in_class = dict(zip(records.classes, multi_hot(records.y, len(records.classes)).T, strict=True))
+    owner = owners(records)
+    records_per_unit = owner.bincount().numpy()
     return {
-        "units_by_class": {name: len(owner[has].unique()) for name, has in zip(records.classes, marks.T, strict=True)},
-        "records_a_unit": {"least": int(each.min()), "median": float(np.median(each)), "most": int(each.max())},
+        "records": len(records.y),
+        "units": records.units,
+        "classes": {name: int(rows.sum()) for name, rows in in_class.items()},
+        **_content_summary(records),
+        "digest": digest(records),
+        "multi_label": records.schema.multi_label,
+        "units_by_class": {name: len(owner[rows].unique()) for name, rows in in_class.items()},
+        "records_a_unit": {
+            "least": int(records_per_unit.min()),
+            "median": float(np.median(records_per_unit)),
+            "most": int(records_per_unit.max()),
+        },
+        **count_copies(records),
     }
 
 
-def summarise(records: Records) -> dict[str, Any]:
-    own: dict[str, Any]
-    if records.modality == Modality.TEXT:
-        words = [len(text.split()) for text in records.texts]
-        own = {"labels": records.labelling.columns, "words": {"median": float(np.median(words)), "most": max(words)}}
-    else:
-        total = int(records.x.numpy().sum(dtype=np.uint64))
-        own = {"shape": list(records.shape), "mean": total / records.x.numel() / 255}
-    counts = dict(zip(records.classes, multi_hot(records.y, len(records.classes)).sum(0).tolist(), strict=True))
-    found = {"records": len(records.y), "units": records.units, "classes": counts, **own, "digest": digest(records)}
-    return found | {"multi_label": records.schema.multi_label} | _people(records) | count_copies(records)
+def _exact_class_sizes(records: Records) -> tuple[float, ...]:
+    """What the noisy histogram estimates: each unit's weight of 1 is shared among the labels of its records."""
+    labels = multi_hot(records.y, len(records.classes))
+    owner = owners(records)
+    labels_per_unit = owner.bincount(labels.sum(1).double()).clamp(min=1)
+    weights = 1 / labels_per_unit[owner]
+    return tuple(max(1.0, float(weights[in_class].sum())) for in_class in labels.T)
 
 
-def foresee(records: Records, setup: Setup, options: DistillOptions) -> dict[str, Any]:
-    """The plan that `distill` would fix if its noisy size were the exact one, with the time that it would take here."""
-    method, budget, classes = distiller(setup, options), setup.budget, len(records.classes)
-    marks, owner = multi_hot(records.y, classes), owners(records)
-    weight = 1 / owner.bincount(marks.sum(1).double()).clamp(min=1)[owner]
-    by_class = [max(1.0, float(weight[has].sum())) for has in marks.T] if method.by_class else []
-    size = PublicSize(setup.records or records.units, tuple(by_class))
-    eps = budget.epsilon * (1 - size_share(setup.records, method.by_class))
-    method.adopt(method.choose(size, eps))
-    some, began = records.raw[:: len(records.y) // 64 + 1], time.perf_counter()
-    method.encode(some)
-    seconds = (time.perf_counter() - began) * len(records.y) / len(some)
-    least = 16 * method.values * (setup.device.type == "cpu")
-    with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", least):
-        seconds += method.duration(len(records.y) / size.units)
-    warning = small_classes(Census.of(records, Team()).by_class, method.units_needed(), budget)
-    *_, event = method.plan(size, eps, budget.delta).values()
+def _encoding_seconds(method: AnyMethod, records: Records) -> float:
+    if method.encoder is None:
+        return 0.0
+    some_records = records.raw[:: len(records.y) // TIMED_RECORDS + 1]
+    began = time.perf_counter()
+    method.encoder(some_records)
+    return (time.perf_counter() - began) * len(records.y) / len(some_records)
+
+
+def _foreseen_plan(
+    records: Records, setup: Setup, options: DistillOptions, declared_units: int | None
+) -> dict[str, Any]:
+    """The plan that `distill` would fix if its noisy size were the exact one, with the time that it would take here.
+
+    `setup` must declare no size. A rehearsal would then guess the time of the encoding, which is measured here.
+    """
+    method = distiller_for(setup, options)
+    budget = setup.budget
+    size = PublicSize(declared_units or records.units, _exact_class_sizes(records) if method.needs_class_sizes else ())
+    eps = budget.epsilon * (1 - size_share(declared_units, method.needs_class_sizes))
+    events = method.plan(size, eps, budget.delta).events(eps, budget.delta)
+    last_event = list(events.values())[-1]
+
+    seconds = _encoding_seconds(method, records)
+    memory = CPU_MEMORY_PER_VALUE * method.learnt_values if setup.device.type == "cpu" else 0
+    with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", memory):
+        seconds += method.rehearse(size, records_per_unit=len(records.y) / size.units).seconds
+    warning = small_classes(Census.of(records, Team()).by_class, method.units_needed().per_class, budget)
     return {
         "epsilon": epsilon_to_json(budget.epsilon),
         "delta": budget.delta,
         "preset": options.preset,
-        "samples": options.spc * classes,
-        "steps": event.count,
-        "expected_batch_size": event.sample_rate * size.units,
-        "sample_rate": event.sample_rate,
-        "noise_multiplier": event.noise_multiplier,
+        "samples": options.spc * len(records.classes),
+        "steps": last_event.count,
+        "expected_batch_size": last_event.sample_rate * size.units,
+        "sample_rate": last_event.sample_rate,
+        "noise_multiplier": last_event.noise_multiplier,
         "seconds": seconds,
         "device": str(setup.device),
         "warnings": [warning] if warning else [],
@@ -114,24 +148,28 @@ def inspect(
         InputError: Bad input. With `list_all`, its message has every place.
     """
     refuse_unknown("inspect", options, RunOptions, DistillOptions)
-    shared, own = RunOptions.of(options), DistillOptions.of(options)
-    budget, device = None if eps is None else Budget(eps, shared.delta), choose_device(shared.device)
-    records = read_any(data, ReadOptions.from_flags(shared), list_all)
+    run_options = RunOptions.of(options)
+    distill_options = DistillOptions.of(options)
+    budget = Budget(1 if eps is None else eps, run_options.delta)  # Without an ε, its δ is still to be checked.
+    device = choose_device(run_options.device)
+    records = read_any(data, ReadOptions.from_flags(run_options), list_all)
     reading = records.options
     if records.modality != Modality.TEXT:
-        refuse_text_flags(**own.pick(*TEXT_FLAGS))
+        refuse_text_flags(**distill_options.for_text_only())
+
     counted = without_copies(records)
     census = Census.of(counted, Team())
-    found = summarise(records) | {
+    summary = _summary(records) | {
         "unit": reading.unit or RECORD,
         "counted_units": census.units,
-        "questions": questions(counted, census, budget or Budget(1, shared.delta), shared.records),
+        "questions": questions(counted, census, budget, run_options.records),
         "private": False,
     }
     if test is not None:
-        of_test = reading if reading.unit_ids is None else reading.without_units()
-        found |= count_overlap(records, read_beside(records, test, of_test, "--test"))
-    if budget and len(records.classes) > 1:
-        setup = Setup(records.schema, budget, device, shared.seed, shared.records, reading.unit is not None)
-        found["plan"] = foresee(counted, setup, with_preset(own, records.schema))
-    return found
+        test_reading = reading if reading.unit_ids is None else reading.without_units()
+        summary |= count_overlap(records, read_beside(records, test, test_reading, "--test"))
+    if eps is not None and len(records.classes) > 1:
+        setup = Setup(records.schema, budget, device, run_options.seed, has_people=reading.unit is not None)
+        distill_options = with_preset(distill_options, records.schema)
+        summary["plan"] = _foreseen_plan(counted, setup, distill_options, run_options.records)
+    return summary

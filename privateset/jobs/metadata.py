@@ -1,63 +1,121 @@
-"""From a method's result to a release, with its statement and its recipe."""
+"""From a method's output to a release, with its privacy statement and its recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from privateset.datasets.options import ReadOptions
-from privateset.methods.method import Result, Setup
+from privateset.methods.method import MethodOutput, Setup
 from privateset.models import training
 from privateset.privacy.stages import Stages
 from privateset.privacy.statement import DECLARED_SIZE, SPELLING, Statement
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
-from privateset.releases.release import MULTI_LABEL
-from privateset.system.labelling import Modality
+from privateset.releases.release import MULTI_LABEL, READ_BY
+from privateset.system.labelling import Modality, Schema
 from privateset.system.people import RECORD
 from privateset.system.version import VERSION
 
-_SPELLING = "how the labels are usually spelt in the data, which is how the class names are published"
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What a release says of the run that made it. All of it is public or noised.
+
+    Attributes:
+        units: The noisy or declared number.
+        version_that_read: The version that began the run, which for a resumed run may be an earlier one.
+        warnings: The run's own, from the noisy size.
+    """
+
+    method: str
+    setup: Setup
+    reading: ReadOptions
+    stages: Stages
+    units: float
+    version_that_read: str
+    provenance: Mapping[str, str]
+    warnings: Sequence[str]
 
 
-def _about(result: Result, setup: Setup, reading: ReadOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the statement takes as public of the kind of data, and what the recipe says of it."""
+def _label_columns(schema: Schema) -> dict[str, list[str]]:
+    return {column: list(values) for column, values in schema.labelling.columns.items()}
+
+
+def _statement(output: MethodOutput, facts: RunFacts) -> Statement:
+    """The claim, with everything that it assumes to be public."""
+    setup = facts.setup
     schema = setup.schema
+    public: dict[str, Any] = {"classes": list(schema.classes)}
+    if len(schema.classes) > 1 and not facts.reading.declares_classes:
+        public[SPELLING] = "how the labels are usually spelt in the data, which is how the class names are published"
     if schema.modality == Modality.TEXT:
-        labels = {"labels": {column: list(values) for column, values in schema.labelling.columns.items()}}
-        read = {"text_column": reading.stored_text_column, "max_tokens": result.max_tokens}
-        return labels, labels | {"preprocessing": read, "training": {"advice": result.advice}}
-    shape = {"shape": list(schema.shape)}
-    advice = {"advice": result.advice} if result.advice else training.advice(schema.shape[0])
-    recipe = {"preprocessing": reading.preprocessing(), "training": advice}
-    return shape, shape | recipe if result.predictor else recipe
+        public["labels"] = _label_columns(schema)
+    else:
+        public["shape"] = list(schema.shape)
+    if output.models:
+        public["models"] = list(output.models)
+    public |= output.public
+    public["settings"] = "those in recipe.json, and the networks that it names"
+    public["layout"] = "the input's container, layout and encoding, and that it passes the input checks"
+    if setup.declared_units is not None:
+        public[DECLARED_SIZE] = setup.declared_units
+    return Statement(setup.budget.epsilon, setup.budget.delta, facts.reading.unit or RECORD, facts.stages, public)
 
 
-def release_of(
-    method: str, result: Result, setup: Setup, reading: ReadOptions, stages: Stages, warnings: Sequence[str]
-) -> Coreset | Model:
-    classes, (given, about) = list(setup.schema.classes), _about(result, setup, reading)
-    public = {
-        "classes": classes,
-        **({} if reading.declares_classes or len(classes) < 2 else {SPELLING: _SPELLING}),
-        **given,
-        **({"models": list(result.models)} if result.models else {}),
-        **result.public,
-        "settings": "those in recipe.json, and the networks that it names",
-        "layout": "the input's container, layout and encoding, and that it passes the input checks",
-        **({} if setup.records is None else {DECLARED_SIZE: setup.records}),
-    }
-    statement = Statement(setup.budget.epsilon, setup.budget.delta, reading.unit or RECORD, stages, public)
-    recipe = {"version": VERSION, "method": method, "settings": {**result.settings, "seed": setup.seed}, **about}
-    recipe |= {MULTI_LABEL: True} if setup.schema.multi_label else {}
-    recipe |= {"warnings": [*warnings, *result.warnings]} if warnings or result.warnings else {}
-    if result.predictor:
-        del recipe["training"]
-        model = Model(result.predictor.weights(), statement, recipe | {"classes": classes})
-        model._kept = result.predictor
-        return model
-    assert result.y is not None
-    x = torch.zeros(len(result.y), 0, 0) if result.x is None else result.x.cpu()
-    coreset = Coreset(x, result.y, classes, statement, recipe, result.texts)
-    coreset.statistics = result.statistics
+def _training_advice(output: MethodOutput, schema: Schema) -> Mapping[str, Any]:
+    if output.advice or schema.modality == Modality.TEXT:
+        return {"advice": output.advice}
+    return training.advice(schema.shape[0])
+
+
+def _recipe(output: MethodOutput, facts: RunFacts) -> dict[str, Any]:
+    """The content of `recipe.json`."""
+    schema = facts.setup.schema
+    is_model = output.predictor is not None
+    settings = {**output.settings, "seed": facts.setup.seed}
+    recipe: dict[str, Any] = {"version": VERSION, "method": facts.method, "settings": settings}
+    if schema.modality == Modality.TEXT:
+        recipe["labels"] = _label_columns(schema)
+        recipe["preprocessing"] = {"text_column": facts.reading.stored_text_column, "max_tokens": output.max_tokens}
+    else:
+        if is_model:
+            recipe["shape"] = list(schema.shape)
+        recipe["preprocessing"] = facts.reading.preprocessing()
+    if not is_model:
+        recipe["training"] = _training_advice(output, schema)
+    if schema.multi_label:
+        recipe[MULTI_LABEL] = True
+    if facts.warnings or output.warnings:
+        recipe["warnings"] = [*facts.warnings, *output.warnings]
+    if is_model:
+        recipe["classes"] = list(schema.classes)
+    recipe["units"] = round(facts.units)
+    if facts.provenance:
+        recipe["trail"] = dict(facts.provenance)
+    if facts.version_that_read != VERSION:
+        recipe[READ_BY] = facts.version_that_read
+    return recipe
+
+
+def coreset_of(
+    output: MethodOutput, classes: Sequence[str], statement: Statement, recipe: Mapping[str, Any]
+) -> Coreset:
+    """The output's samples and statistics as a release. Texts that were written have no embeddings."""
+    assert output.y is not None
+    x: Tensor = torch.zeros(len(output.y), 0, 0) if output.x is None else output.x.cpu()
+    coreset = Coreset(x, output.y, classes, statement, recipe, output.texts)
+    coreset.statistics = output.statistics
     return coreset
+
+
+def release_of(output: MethodOutput, facts: RunFacts) -> Coreset | Model:
+    statement = _statement(output, facts)
+    recipe = _recipe(output, facts)
+    if output.predictor is None:
+        return coreset_of(output, facts.setup.schema.classes, statement, recipe)
+    model = Model(output.predictor.weights(), statement, recipe)
+    model._kept = output.predictor  # It can then predict without being told again where its encoders are.
+    return model

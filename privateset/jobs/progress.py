@@ -1,4 +1,4 @@
-"""The progress bar of a private run. It sees only the plan and the ledger."""
+"""The progress bars of a private run. They show only the plan and what has been charged."""
 
 import math
 from collections.abc import Mapping
@@ -6,32 +6,43 @@ from typing import Any
 
 from tqdm import tqdm
 
-from privateset.methods.method import spent
+from privateset.methods.method import describe_spending
 from privateset.privacy.private_data import PrivateData
 from privateset.system.bar import bar
+
+SPENDING_UPDATES = 10  # Accounting is slow, so a bar's ε is worked out this many times, and runs ahead in between.
 
 
 class Progress:
     """One bar for each phase that has a title, with the time left and an upper bound on the ε spent."""
 
-    def __init__(self, data: PrivateData, titles: Mapping[str, str], shown: bool) -> None:
-        self._data, self._titles, self._shown = data, titles, shown
+    def __init__(self, private_data: PrivateData, titles: Mapping[str, str], is_shown: bool) -> None:
+        self._private_data = private_data
+        self._titles = titles if is_shown else {}
         self._bar: tqdm[Any] | None = None
-        self._covered = 0
-        ahead = (phase for phase in titles if data.planned(phase) and data.remaining(phase))
-        if shown and (phase := next(ahead, None)):  # Its first step may take minutes.
-            self._bar = bar(titles[phase], data.event(phase).count, True, data.used(phase))
+        self._accounted_until = 0
+        for phase in self._titles:
+            if private_data.planned(phase) and private_data.remaining(phase):
+                self._open(phase, private_data.used(phase))  # This bar shows at once, as a first step may take minutes.
+                break
+
+    def _open(self, phase: str, queries_done: int) -> "tqdm[Any]":
+        self._bar = bar(self._titles[phase], self._private_data.event(phase).count, True, queries_done)
+        self._accounted_until = 0
+        return self._bar
 
     def update(self, phase: str) -> None:
-        if not self._shown or phase not in self._titles:
+        """Show that one more query of the phase is done."""
+        if phase not in self._titles:
             return
-        used, total = self._data.used(phase), self._data.event(phase).count
-        if self._bar is None:
-            self._bar, self._covered = bar(self._titles[phase], total, True, used - 1), 0
-        if used > self._covered:  # Accounting is slow, so the figure runs up to a tenth ahead.
-            self._covered = min(total, used - 1 + math.ceil(total / 10))
-            self._bar.set_postfix_str(spent(self._data, phase, self._covered), refresh=False)
-        self._bar.update()
+        used = self._private_data.used(phase)
+        total = self._private_data.event(phase).count
+        current_bar = self._open(phase, used - 1) if self._bar is None else self._bar
+        if used > self._accounted_until:
+            self._accounted_until = min(total, used - 1 + math.ceil(total / SPENDING_UPDATES))
+            spending = describe_spending(self._private_data, phase, self._accounted_until)
+            current_bar.set_postfix_str(spending, refresh=False)
+        current_bar.update()
         if used == total:
             self.close()
 

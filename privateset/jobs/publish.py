@@ -3,14 +3,24 @@
 from typing import Unpack
 
 from privateset.datasets.reading import Data
-from privateset.jobs.keywords import PublishKeywords
-from privateset.jobs.run import Run, spend
-from privateset.jobs.validation import check_other_path, read_validation
+from privateset.jobs.keyword_types import PublishKeywords
+from privateset.jobs.pipeline import run_method
+from privateset.jobs.run import Run
+from privateset.jobs.validation import check_other_source, read_validation
 from privateset.methods.dpsgd.publication import Publication
 from privateset.releases.model import Model
 from privateset.system.method_options import PublishOptions
 from privateset.system.options import refuse_unknown
 from privateset.system.run_options import RunOptions
+
+
+def run_publish(run: Run, data: Data, options: PublishOptions) -> Model:
+    public_data = options.public_validation
+    if public_data is not None:
+        check_other_source(public_data, data)
+    records = run.read(data)
+    validation = None if public_data is None else read_validation(public_data, records)
+    return run_method(run, data, records, Publication(run.setup(records), options, validation), Model)
 
 
 def publish(data: Data, eps: float, **options: Unpack[PublishKeywords]) -> Model:
@@ -24,22 +34,5 @@ def publish(data: Data, eps: float, **options: Unpack[PublishKeywords]) -> Model
         StoppedError: The run failed after spending began. `resume=True` goes on from there.
     """
     refuse_unknown("publish", options, RunOptions, PublishOptions)
-    return publish_in(Run("publish", eps, RunOptions.of(options)), data, PublishOptions.of(options))
-
-
-def publish_in(run: Run, data: Data, options: PublishOptions) -> Model:
-    if (validation := options.public_validation) is not None:
-        check_other_path(validation, data)
-    held = run.read(data)
-    public = None if validation is None else read_validation(validation, held)
-    method = Publication(run.setup(held), options)
-    if public is not None:
-        rows, y = method.encode(public.raw), public.y
-
-        def accuracy() -> float:
-            """All go by the leader's figure, as round-off must not give two processes two schedules."""
-            logits = method.predictor.logits(rows)
-            return run.team.gather(float(((logits > 0 if y.ndim == 2 else logits.argmax(1)) == y).float().mean()))[0]
-
-        method.validate = accuracy
-    return spend(run, held, method)
+    run = Run("publish", eps, RunOptions.of(options))
+    return run_publish(run, data, PublishOptions.of(options))

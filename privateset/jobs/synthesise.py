@@ -1,56 +1,132 @@
 """Other samples from the noised statistics that a release keeps. It reads no record, and spends nothing."""
 
-import logging
-from collections.abc import Mapping
-from typing import Any, Unpack
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
 
 import torch
 
-from privateset.jobs.keywords import RewritingKeywords
-from privateset.jobs.rewriting import rewrite
-from privateset.methods.method import sample_labels
-from privateset.methods.pretrained.statistics import Statistics
-from privateset.methods.pretrained.synthesis import STEPS, Synthesis, SynthesisConfig, seconds_for
+from privateset.jobs.catalogue import generator_class, preset_class
+from privateset.jobs.continual.tasks import joined_samples
+from privateset.jobs.keyword_types import RewritingKeywords
+from privateset.jobs.lines import with_lines
+from privateset.jobs.metadata import coreset_of
+from privateset.methods.method import AnyMethod, MethodOutput
+from privateset.methods.resynthesis import KeepsStatistics, StatisticsMisfitError, StoredRun, SynthesisRequest
 from privateset.methods.state import under
-from privateset.models.encoders.images import Sources, load_recorded
+from privateset.models.encoders.images import Sources
 from privateset.releases.coreset import Coreset, load
-from privateset.releases.history import remade
+from privateset.releases.history import remade, version_that_read
 from privateset.releases.release import GET_ANOTHER, STATISTICS, check_destination, check_outside_releases
-from privateset.system.bar import bar, in_words
 from privateset.system.devices import choose_device
-from privateset.system.errors import InputError, check_whole, reason, refuse_text_flags
+from privateset.system.errors import InputError, check_whole, refuse_text_flags
 from privateset.system.files import StrPath, check_room, check_writable, resolve, writing
-from privateset.system.memory import needing_memory
-from privateset.system.method_options import KeywordOptions, MatchingOptions
-from privateset.system.options import MAX_SIDE, MIN_SIDE, refuse_unknown
+from privateset.system.labelling import Modality
+from privateset.system.method_options import GENERATORS, PRESETS
+from privateset.system.options import refuse_unknown
+from privateset.system.version import is_before
 from privateset.system.workspaces import recover
 
-_log = logging.getLogger("privateset")
+FIRST_VERSION_TO_SCREEN_NAMES = "0.3.0"
 
 
-def _tasks(source: Coreset) -> list[tuple[Mapping[str, Any], Statistics]]:
-    """The settings and the statistics of each task of `continual`, or else of the one run."""
-    if not source.statistics:
-        joined = source.recipe["method"] == "combine"
-        fix = "Synthesise from each of its parts, and combine those" if joined else "Use it as it is"
-        raise InputError(f"The release keeps no statistics: only --preset pretrained and --method keywords do. {fix}.")
+def _check_out(out: Path, overwrite: bool) -> None:
+    recover(out)
+    with writing(out):
+        check_destination(out, overwrite)
+        check_outside_releases(out, "--out")
+        check_writable(out)
+
+
+def _refusal_for_no_statistics(source: Coreset) -> InputError:
+    flags = [f"--preset {name}" for name in PRESETS if issubclass(preset_class(name), KeepsStatistics)]
+    flags += [f"--method {name}" for name in GENERATORS if issubclass(generator_class(name), KeepsStatistics)]
+    fix = "Synthesise from each of its parts, and combine those" if source.spec.settings.parts else "Use it as it is"
+    return InputError(f"The release keeps no statistics: only {' and '.join(flags)} do. {fix}.")
+
+
+def _method_of(source: Coreset) -> type[KeepsStatistics]:
+    """The method that made the release, or a refusal if it cannot make other samples."""
+    spec = source.spec
+    method: type[AnyMethod]
+    if spec.method in GENERATORS:
+        method = generator_class(spec.method)
+    else:
+        first_run = spec.settings.tasks[0] if spec.settings.tasks else spec.settings
+        method = preset_class(first_run.preset)
+    if source.statistics and method.modality == source.modality and issubclass(method, KeepsStatistics):
+        return method
+    raise _refusal_for_no_statistics(source)
+
+
+def _stored_runs(source: Coreset) -> list[StoredRun]:
+    """Each task of `continual`, or else the one run. A method gets its settings whole, as it wrote them."""
     settings = source.recipe["settings"]
-    try:
-        if "tasks" not in settings:
-            return [
-                (
-                    {"classes": source.classes, **settings},
-                    Statistics.of(source.statistics, settings, len(source.classes)),
-                )
-            ]
-        return [
-            (task, Statistics.of(under(f"{index}/", source.statistics), task, len(task["classes"])))
-            for index, task in enumerate(settings["tasks"])
-        ]
-    except (KeyError, ValueError, TypeError) as error:
-        raise InputError(
-            f"The release's {STATISTICS} does not fit its recipe: {reason(error)}. {GET_ANOTHER}"
-        ) from None
+    whole = StoredRun(
+        classes=source.classes,
+        settings=settings,
+        statistics=source.statistics,
+        sample_shape=tuple(source.x.shape[1:]),
+        warnings=source.spec.warnings,
+        screened_names=not is_before(version_that_read(source.recipe), FIRST_VERSION_TO_SCREEN_NAMES),
+    )
+    tasks = source.spec.settings.tasks
+    if not tasks:
+        return [whole]
+    if sorted(name for task in tasks for name in task.classes) != sorted(source.classes):
+        raise StatisticsMisfitError("its recipe: its tasks have other classes")
+    runs = []
+    for index, task in enumerate(tasks):
+        statistics = under(f"{index}/", source.statistics)
+        runs.append(replace(whole, classes=task.classes, settings=settings["tasks"][index], statistics=statistics))
+    return runs
+
+
+def _text_release(source: Coreset, output: MethodOutput, request: SynthesisRequest) -> Coreset:
+    recipe = remade(source.recipe)
+    recipe["settings"] = {**recipe["settings"], **output.settings, "seed": request.seed}
+    recipe["warnings"] = list(output.warnings)
+    recipe["training"] = {"advice": output.advice}
+    statement = replace(source.statement, public={**source.statement.public, "models": list(output.models)})
+    return coreset_of(output, source.classes, statement, recipe)
+
+
+def _image_release(
+    source: Coreset, runs: Sequence[StoredRun], outputs: Sequence[MethodOutput], request: SynthesisRequest
+) -> Coreset:
+    if source.spec.settings.tasks:
+        tasks = [[source.classes.index(name) for name in run.classes] for run in runs]
+        x, y = joined_samples(outputs, tasks)
+        task_settings = [{**run.settings, **output.settings} for run, output in zip(runs, outputs, strict=True)]
+        output = MethodOutput({"tasks": task_settings}, x, y)
+    else:
+        [output] = outputs
+    assert output.x is not None
+
+    recipe = remade(source.recipe)
+    recipe["settings"] = {**recipe["settings"], **output.settings, "seed": request.seed}
+    if request.size is not None:  # Real images are then read at the samples' size.
+        recipe["preprocessing"] = {**recipe["preprocessing"], "size": list(output.x.shape[2:])}
+    return coreset_of(replace(output, statistics=source.statistics), source.classes, source.statement, recipe)
+
+
+def _refuse_image_flags(request: SynthesisRequest) -> None:
+    for name, value in request.pick("steps", "size", "prior").items():
+        if value is not None:
+            raise InputError(f"The release is text, and --{name} is for images. Leave it out.")
+
+
+def _remade_release(
+    source: Coreset, method: type[KeepsStatistics], request: SynthesisRequest, out: StrPath | None
+) -> Coreset:
+    runs = _stored_runs(source)
+    if out is not None and (size := method.output_bytes(runs, request)):
+        check_room(resolve(out), size)
+    outputs = method.synthesise(runs, request)
+    if source.modality == Modality.TEXT:
+        return _text_release(source, outputs[0], request)
+    return _image_release(source, runs, outputs, request)
 
 
 def synthesise(
@@ -68,7 +144,7 @@ def synthesise(
     progress: bool = True,
     **writing_options: Unpack[RewritingKeywords],
 ) -> Coreset:
-    """Make `spc` samples a class from the statistics that a release keeps, under that release's unchanged statement.
+    """Make `spc` samples per class from the statistics that a release keeps, under that release's unchanged statement.
 
     The keywords are the flags of `privateset synthesise`. `encoder` says where the release's encoders are, if they
     cannot be downloaded. With `out`, the new release is written there.
@@ -77,73 +153,32 @@ def synthesise(
         InputError: Bad input. Nothing was overwritten.
     """
     source = release if isinstance(release, Coreset) else load(release)
-    refuse_unknown("synthesise", writing_options, KeywordOptions)
-    seed, device = check_whole("--seed", seed, 0, 2**64), choose_device(device)
+    refuse_unknown("synthesise", writing_options, SynthesisRequest)
+    request = SynthesisRequest(
+        seed=check_whole("--seed", seed, 0, 2**64),
+        device=choose_device(device),
+        progress=progress,
+        spc=spc,
+        encoder=encoder,
+        steps=steps,
+        size=size,
+        prior=prior,
+        **writing_options,
+    )
     if out is not None:
         if not isinstance(release, Coreset) and resolve(out) == resolve(release):
             raise InputError(f"--out {out} is the release itself. Choose another.")
-        recover(resolve(out))
-        with writing(resolve(out)):
-            check_destination(resolve(out), overwrite)
-            check_outside_releases(resolve(out), "--out")
-            check_writable(resolve(out))
-    for_images: dict[str, Any] = {"steps": steps, "size": size, "prior": prior}
-    if source.recipe["method"] == "keywords":
-        if given := [name for name, value in for_images.items() if value is not None]:
-            raise InputError(f"The release is text, and --{given[0]} is for images. Leave it out.")
-        coreset = rewrite(source, spc, {**writing_options, "encoder": encoder}, device, seed, progress)
+        _check_out(resolve(out), overwrite)
+
+    method = _method_of(source)
+    if source.modality == Modality.TEXT:
+        _refuse_image_flags(request)
     else:
-        tasks = _tasks(source)
         refuse_text_flags(**writing_options)
-        coreset = _images(source, tasks, spc, encoder, out, device, seed, progress, **for_images)
+    try:
+        coreset = _remade_release(source, method, with_lines(request), out)
+    except StatisticsMisfitError as misfit:
+        raise InputError(f"The release's {STATISTICS} does not fit {misfit}. {GET_ANOTHER}") from None
     if out is not None:
         coreset.save(out, overwrite=overwrite)
-    return coreset
-
-
-def _images(
-    source: Coreset,
-    tasks: list[tuple[Mapping[str, Any], Statistics]],
-    spc: int,
-    encoder: Sources | None,
-    out: StrPath | None,
-    device: torch.device,
-    seed: int,
-    progress: bool,
-    steps: int | None,
-    size: Any,
-    prior: str | None,
-) -> Coreset:
-    first = tasks[0][0]
-    options = MatchingOptions.of({"spc": spc, "steps": steps, "prior": prior or first["prior"]})
-    labels = sample_labels(len(source.classes), options.spc)
-    channels, *sides = source.x.shape[1:]
-    if size is not None:
-        sides = list(size) if isinstance(size, list | tuple) and len(size) == 2 else [size, size]
-    height, width = (check_whole("--size", side, MIN_SIDE, MAX_SIDE) for side in sides)
-    given = options.spc, options.steps or STEPS, options.prior, seed
-    order = SynthesisConfig((channels, height, width), tuple(first["thumbnail"]), *given)
-    if out is not None:
-        check_room(resolve(out), 8 * len(labels) * channels * height * width)
-    encoders, made = load_recorded(first, encoder, device), dict[str, torch.Tensor]()
-
-    with needing_memory("This synthesis", "Use a smaller --spc or --size.", 16 * order.values(len(source.classes))):
-        seconds = len(tasks) * seconds_for(tasks[0][1], encoders, order)
-        _log.info(f"Estimated time: {in_words(seconds)} for {order.steps:,} steps on {device}. It spends nothing.")
-        with bar("Synthesising", len(tasks) * order.steps, progress) as shown:
-            for task, statistics in tasks:
-                synthesis = Synthesis(statistics, encoders, order, {})
-                for _ in synthesis.run():
-                    shown.update()
-                made |= dict(zip(task["classes"], synthesis.samples().split(order.spc), strict=True))
-                labels = labels if statistics.rates is None else synthesis.labels
-
-    old = source.recipe["settings"]
-    new = {"tasks": [{**task, **order.settings()} for task, _ in tasks]} if "tasks" in old else order.settings()
-    recipe = remade(source.recipe) | {"settings": old | new | {"seed": seed}}
-    if size is not None:  # Real images are then read at the samples' size.
-        recipe["preprocessing"] = source.recipe["preprocessing"] | {"size": [height, width]}
-    x = torch.cat([made[name] for name in source.classes])
-    coreset = Coreset(x, labels, source.classes, source.statement, recipe)
-    coreset.statistics = source.statistics
     return coreset

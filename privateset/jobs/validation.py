@@ -1,50 +1,69 @@
 """The public data that the `validation` schedule looks at. It gets no protection, so it must not be the records."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from privateset.datasets.copies import hashes
 from privateset.datasets.reading import Data, read_beside
 from privateset.datasets.result import ReadRecords
-from privateset.privacy.records import Records
+from privateset.methods.dpsgd.publication import ValidationSet
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
+from privateset.system.processes import Team
 
+FLAG = "--public-validation"
 _FIX = "Its accuracy steers the run without noise, so give other data that is truly public."
+_Item = TypeVar("_Item")
 
 
-def check_other_path(validation: Data, data: Data) -> None:
-    paths = [resolve(path) for path in (validation, data) if isinstance(path, str | os.PathLike)]
-    same = len(paths) == 2 and (
-        paths[0].samefile(paths[1]) if all(map(os.path.exists, paths)) else len(set(paths)) == 1
-    )
-    if same or validation is data:
-        raise InputError(f"--public-validation is the training data. {_FIX}")
+def _is_same_source(first: Data, second: Data) -> bool:
+    if not (isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike)):
+        return first is second
+    first_path = resolve(first)
+    second_path = resolve(second)
+    if os.path.exists(first_path) and os.path.exists(second_path):  # noqa: PTH110 (this never raises)
+        return first_path.samefile(second_path)
+    return first_path == second_path
 
 
-def _read_with_units(validation: Data, held: ReadRecords) -> ReadRecords:
-    """With the records' unit, if the public data has that too."""
-    options = held.options
+def check_other_source(validation: Data, data: Data) -> None:
+    """Refuse the training data itself, under any path, before either is read."""
+    if _is_same_source(validation, data):
+        raise InputError(f"{FLAG} is the training data. {_FIX}")
+
+
+def _read_with_units(validation: Data, records: ReadRecords) -> ReadRecords:
+    """The public records, with the same kind of unit as the training records if they have that too."""
+    options = records.options
     if options.unit and options.unit_ids is None:
-        with suppress(InputError):
-            return read_beside(held, validation, replace(options, skip_bad=False), "--public-validation")
-    options = replace(options.without_units(), expected_unit=options.unit)
-    return read_beside(held, validation, options, "--public-validation")
+        with suppress(InputError):  # Public data need not name its people. Any other fault is met again below.
+            return read_beside(records, validation, replace(options, skip_bad=False), FLAG)
+    return read_beside(records, validation, replace(options.without_units(), expected_unit=options.unit), FLAG)
 
 
-def read_validation(validation: Data, held: ReadRecords) -> Records:
-    """Read as the records were, with their classes. Data that holds any training record or unit is refused."""
-    public = _read_with_units(validation, held)
-    team = held.options.team
-    copies = set[bytes]().union(*team.gather(set(hashes(held)).intersection(hashes(public))))
-    if copies:
-        count = sum(content in copies for content in hashes(public))
+def _in_common(of_shard: Iterable[_Item], of_public: Iterable[_Item], team: Team) -> set[_Item]:
+    """What the public data shares with the shard of any process."""
+    common: set[_Item] = set()
+    for with_one_shard in team.gather(set(of_shard).intersection(of_public)):
+        common |= with_one_shard
+    return common
+
+
+def read_validation(validation: Data, records: ReadRecords) -> ValidationSet:
+    """Read the public data as the `records` were read. Data that holds any training record or unit is refused."""
+    public = _read_with_units(validation, records)
+    team = records.options.team
+    public_hashes = list(hashes(public))
+    copied_hashes = _in_common(hashes(records), public_hashes, team)
+    if copied_hashes:
+        copies = sum(content_hash in copied_hashes for content_hash in public_hashes)
+        raise InputError(f"{copies:,} of the {len(public.y):,} records of {FLAG} are training records. {_FIX}")
+    shared_ids = _in_common(records.unit_ids, public.unit_ids, team)
+    if shared_ids:
         raise InputError(
-            f"{count:,} of the {len(public.y):,} records of --public-validation are training records. {_FIX}"
+            f"{len(shared_ids):,} units of {FLAG} have a training unit's id, such as {min(shared_ids)}. {_FIX}"
         )
-    if shared := set[str]().union(*team.gather(set(held.unit_ids).intersection(public.unit_ids))):
-        raise InputError(
-            f"{len(shared):,} units of --public-validation have a training unit's id, such as {min(shared)}. {_FIX}"
-        )
-    return public
+    return ValidationSet(public.raw, public.y)

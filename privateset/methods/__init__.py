@@ -1,1 +1,1 @@
-"""Methods. Each holds a `PrivateData` and learns of the records only through its `release`."""
+"""The methods. A method learns about the records only through `PrivateData.release`."""

@@ -1,64 +1,96 @@
-"""What a method is. It asks queries through one door, and everything after the door is public."""
+"""What a method is: `plan` divides the budget, `run` asks queries, and `finish` makes what is released."""
 
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from privateset.methods.signal import units_needed
+from privateset.methods.auditing import AuditCase, AuditKit
+from privateset.methods.invented import invented_input, invented_pixels
+from privateset.methods.plan import PlanT
+from privateset.methods.signal import WEAK_PIXEL_SIGNAL, WEAK_TEXT_SIGNAL, UnitsNeeded, units_for_signal
 from privateset.methods.state import State
 from privateset.methods.text.screen import Screen
 from privateset.models.predictors import Predictor
-from privateset.privacy.private_data import PrivateData, stand_in
+from privateset.privacy.private_data import Encoder, PrivateData, stand_in
 from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Budget, Event
-from privateset.system.errors import InputError, multi_label_refusal
+from privateset.privacy.stages import Budget
+from privateset.system.errors import multi_label_refusal
 from privateset.system.labelling import Modality, Schema
 from privateset.system.options import Options
+from privateset.system.processes import Team
 
-MAX_SAMPLES = 10_000
-_Options = TypeVar("_Options", bound=Options)
+ASSUMED_UNITS = 10**6  # The number of units is private, so unless it is declared a rehearsal takes it to be large.
+REHEARSAL_RECORDS = 64  # Invented records behind each query of the default rehearsal.
+
+# Options by their names, or settings by their keys in `recipe.json`. The values are JSON data of any type.
+Settings = Mapping[str, Any]
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The public facts of a run. `records` is the declared size, and `stopped` has a resumed run's settings."""
+    """The public facts of a run, which are all that a method knows before it asks a query.
+
+    Attributes:
+        seed: Fixes public randomness. It never reaches the noise or the sampling.
+        declared_units: The number of units, if the user declared it with `--records`.
+        has_people: Whether a unit may have several records.
+        progress: Whether to show progress bars.
+        team: The processes that share the work.
+        is_resumed: Whether the run goes on from one that was stopped.
+        pooling: How the stopped run's text encoder pooled its tokens. A resumed run keeps that.
+    """
 
     schema: Schema
     budget: Budget
     device: torch.device
     seed: int = 0
-    records: int | None = None
-    people: bool = False
+    declared_units: int | None = None
+    has_people: bool = False
     progress: bool = False
-    stopped: Mapping[str, Any] | None = None
+    team: Team = field(default_factory=Team)
+    is_resumed: bool = False
+    pooling: str | None = None
 
     @property
     def assumed_size(self) -> PublicSize:
-        """For a rehearsal. The number of units is private, so unless it is declared there are taken to be many."""
-        units, classes = self.records or 10**6, len(self.schema.classes)
+        """The size to rehearse with, since nothing may be measured before the budget is reserved."""
+        units = self.declared_units or ASSUMED_UNITS
+        classes = len(self.schema.classes)
         return PublicSize(units, (units / classes,) * classes)
 
-    def stand_in(self, count: int, record: Tensor | None = None, **phases: int) -> PrivateData:
-        """A door on `count` invented records, images by default, with so many noiseless queries for each phase."""
-        record = invented(self.schema.shape) if record is None else record
-        return stand_in(record, self.schema.classes, count, self.device, phases, self.schema.multi_label)
+    def stand_in(self, count: int, queries: Mapping[str, int], record: Tensor | None = None) -> PrivateData:
+        """A `PrivateData` on `count` copies of an invented record, which by default is an image.
+
+        It answers without noise. `queries` says how many are planned for each phase.
+        """
+        if record is None:
+            record = invented_pixels(self.schema.shape)
+        return stand_in(record, self.schema.classes, count, self.device, queries, self.schema.multi_label)
 
 
 @dataclass(frozen=True)
-class Result:
-    """Samples with labels `y`, or a trained `predictor`. The rest goes into the release's papers.
+class MethodOutput:
+    """What `finish` gives: samples with their labels, or a trained classifier, and what the release says of them.
 
-    `models` are the names of the public models used, and `max_tokens` is how much of each text was read.
-    `statistics` are noised values that the release keeps, for `synthesise`.
+    Attributes:
+        settings: For `recipe.json`.
+        x: Images (N, C, H, W) on 0..1, or token embeddings (N, tokens, D).
+        y: The samples' labels.
+        models: The names of the public models that were used.
+        max_tokens: How much of each text was read.
+        advice: How a receiver should train on the samples.
+        public: Further assumptions, for the privacy statement.
+        statistics: Noised values that the release keeps, for `synthesise`.
     """
 
-    settings: Mapping[str, Any]
+    settings: Settings
     x: Tensor | None = None
     y: Tensor | None = None
     texts: Sequence[str] | None = None
@@ -66,128 +98,115 @@ class Result:
     models: Sequence[str] = ()
     max_tokens: int | None = None
     advice: str = ""
-    public: Mapping[str, Any] = field(default_factory=dict)
+    public: Mapping[str, str] = field(default_factory=dict)
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 
-class Method(ABC, Generic[_Options]):
-    """A subclass gives `plan`, `run` and `finish`. The run gives it the ledger, resuming and the statement.
+@dataclass(frozen=True)
+class Estimate:
+    """How long a run would take. `work` says for what, as in "300 steps on cpu"."""
+
+    seconds: float
+    work: str
+
+
+class Method(ABC, Generic[OptionsT, PlanT]):
+    """A subclass defines `plan`, `run` and `finish`. The job adds the ledger, resuming and the privacy statement.
 
     Attributes:
+        name: Names the method in the release and in the ledger.
+        plan_type: The type that `plan` returns, as which a stopped run's plan is restored.
+        modality: The kind of data that `generate` and the audit give it.
         titles: The title of each phase that gets a progress bar.
-        by_class: Whether the size must include the classes' proportions.
-        adaptive: Whether the plan is a filter, as in `PrivateData.plan`.
-        values: At most how many numbers it learns, from which the space and memory that it needs are worked out.
-        fact: The journal's key for what `choose` gives, if the method has such choices.
-        pretrained: Whether it works on a pretrained model's features, which need less signal than pixels do.
-        takes_several: Whether it takes records with several labels.
-        screen: What keeps names and other words out of its texts, if it releases any.
+        supports_multi_label: Whether a record may have several labels.
+        needs_class_sizes: Whether the public size must include each class's number of units.
+        learnt_values: At most how many numbers are learnt. The disk space and memory needed follow from it.
+        encoder: A frozen public function from images or texts to the rows that queries see. Each row must depend on
+            its own record alone. Without an encoder, queries see the images themselves.
+        screen: What keeps names and other words out of the texts, if the method releases any.
     """
 
-    name: str
-    modality: Modality = Modality.IMAGE
-    titles: Mapping[str, str] = {}
+    name: ClassVar[str]
+    plan_type: type[PlanT]
+    modality: ClassVar[Modality] = Modality.IMAGE
+    titles: ClassVar[Mapping[str, str]] = {}
+    supports_multi_label: ClassVar[bool] = False
+    needs_class_sizes = True
+    learnt_values = 0
+    encoder: Encoder | None = None
     screen: Screen | None = None
-    by_class, adaptive, values, fact, pretrained, supports_multi_label = True, False, 0, "", False, False
 
-    def __init__(self, setup: Setup, options: _Options) -> None:
+    def __init__(self, setup: Setup, options: OptionsT) -> None:
         if setup.schema.multi_label and not self.supports_multi_label:
             raise multi_label_refusal("This method")
-        self.setup, self.options = setup, options
-
-    def units_needed(self) -> float:
-        """About how many units a class needs, for its signal to stand out from this budget's noise."""
-        return units_needed(self.setup.budget, self.setup.schema.modality == Modality.TEXT, self.pretrained)
-
-    def min_units(self) -> float:
-        """With fewer units than this in all, the budget would buy nothing."""
-        return 0
-
-    def flags(self) -> dict[str, Any]:
-        """What a resumed run must leave as it was."""
-        return {"method": self.name, **vars(self.options)}
-
-    def encode(self, records: Any) -> Tensor:
-        """The encoder: a frozen, public function from images or texts to rows, each from its own record alone."""
-        return records
-
-    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
-        """Settings that follow from the noisy size. The journal keeps them, so a resumed run has the same."""
-        return {}
-
-    def adopt(self, chosen: Mapping[str, Any]) -> None:
-        """Take up what `choose` gave, in this run or in a stopped one."""
+        self.setup = setup
+        self.options = options
 
     @abstractmethod
-    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
-        """Each phase's events, which together spend (eps, delta)."""
+    def plan(self, size: PublicSize, eps: float, delta: float) -> PlanT:
+        """The settings for a dataset of this noisy or declared size, with (eps, delta) left to spend."""
 
     @abstractmethod
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        """Take the plan's remaining queries, yielding each one's phase.
+    def run(self, plan: PlanT, private_data: PrivateData, state: State) -> Iterator[str]:
+        """Ask the plan's remaining queries, keep what is learnt in `state`, and yield each query's phase.
 
-        `state` starts as the last checkpoint, and is saved after a yield. It may hold no random state.
+        `state` starts as the last checkpoint, and may be saved after any yield.
         """
 
     @abstractmethod
-    def finish(self, state: State, size: PublicSize) -> Result:
-        """From the door's answers to what is released. It reads no record."""
+    def finish(self, plan: PlanT, state: State) -> MethodOutput:
+        """Make what is released from the state as `run` left it. This is post-processing, and spends nothing.
 
-    def describe(self, private_data: PrivateData, size: PublicSize) -> str:
-        """The plan in words, from its last phase."""
-        event = private_data.event(list(private_data.journal)[-1])
-        steps = f"{event.count:,} steps on batches" if event.count > 1 else "1 step on a batch"
-        return (
-            f"{steps} of {event.sample_rate * size.units:,.0f}, with a noise multiplier of {event.noise_multiplier:.3g}"
-        )
+        It must rely on nothing else that `run` did. Long work can keep its progress in `state`, and call `state.save`.
+        """
 
-    def rehearse(self) -> tuple[float, str]:
-        """Try the method at full size on invented records. Returns the seconds that a run would take, and for what."""
-        setup, size, state = self.setup, self.setup.assumed_size, dict[str, Tensor]()
-        self.adopt(self.choose(size, setup.budget.epsilon))
-        events = self.plan(size, math.inf, setup.budget.delta)
-        record = self.encode(example(setup.schema))[0]
-        private_data, began = setup.stand_in(64, record, **dict.fromkeys(events, 1)), time.perf_counter()
-        for _ in self.run(private_data, state):
+    def flags(self) -> dict[str, Any]:
+        """The options that a resumed run must leave as they were."""
+        return {"method": self.name, **vars(self.options)}
+
+    def units_needed(self) -> UnitsNeeded:
+        """How much data the method needs under this budget."""
+        if self.setup.schema.modality == Modality.TEXT:
+            return UnitsNeeded(units_for_signal(WEAK_TEXT_SIGNAL, self.setup.budget))
+        return UnitsNeeded(units_for_signal(WEAK_PIXEL_SIGNAL, self.setup.budget))
+
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
+        """Try the method on invented records, to find what would fail and to time a run on a dataset of this size.
+
+        By default it asks one query of each phase and then finishes. A method overrides this if that would take
+        minutes, or if most of its time goes elsewhere than into its queries.
+        """
+        setup = self.setup
+        plan = self.plan(size, setup.budget.epsilon, setup.budget.delta)
+        events = plan.events(math.inf, setup.budget.delta)
+        rows = invented_input(setup.schema)
+        if self.encoder is not None:
+            rows = self.encoder(rows)
+        private_data = setup.stand_in(REHEARSAL_RECORDS, dict.fromkeys(events, 1), rows[0])
+
+        state = State()
+        began = time.perf_counter()
+        for _ in self.run(plan, private_data, state):
             pass
-        steps, seconds = sum(event.count for event in events.values()), time.perf_counter() - began
-        self.finish(state, size)
-        return steps * seconds / max(1, len(events)), f"{steps:,} steps on {setup.device}, or more with many records"
+        seconds_per_step = (time.perf_counter() - began) / max(1, len(events))
+        self.finish(plan, state)
+
+        steps = sum(event.count for event in events.values())
+        return Estimate(steps * seconds_per_step, f"{steps:,} steps on {setup.device}, or more with many records")
+
+    @classmethod
+    def audit_case(cls, kit: AuditKit) -> AuditCase:
+        """How the one-run audit should run the method. By default it asks for one sample for each canary."""
+        return AuditCase({"samples": kit.canaries})
 
 
-def invented(shape: Sequence[int]) -> Tensor:
-    return torch.arange(math.prod(shape)).mul(37).remainder(256).view(*shape) / 255
+# A method whose options and plan do not matter to the code that holds it.
+AnyMethod = Method[Any, Any]
 
 
-def example(schema: Schema) -> Any:
-    """One invented record, as an encoder takes it: an image is bytes."""
-    return (
-        (255 * invented(schema.shape)).round().byte()[None]
-        if schema.modality == Modality.IMAGE
-        else ["An invented text."]
-    )
-
-
-def spent(private_data: PrivateData, phase: str, count: int) -> str:
-    """For a bar: the ε that is spent once `phase` has made `count` draws."""
-    budget = private_data.budget
-    return (
-        f"ε spent {private_data.spent_by(phase, count):.3g} of {budget.epsilon:g}" if budget.private else "NOT PRIVATE"
-    )
-
-
-def apportion(samples: int, counts: Sequence[float]) -> Tensor:
-    """`samples` labels in order: one of each class, and the rest in proportion to `counts`."""
-    ends = torch.tensor([0, *(counts or [1])], dtype=torch.float64).cumsum(0)
-    return torch.repeat_interleave(1 + (ends / ends[-1] * (samples - len(ends) + 1)).round().long().diff())
-
-
-def sample_labels(classes: int, spc: int) -> Tensor:
-    """`spc` labels of each class, in order."""
-    if spc * classes > MAX_SAMPLES:
-        raise InputError(
-            f"--spc {spc} makes {spc * classes:,} samples, and the limit is {MAX_SAMPLES:,}. "
-            f"Use --spc {MAX_SAMPLES // classes} or less."
-        )
-    return torch.arange(classes).repeat_interleave(spc)
+def describe_spending(private_data: PrivateData, phase: str, count: int) -> str:
+    """The ε that is spent once `phase` has had `count` queries, in words for a progress bar."""
+    if not private_data.budget.private:
+        return "NOT PRIVATE"
+    return f"ε spent {private_data.spent_by(phase, count):.3g} of {private_data.budget.epsilon:g}"

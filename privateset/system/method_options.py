@@ -1,8 +1,12 @@
-"""The options of each method, and the tables that name the methods. It imports no torch, for `--help`."""
+"""The options of each method, and the tables that name the methods. It imports no torch, so that `--help` is quick.
+
+A few fields are typed `Any`. Their types need torch, or change when a file is replaced by its lines.
+`jobs/keyword_types.py` has the exact type of each.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
@@ -23,18 +27,18 @@ from privateset.system.options import (
     whole,
 )
 
-# The method that distils images under each preset.
+# The class of the method that distils images under each preset.
 PRESETS = {
-    "fast": "privateset.methods.matching.images:ImageMatching",
-    "paper": "privateset.methods.matching.images:ImageMatching",
+    "fast": "privateset.methods.matching.images:FastMatching",
+    "paper": "privateset.methods.matching.images:PaperMatching",
     "pretrained": "privateset.methods.pretrained.preset:PretrainedMatching",
 }
-# Larger images get the pretrained preset by default.
-SMALL_SIDE = 32
-_MODEL = "NAME_OR_FOLDER"
+SMALL_SIDE = 32  # Larger images get the pretrained preset by default.
+_NAME_OR_FOLDER = "NAME_OR_FOLDER"
 
 
-def _encoders() -> Any:
+# Each of these gives a dataclass field that several kinds of options have.
+def _image_encoders() -> Any:
     names = "ResNet-18, DINOv2-small and ViT-tiny"
     return option(f"images: public encoders, by hub name or folder (default: {names})", metavar="A,B")
 
@@ -43,10 +47,8 @@ def _encoder_size() -> Any:
     return whole(f"the side at which they see an image (default: {ENCODER_SIZE})", None, *ENCODER_SIZES)
 
 
-def refuse_encoders(options: Options, message: str) -> None:
-    """`message` has a place for the flag."""
-    if given := [name for name, value in options.pick("encoder", "encoder_size").items() if value is not None]:
-        raise InputError(message.format(flag_of(given[0])))
+def _text_encoder() -> Any:
+    return option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_NAME_OR_FOLDER)
 
 
 def _block() -> Any:
@@ -57,8 +59,21 @@ def _allow() -> Any:
     return option("text: words to release though they look like names or are rude, one a line", metavar="FILE")
 
 
+def _template() -> Any:
+    return option('the prompt, with label columns in braces: "Write a {label} review of a film."')
+
+
+def refuse_encoders(options: Options, message: str) -> None:
+    """Refuse `--encoder` and `--encoder-size`. The `message` has a pair of braces for the flag."""
+    for name, value in options.pick("encoder", "encoder_size").items():
+        if value is not None:
+            raise InputError(message.format(flag_of(name)))
+
+
 @dataclass(frozen=True)
 class MatchingOptions(Options):
+    """The options of `distill` on images, and of `continual`."""
+
     preset: str | None = choice(
         "fast, for small networks; pretrained, for pretrained ones; or paper, the published algorithm (default: "
         f"pretrained for images over {SMALL_SIDE} pixels, and otherwise fast)",
@@ -74,7 +89,7 @@ class MatchingOptions(Options):
     arch: Any = option("the networks matched: names between commas, or FILE.py (default: convnet)")
     distance: str | None = choice("paper preset: of gradients (default: rows)", None, ("rows", "cosine", "squared"))
     shared_augment: bool = switch("paper preset: augment records and samples alike")
-    encoder: Any = _encoders()
+    encoder: Any = _image_encoders()
     encoder_size: int | None = _encoder_size()
 
     def __post_init__(self) -> None:
@@ -101,20 +116,28 @@ class MatchingOptions(Options):
         return "fast"
 
     def flags(self) -> dict[str, Any]:
+        """The options of gradient matching that a resumed run must leave as they were."""
         return self.pick("preset", "spc", "steps", "batch_size", "prior", "distance", "shared_augment")
 
 
 @dataclass(frozen=True)
 class DistillOptions(MatchingOptions):
-    model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    """The options of `distill`, with those for text."""
+
+    model: StrPath | None = _text_encoder()
     tokens: int | None = whole("text: the length of a sample (default: 10)", most=128)
     max_tokens: int | None = whole("text: tokens read of each record (default: 128; paper preset, 64)", most=8192)
     block: Any = _block()
     allow: Any = _allow()
 
+    def for_text_only(self) -> dict[str, Any]:
+        return self.pick("model", "tokens", "max_tokens", "block", "allow")
+
 
 @dataclass(frozen=True)
 class PublishOptions(Options):
+    """The options of `publish`."""
+
     arch: Any = option("scattering (the default), probe, a network or FILE.py; for text, probe (the default) or lora")
     batching: str = choice("how batches are drawn, and so how they are accounted", "poisson", ("poisson", "shuffle"))
     schedule: str = choice("how the noise falls", "uniform", SCHEDULES)
@@ -123,46 +146,60 @@ class PublishOptions(Options):
     batch_size: int | None = whole("the expected number of units in a step")
     sigma: float | None = number("the first noise multiplier; the run ends at --eps", None, MIN_MULTIPLIER, 1e6)
     learning_rate: float | None = number("Adam's (default: chosen from the number of steps)", None, 1e-8, 10)
-    model: StrPath | None = option("text: the public encoder (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    model: StrPath | None = _text_encoder()
     max_tokens: int | None = whole("text: tokens read of each record (default: 128)", most=8192)
-    encoder: Any = _encoders()
+    encoder: Any = _image_encoders()
     encoder_size: int | None = _encoder_size()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.schedule == "validation" and None not in (self.sigma, self.epochs):
+        follows_validation = self.schedule == "validation"
+        if follows_validation and self.sigma is not None and self.epochs is not None:
             raise InputError("With --sigma, --schedule validation runs until the budget is spent. Leave out --epochs.")
-        if (self.public_validation is None) == (self.schedule == "validation"):
+        if follows_validation != (self.public_validation is not None):
             raise InputError("--schedule validation and --public-validation DATA go together. Give both or neither.")
 
 
 @dataclass(frozen=True)
 class GeneratorOptions(Options):
+    """The options that every method of `generate` has."""
+
     samples: int | None = whole("how many to draw (default: 5000 images, 200 texts)")
 
 
 @dataclass(frozen=True)
 class WritingOptions(GeneratorOptions):
+    """The options of every method that writes texts."""
+
     model: StrPath | None = option(
-        "the public language model (default: SmolLM2-Instruct, of 360M for keywords and otherwise 135M)", metavar=_MODEL
+        "the public language model (default: SmolLM2-Instruct, of 360M for keywords and otherwise 135M)",
+        metavar=_NAME_OR_FOLDER,
     )
     about: str | None = text('what the texts are, as in "customers\' messages to a bank". It is published')
     block: Any = _block()
     allow: Any = _allow()
 
+    def public_values(self) -> dict[str, Any]:
+        """The options by name. The words to block and to allow may be people's names, and so are written nowhere."""
+        return {name: value for name, value in vars(self).items() if name not in ("block", "allow")}
 
-def _template() -> Any:
-    return option('the prompt, with label columns in braces: "Write a {label} review of a film."')
+    def published_texts(self) -> list[str]:
+        """The user's own texts that steer the writer, and that a release shows as they are."""
+        values = vars(self)
+        texts = [self.about, values.get("template"), *(values.get("examples") or ())]
+        return [published for published in texts if published]
 
 
 @dataclass(frozen=True)
 class CallingOptions(WritingOptions):
-    """For a model that is only called, and never trained."""
+    """The options for a model that is only called, and never trained."""
 
     examples: Any = option("a few public texts of the kind, one a line. They are published", metavar="FILE")
     endpoint: str | None = option("an OpenAI-compatible server, with its key in OPENAI_API_KEY", metavar="URL")
     timeout: float = number("seconds for each call to the server", 120.0, 0.01, 86_400)
-    encoder: StrPath | None = option("the model that texts are compared in (default: all-MiniLM-L6-v2)", metavar=_MODEL)
+    encoder: StrPath | None = option(
+        "the model that texts are compared in (default: all-MiniLM-L6-v2)", metavar=_NAME_OR_FOLDER
+    )
     max_tokens: int = whole("the longest text", 32, 4, 4096)
 
     @classmethod
@@ -191,7 +228,7 @@ class FinetuneOptions(WritingOptions):
 
 @dataclass(frozen=True)
 class EvolutionOptions(CallingOptions):
-    """In the paper of Xie and others, T is `rounds` and L is `variations` + 1."""
+    """In the paper of Xie and others (2024), T is `rounds` and L is `variations` + 1."""
 
     template: str | None = _template()
     rounds: int = whole("rounds of votes; 0 gives the model's first texts", 5, 0, 49)
@@ -207,10 +244,21 @@ class EvolutionOptions(CallingOptions):
         return super().of(given)
 
 
-# Each method of `generate`, and its options.
-GENERATORS: dict[str, tuple[str, type[GeneratorOptions]]] = {
-    "merf": ("privateset.methods.merf:Merf", GeneratorOptions),
-    "keywords": ("privateset.methods.text.keywords:Keywords", KeywordOptions),
-    "finetune": ("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
-    "evolve": ("privateset.methods.text.evolution:Evolution", EvolutionOptions),
+class Generator(NamedTuple):
+    """A method of `generate`. Its class is named as "module:Class", and is imported only when it is used."""
+
+    class_name: str
+    options_type: type[GeneratorOptions]
+
+
+GENERATORS = {
+    "merf": Generator("privateset.methods.merf:Merf", GeneratorOptions),
+    "keywords": Generator("privateset.methods.text.keywords.method:Keywords", KeywordOptions),
+    "finetune": Generator("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
+    "evolve": Generator("privateset.methods.text.evolution:Evolution", EvolutionOptions),
 }
+
+
+def audited_methods() -> list[str]:
+    """What `audit --method` takes."""
+    return ["distill", "publish", *GENERATORS]

@@ -2,96 +2,189 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from privateset.jobs.catalogue import preset_class
 from privateset.jobs.continual.tasks import Tasks
-from privateset.jobs.encoding import in_parts
-from privateset.jobs.run import Run
-from privateset.methods.dpsgd.descent import Descent, DpSgd
-from privateset.methods.matching.recipes import STEPS
-from privateset.methods.merf import Merf
-from privateset.methods.method import Method, Result, example
-from privateset.methods.state import State, stepping
+from privateset.jobs.encoding import with_progress
+from privateset.jobs.run import Work, multiplied
+from privateset.jobs.spending import TASK_PLANS, Spending
+from privateset.methods.dpsgd.baseline import Baseline, BaselinePlan, rehearse_baseline
+from privateset.methods.dpsgd.trainer import STEPS
+from privateset.methods.merf import Merf, MerfPlan
+from privateset.methods.method import AnyMethod, Estimate, MethodOutput, Setup
+from privateset.methods.plan import Plan, restore_plan
+from privateset.methods.state import State
+from privateset.models.architecture import Architecture
+from privateset.models.training import Protocol
 from privateset.privacy import accounting
 from privateset.privacy.private_data import Encoder, PrivateData
 from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Event
+from privateset.system.devices import seeded
+from privateset.system.method_options import GeneratorOptions, MatchingOptions
 from privateset.system.options import STRATEGIES
 
-Steps = Callable[[PrivateData, State], Iterator[str]]
+REPLAY = "replay"
+DPSGD = "dpsgd"
+MERF = "merf"
+# A generator's samples are weaker than distilled ones and cost no more privacy, so DP-MERF replays more of them.
+MERF_SAMPLES_SCALE = 5
+
+
+class Learners:
+    """What each strategy learns with, built and checked before anything is spent.
+
+    Attributes:
+        task_names: Each task's class names.
+        distillers: Each task's method for replay.
+        generators: Each task's DP-MERF, if that baseline is run.
+        dpsgd: The network for the DP-SGD baseline.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        tasks: Tasks,
+        options: MatchingOptions,
+        baselines: Sequence[str],
+        arch: Architecture,
+        protocol: Protocol,
+    ) -> None:
+        schema = setup.schema
+        self._setup = setup
+        self._baselines = baselines
+        self._arch = arch
+        self._protocol = protocol
+        self.task_names = [[schema.classes[label] for label in task] for task in tasks]
+
+        setups = [replace(setup, schema=replace(schema, classes=tuple(names))) for names in self.task_names]
+        self.distillers = preset_class(options.preset_for(schema)).for_tasks(setups, options)
+        self.generators: list[Merf] = []
+        if MERF in baselines:
+            for task_setup in setups:
+                samples = MERF_SAMPLES_SCALE * options.spc * len(task_setup.schema.classes)
+                self.generators.append(Merf(task_setup, GeneratorOptions(samples)))
+        with seeded(setup.device, setup.seed, "learner"):
+            arch.check(schema.shape, len(schema.classes))
+            network = arch.build(schema.shape, len(schema.classes), protocol.narrow).to(setup.device)
+        self.dpsgd = Baseline(network, is_built_in=arch.factory is None)
+
+    def work(self) -> Work:
+        flags = self.distillers[0].flags() | {"tasks": self.task_names, "baselines": list(self._baselines)}
+        learnt_values = sum(method.learnt_values for method in (*self.distillers, *self.generators))
+        if DPSGD in self._baselines:
+            flags |= {"eval_arch": self._arch.label, "protocol": self._protocol.name}
+            learnt_values += len(self.task_names) * sum(weight.numel() for weight in self.dpsgd.network.parameters())
+        return Work("continual", flags, learnt_values, self._rehearse)
+
+    def _rehearse(self) -> Estimate:
+        """Rehearse the first task, which has the most classes."""
+        if DPSGD in self._baselines:
+            rehearse_baseline(self._setup, self._arch)
+        size = self.distillers[0].setup.assumed_size
+        replay = self.distillers[0].rehearse(size)
+        seconds = replay.seconds
+        if self.generators:
+            seconds += self.generators[0].rehearse(size).seconds
+        tasks = len(self.task_names)
+        return Estimate(tasks * seconds, f"{tasks} tasks, each of {replay.work}")
 
 
 @dataclass(frozen=True)
 class Strategies:
-    """Each has one stage of the ledger, which is its `turn`, and sees each task's records through its own door."""
+    """Takes each strategy through the tasks. A task sees only its own records, through a `PrivateData` of its own.
 
-    run: Run
+    Each strategy spends one release's budget, in a stage of its own. Its `turn` is its place among them, from 1.
+    """
+
+    spending: Spending
+    learners: Learners
     tasks: Tasks
     size: PublicSize
 
-    def _size(self, index: int) -> PublicSize:
-        return self.size.of_classes(self.tasks[index])
+    def replay(self) -> list[MethodOutput]:
+        """Distil each task."""
+        methods = self.learners.distillers
+        plans = self._replay_plans()
+        self._fix_stage(REPLAY, 1, plans)
+        outputs = []
+        for index, (method, plan) in enumerate(zip(methods, plans, strict=True)):
+            outputs.append(method.finish(plan, self._run_method(REPLAY, index, method, plan)))
+        return outputs
 
-    def _plan(self, name: str, turn: int, phases: Callable[[int, float], Mapping[str, Event]]) -> None:
-        private_data, run = self.run.private_data, self.run
-        if not private_data.has_tasks(name):
-            private_data.plan_tasks(
-                name, private_data.left_of(run.budgets(turn).epsilon), run.budget.delta, self.tasks, phases
-            )
+    def merf(self, turn: int) -> list[Tensor]:
+        """Each task's images from DP-MERF, with as many for each class."""
+        plans = [MerfPlan(size.by_class) for size in self._task_sizes()]
+        self._fix_stage(MERF, turn, plans)
+        images = []
+        for index, (method, plan) in enumerate(zip(self.learners.generators, plans, strict=True)):
+            classes = len(self.tasks[index])
+            labels = torch.arange(classes).repeat_interleave(method.samples // classes)
+            images.append(method.sample(plan, self._run_method(MERF, index, method, plan), labels))
+        return images
 
-    def _drive(
-        self, name: str, index: int, steps: Steps, titles: Mapping[str, str], encoder: Encoder | None = None
-    ) -> State:
-        titles = {
-            phase: f"{STRATEGIES[name]}, task {index + 1} of {len(self.tasks)}: {t}" for phase, t in titles.items()
-        }
-        return self.run.drive(
-            steps, self.run.private_data.task(name, self.tasks[index], encoder), titles, f"{name}/{index}/"
+    def dpsgd(self, turn: int) -> list[nn.Module]:
+        """The one network, as it is after each task."""
+        baseline = self.learners.dpsgd
+        plans = [BaselinePlan(size.units) for size in self._task_sizes()]
+        self._fix_stage(DPSGD, turn, plans)
+        networks = []
+        first_output = 0
+        for index, (task, plan) in enumerate(zip(self.tasks, plans, strict=True)):
+            outputs = range(first_output, first_output + len(task))
+            self._drive(DPSGD, index, partial(baseline.train, plan, outputs), {STEPS: "Training"})
+            networks.append(copy.deepcopy(baseline.network))
+            first_output += len(task)
+        return networks
+
+    def _task_sizes(self) -> list[PublicSize]:
+        return [self.size.of_classes(task) for task in self.tasks]
+
+    def _replay_plans(self) -> list[Plan]:
+        """Each task's plan. A stopped run keeps the plans that it had."""
+        methods = self.learners.distillers
+        budget = self.spending.budget
+        private_data = self.spending.private_data
+        if self.spending.has_stored(TASK_PLANS):
+            by_task = zip(methods, private_data.journal.facts[TASK_PLANS], self.tasks, strict=True)
+            return [restore_plan(method.plan_type, stored, len(task)) for method, stored, task in by_task]
+
+        # A person may be in every task, so the tasks then share the budget.
+        sharing_tasks = len(self.tasks) if methods[0].setup.has_people else 1
+        eps = accounting.share_of(private_data.left_of(budget.epsilon), budget.delta, sharing_tasks)
+        plans = [method.plan(size, eps, budget.delta) for method, size in zip(methods, self._task_sizes(), strict=True)]
+        private_data.journal.note(**{TASK_PLANS: [plan.to_json() for plan in plans]})
+        return plans
+
+    def _fix_stage(self, strategy: str, turn: int, plans: Sequence[Plan]) -> None:
+        private_data = self.spending.private_data
+        if private_data.has_tasks(strategy):
+            return
+        budget = self.spending.budget
+        eps = private_data.left_of(multiplied(budget, turn).epsilon)
+        private_data.plan_tasks(
+            strategy, eps, budget.delta, self.tasks, lambda index, task_eps: plans[index].events(task_eps, budget.delta)
         )
 
-    def _encoder(self, method: Method[Any]) -> Encoder | None:
-        like = method.encode(example(method.setup.schema))
-        return in_parts(method.encode, like, method.setup.progress) if method.pretrained else None
+    def _run_method(self, strategy: str, index: int, method: AnyMethod, plan: Plan) -> State:
+        encoder = None
+        if method.encoder is not None:
+            encoder = with_progress(method.encoder, method.setup.schema, method.setup.progress)
+        return self._drive(strategy, index, partial(method.run, plan), method.titles, encoder)
 
-    def _through(self, name: str, turn: int, methods: Sequence[Method[Any]]) -> Iterator[State]:
-        self._plan(name, turn, lambda index, eps: methods[index].plan(self._size(index), eps, self.run.budget.delta))
-        return (self._drive(name, index, m.run, m.titles, self._encoder(m)) for index, m in enumerate(methods))
-
-    def distil(self, methods: Sequence[Method[Any]]) -> list[Result]:
-        private_data, budget = self.run.private_data, self.run.budget
-        if "recipes" not in private_data.journal.facts:
-            sharing = len(self.tasks) if methods[0].setup.people else 1
-            eps = accounting.share_of(private_data.left_of(budget.epsilon), budget.delta, sharing)
-            private_data.journal.note(
-                recipes=[method.choose(self._size(index), eps) for index, method in enumerate(methods)]
-            )
-        for method, chosen in zip(methods, private_data.journal.facts["recipes"], strict=True):
-            method.adopt(chosen)
-        states = enumerate(self._through("replay", 1, methods))
-        return [methods[index].finish(state, self._size(index)) for index, state in states]
-
-    def generate(self, turn: int, methods: Sequence[Merf]) -> list[Tensor]:
-        samples = []
-        for index, state in enumerate(self._through("merf", turn, methods)):
-            method, classes = methods[index], len(self.tasks[index])
-            labels = torch.arange(classes).repeat_interleave(method.samples // classes)
-            samples.append(method.sample(state, labels, self._size(index).by_class))
-        return samples
-
-    def descend(self, turn: int, network: nn.Module, built_in: bool) -> list[nn.Module]:
-        descents, networks = [Descent(self._size(index).units) for index in range(len(self.tasks))], []
-        self._plan("dpsgd", turn, lambda index, eps: descents[index].events(eps, self.run.budget.delta))
-        for index, task in enumerate(self.tasks):
-            first = sum(map(len, self.tasks[:index]))
-            given = descents[index], network, built_in, range(first, first + len(task))
-
-            def steps(private_data: PrivateData, state: State, given: Any = given) -> Iterator[str]:
-                return stepping(DpSgd(private_data, *given, state=state), state)  # type: ignore[misc]
-
-            self._drive("dpsgd", index, steps, {STEPS: "Training"})
-            networks.append(copy.deepcopy(network))
-        return networks
+    def _drive(
+        self,
+        strategy: str,
+        index: int,
+        run: Callable[[PrivateData, State], Iterator[str]],
+        titles: Mapping[str, str],
+        encoder: Encoder | None = None,
+    ) -> State:
+        heading = f"{STRATEGIES[strategy]}, task {index + 1} of {len(self.tasks)}"
+        task_titles = {phase: f"{heading}: {title}" for phase, title in titles.items()}
+        task_data = self.spending.private_data.task(strategy, self.tasks[index], encoder)
+        return self.spending.drive(run, task_data, task_titles, prefix=f"{strategy}/{index}/")

@@ -1,1 +1,1 @@
-"""Training a network with DP-SGD."""
+"""Training with DP-SGD: the one trainer, `publish`, and the baseline of `continual`."""

@@ -1,35 +1,58 @@
-"""DP-SGD in epochs: Poisson or shuffled batches, under a schedule of noise."""
+"""The steps of `publish`: epochs of Poisson or shuffled batches, under a schedule of noise."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from privateset.methods.dpsgd.descent import follow
-from privateset.methods.state import State, restore, snapshot
-from privateset.privacy.gradients import trainable
+from privateset.methods.dpsgd.trainer import Steps
+from privateset.methods.plan import Amount, Count, Plan
+from privateset.methods.state import Tensors
 from privateset.privacy.private_data import PrivateData, block_of
-from privateset.privacy.query import Query
 from privateset.privacy.schedules import PERIOD, Schedule
+from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Event
 
-# Accuracy has stalled when its mean over the last so many epochs has gained less than this since the last look.
-WINDOW, MIN_GAIN = 5, 0.01
+# Accuracy has stalled when its mean over the last `WINDOW` epochs has gained less than `MIN_GAIN` since the last look.
+WINDOW = 5
+MIN_GAIN = 0.01
+STEPS_TAKEN = "steps taken"  # The name in the state of the steps so far, with those that a crash lost.
+
+
+def level_phase(level: int) -> str:
+    """Each level of noise is a phase of its own. The first level is 0."""
+    return f"noise {level}"
+
+
+def planned_levels(private_data: PrivateData) -> list[str]:
+    """The phases of the levels of noise, in order."""
+    phases: list[str] = []
+    while private_data.planned(level_phase(len(phases))):
+        phases.append(level_phase(len(phases)))
+    return phases
 
 
 @dataclass(frozen=True)
-class EpochPlan:
-    """`batches` steps make an epoch. `sigma` is the first one's noise. With `validation`, `epochs` is the least."""
+class EpochPlan(Plan):
+    """The fields are keys of `recipe.json`.
+
+    Attributes:
+        schedule: How the noise falls from epoch to epoch.
+        batching: "poisson" or "shuffle".
+        batches: The steps in an epoch.
+        epochs: How many there are. Under the `validation` schedule there may be more.
+        sigma: The first epoch's noise multiplier.
+    """
 
     schedule: str
     batching: str
-    batches: int
-    epochs: int
-    sigma: float
-    learning_rate: float = 0.0
+    batches: Count
+    epochs: Count
+    sigma: Amount
+    learning_rate: Amount
 
     @property
     def shuffled(self) -> bool:
@@ -37,9 +60,10 @@ class EpochPlan:
 
     @property
     def noise(self) -> Schedule:
-        """The accounting follows the batching: a shuffled epoch is one event over everyone."""
-        whole = Schedule(self.schedule, self.sigma)
-        return whole if self.shuffled else replace(whole, rate=1 / self.batches, each=self.batches)
+        """The accounting follows the batching: a shuffled epoch is one event over all the units."""
+        if self.shuffled:
+            return Schedule(self.schedule, self.sigma)
+        return Schedule(self.schedule, self.sigma, rate=1 / self.batches, each=self.batches)
 
     @property
     def adaptive(self) -> bool:
@@ -47,85 +71,103 @@ class EpochPlan:
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         levels = self.noise.menu(eps, delta) if self.adaptive else self.noise.events(self.epochs)
-        return {level_name(level): event for level, event in enumerate(levels)}
+        return {level_phase(level): event for level, event in enumerate(levels)}
+
+    def describe(self, events: Mapping[str, Event], size: PublicSize) -> str:
+        epochs = f"{self.epochs:,} epochs"
+        noise = f"a noise multiplier of {self.sigma:.3g}"
+        last_sigma = self.noise.at(self.epochs - 1)
+        if self.adaptive:
+            epochs = f"at least {epochs}"
+            noise += " or less"
+        elif last_sigma < self.sigma:
+            noise += f", falling to {last_sigma:.3g}"
+        batching = "shuffled" if self.shuffled else "Poisson"
+        return f"{epochs} of {batching} batches of {size.units / self.batches:,.0f}, with {noise}"
 
 
-def level_name(level: int) -> str:
-    return f"noise {level}"
+def has_stalled(accuracies: list[float]) -> bool:
+    """Whether the noise should fall after these epochs. It looks after every `PERIOD` epochs.
 
-
-def stalled(accuracies: list[float]) -> bool:
-    """After every `PERIOD` epochs. The first look compares with the first `WINDOW` epochs."""
+    The first look compares with the first `WINDOW` epochs.
+    """
     if len(accuracies) % PERIOD:
         return False
-    before = accuracies[: max(WINDOW, len(accuracies) - PERIOD)]
-    return statistics.fmean(accuracies[-WINDOW:]) - statistics.fmean(before[-WINDOW:]) < MIN_GAIN
+    at_last_look = accuracies[: max(WINDOW, len(accuracies) - PERIOD)]
+    return statistics.fmean(accuracies[-WINDOW:]) - statistics.fmean(at_last_look[-WINDOW:]) < MIN_GAIN
 
 
-class Epochs:
-    """Trains `network` in place. `data` must have the plan's events planned, and only its `release` reads records.
+class Epochs(Steps):
+    """Pays for the steps epoch by epoch. `private_data` must have the plan's events planned.
 
-    `query()` asks for the gradient at the network as it is. `validate()` gives its accuracy on public data, on 0..1.
+    `validate()` gives the network's accuracy on public data, on 0..1, and steers an adaptive plan. `checkpoint` holds
+    an earlier `state()`, or is empty.
     """
 
     def __init__(
         self,
-        data: PrivateData,
+        private_data: PrivateData,
         plan: EpochPlan,
-        network: nn.Module,
-        query: Callable[[], Query],
         validate: Callable[[], float] | None,
-        state: State,
+        checkpoint: Mapping[str, Tensor],
     ) -> None:
-        self._data, self._plan, self._network = data, plan, network
-        self._query, self._validate = query, validate if plan.adaptive else None
-        self._phases = [phase for phase in map(level_name, range(len(list(data.journal)))) if data.planned(phase)]
-        self._weights = nn.ParameterList(trainable(network).values())
-        self._optimiser = torch.optim.Adam(self._weights, betas=(0.8, 0.99), fused=data.device.type != "meta")
-        restore("weights", self._weights, self._optimiser, state)
-        self._accuracies: list[float] = state["accuracies"].tolist() if state else []
-        self._each = plan.batches if plan.shuffled else 1
-        self.steps = sum(self._each * data.used(phase) for phase in self._phases)
+        super().__init__(private_data)
+        self._plan = plan
+        self._validate = validate if plan.adaptive else None
+        self._accuracies: list[float] = checkpoint["accuracies"].tolist() if checkpoint else []
+        self._phases = planned_levels(private_data)
+        self._paid_phase: str | None = None
+
+        steps_per_event = plan.batches if plan.shuffled else 1
+        steps_by_phase = {phase: steps_per_event * private_data.used(phase) for phase in self._phases}
+        self.steps_taken = sum(steps_by_phase.values())
+        self._share_per_step = {phase: 1 / self._events_in_run(phase) / steps_per_event for phase in self._phases}
+        self._share_done = math.fsum(steps * self._share_per_step[phase] for phase, steps in steps_by_phase.items())
+
+    def _events_in_run(self, phase: str) -> int:
+        """How many events like this phase's make a whole run. An adaptive run goes by its budget."""
+        if self._plan.adaptive:
+            return self._private_data.event(phase).count
+        return sum(self._private_data.event(level).count for level in self._phases)
+
+    def next_phase(self) -> str | None:
+        if self._paid_phase is None or not self._private_data.prepaid(self._paid_phase):
+            self._paid_phase = self._pay()
+        return self._paid_phase
+
+    def learning_rate_factor(self) -> float:
+        """It is 1 for the first half of the run, and then falls to 0."""
+        return min(1, max(0, 2 * (1 - self._share_done)))
+
+    def note_step(self, phase: str) -> None:
+        self.steps_taken += 1
+        self._share_done += self._share_per_step[phase]
+        if self._validate is not None and self.steps_taken % self._plan.batches == 0:
+            self._accuracies.append(self._validate())
+
+    def state(self) -> Tensors:
+        return {
+            "accuracies": torch.tensor(self._accuracies, dtype=torch.float64),
+            STEPS_TAKEN: torch.tensor(self.steps_taken),
+        }
 
     def _level(self) -> int:
         if self._plan.adaptive:
-            return sum(stalled(self._accuracies[:end]) for end in range(PERIOD, len(self._accuracies) + 1, PERIOD))
-        return sum(not self._data.remaining(phase) for phase in self._phases)
-
-    def _share_done(self) -> tuple[float, dict[str, float]]:
-        """The share of the run behind it, and what a step of each phase adds. An adaptive run goes by its budget."""
-        data, counts = self._data, {phase: self._data.event(phase).count for phase in self._phases}
-        whole = sum(counts.values())
-        pace = {phase: 1 / (count if self._plan.adaptive else whole) / self._each for phase, count in counts.items()}
-        return math.fsum(self._each * data.used(phase) * pace[phase] for phase in counts), pace
+            looks = range(PERIOD, len(self._accuracies) + 1, PERIOD)
+            return sum(has_stalled(self._accuracies[:epochs]) for epochs in looks)
+        return sum(not self._private_data.remaining(phase) for phase in self._phases)
 
     def _pay(self) -> str | None:
         """Pay for the next steps, none past the epoch's end. Returns their phase, or None once the budget is spent."""
-        data, plan = self._data, self._plan
+        private_data = self._private_data
+        plan = self._plan
         phase = self._phases[min(self._level(), len(self._phases) - 1)]
-        rest = plan.batches - self.steps % plan.batches
-        if not data.affords(phase, 1 if plan.shuffled else rest):
+        steps_left_in_epoch = plan.batches - self.steps_taken % plan.batches
+        events_left_in_epoch = 1 if plan.shuffled else steps_left_in_epoch
+        if not private_data.affords(phase, events_left_in_epoch):
             return None
         if plan.shuffled:
-            data.shuffle(phase, plan.batches)
+            private_data.shuffle(phase, plan.batches)
         else:
-            data.prepay(phase, min(rest, block_of(plan.epochs * plan.batches)))
+            private_data.prepay(phase, min(steps_left_in_epoch, block_of(plan.epochs * plan.batches)))
         return phase
-
-    def run(self) -> Iterator[str]:
-        data, plan, weights = self._data, self._plan, list(self._weights)
-        done, pace = self._share_done()
-        while phase := self._pay():
-            while data.prepaid(phase):
-                self._optimiser.param_groups[0]["lr"] = plan.learning_rate * min(1, max(0, 2 * (1 - done)))
-                # Adam ignores the gradient's scale, so the sum needs no dividing.
-                follow(data.release(self._query(), phase)[0], weights, self._optimiser)
-                data.agree(weights)
-                self.steps, done = self.steps + 1, done + pace[phase]
-                if self._validate and self.steps % plan.batches == 0:
-                    self._accuracies.append(self._validate())
-                yield phase
-
-    def state(self) -> State:
-        accuracies = torch.tensor(self._accuracies, dtype=torch.float64)
-        return snapshot("weights", self._weights, self._optimiser) | {"accuracies": accuracies}

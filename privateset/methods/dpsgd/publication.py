@@ -1,155 +1,193 @@
-"""The method of `publish`: a classifier trained with DP-SGD, in epochs."""
+"""The method of `publish`: a classifier that is trained with DP-SGD, in epochs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from privateset.methods.dpsgd.centring import centre_of, find_centre
-from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
+from privateset.methods.auditing import AUDIT_BATCH_SIZE, AUDIT_STEPS, AuditCase, AuditKit
+from privateset.methods.dpsgd import centring
+from privateset.methods.dpsgd.centring import Centring
+from privateset.methods.dpsgd.classifiers import untrained_classifier
+from privateset.methods.dpsgd.epochs import STEPS_TAKEN, EpochPlan, Epochs
 from privateset.methods.dpsgd.planning import check_budget, epoch_plan
-from privateset.methods.dpsgd.queries import BOUND, check_adapters, predictor_query
-from privateset.methods.matching.recipes import signal
-from privateset.methods.method import Method, Result, Setup, invented, spent
-from privateset.methods.state import State, prefixed, recalled, stepping, under
-from privateset.models import predictors
-from privateset.models.architecture import one_architecture
-from privateset.models.encoders.images import load_encoders, seconds_an_image
-from privateset.models.encoders.pooling import resumed_pooling
-from privateset.models.encoders.text import READ_TOKENS, TextEncoder
-from privateset.models.predictors import LORA, PROBE, SCATTERING, Predictor
-from privateset.privacy.isolation import check_network
+from privateset.methods.dpsgd.queries import BOUND, predictor_query
+from privateset.methods.dpsgd.trainer import STEPS, Trainee, Trainer
+from privateset.methods.invented import invented_pixels
+from privateset.methods.method import Estimate, Method, MethodOutput, Setup, describe_spending
+from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, typical_signal, units_for_signal
+from privateset.methods.state import State, outside, restore_weights, run_loop
+from privateset.models.encoders.images import seconds_an_image
+from privateset.models.label_tasks import task_of
+from privateset.models.predictors import AdaptedEncoder, ImageHead, Network, Predictor
+from privateset.privacy.gradients import trainable
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Event
 from privateset.privacy.statement import VALIDATION
 from privateset.system.bar import bar
 from privateset.system.devices import seconds_of, seeded
-from privateset.system.errors import InputError, refuse_text_flags
-from privateset.system.labelling import Modality
-from privateset.system.method_options import PublishOptions, refuse_encoders
+from privateset.system.method_options import PublishOptions
 
-_CENTRING = "centring/"
+WEIGHTS = "weights"  # The prefix of the trainable weights in the state.
+ADAM_BETAS = (0.8, 0.99)
 
+# With less noise, a probe's weights can afford to go further. Its learning rate follows the root of the signal over
+# the usual one, between these factors.
+USUAL_SIGNAL = 300
+MIN_RATE_FACTOR = 0.4
+MAX_RATE_FACTOR = 2.5
 
-def _untrained(setup: Setup, options: PublishOptions) -> Predictor:
-    schema, classes = setup.schema, len(setup.schema.classes)
-    name = options.arch.strip().lower() if isinstance(options.arch, str) else options.arch
-    if schema.modality == Modality.TEXT:
-        if not schema.labelling.columns:
-            raise InputError("publish needs labels. Name their column with --label-column.")
-        if name not in (None, PROBE, LORA):
-            raise InputError(f"The data is text, so --arch must be {PROBE} or {LORA}, not {options.arch!r}.")
-        refuse_encoders(options, "The data is text, and {} is for images. Name a text encoder with --model.")
-        encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
-        if name != LORA:
-            return predictors.EncoderHead(encoder, options.max_tokens or READ_TOKENS, classes)
-        check_adapters(adapted := predictors.AdaptedEncoder(encoder, options.max_tokens or READ_TOKENS, classes))
-        return adapted
-    refuse_text_flags(**options.pick("model", "max_tokens"))
-    if name == PROBE or (name is None and (options.encoder, options.encoder_size) != (None, None)):
-        return predictors.ImageHead(load_encoders(options.encoder, options.encoder_size, setup.device), classes)
-    refuse_encoders(options, "{} is for --arch probe. Use that, or leave it out.")
-    if name in (None, SCATTERING):
-        return predictors.ScatteringHead(schema.shape, classes, setup.device)
-    arch = one_architecture(options.arch)
-    with arch.wrapping_errors():
-        check_network(arch, schema.shape, classes)
-        return predictors.Network(arch, schema.shape, classes, setup.device)
+REHEARSAL_TEXT = "An invented record has about as many words as a short question to a support desk."
+REHEARSAL_TEXTS = 64
+QUOTED_RECORDS = 10_000  # The number of records is private, so unless it is declared the time is given for this many.
+SPENDING_UPDATES = 5  # Accounting is slow, so the progress bar's ε is worked out about this many times in a run.
 
 
-class Publication(Method[PublishOptions]):
-    """`validate()` gives the predictor's accuracy on public data, for the schedule that looks at it."""
+@dataclass(frozen=True)
+class ValidationSet:
+    """Public images or texts with their labels. They steer the `validation` schedule, and get no protection."""
 
-    name, by_class, fact, supports_multi_label = "publish", False, "timetable", True
-    validate: Callable[[], float] | None = None
+    inputs: Tensor | Sequence[str]
+    y: Tensor
 
-    def __init__(self, setup: Setup, options: PublishOptions) -> None:
+
+def _trainable_weights(predictor: Predictor) -> nn.ParameterList:
+    return nn.ParameterList(trainable(predictor.network).values())
+
+
+def classifier_trainee(predictor: Predictor, plan: EpochPlan, device: torch.device) -> Trainee:
+    """The predictor's trainable weights, under Adam."""
+    weights = _trainable_weights(predictor)
+    optimiser = torch.optim.Adam(weights, plan.learning_rate, ADAM_BETAS, fused=device.type != "meta")
+    return Trainee(WEIGHTS, weights, optimiser, lambda: predictor_query(predictor))
+
+
+class Publication(Method[PublishOptions, EpochPlan]):
+    """The state holds the weights and Adam's moments, and for a probe on images the centre of the features."""
+
+    name = "publish"
+    plan_type = EpochPlan
+    supports_multi_label = True
+    needs_class_sizes = False
+
+    def __init__(self, setup: Setup, options: PublishOptions, validation: ValidationSet | None = None) -> None:
         super().__init__(setup, options)
         with seeded(setup.device, setup.seed, "network"):
-            self.predictor = _untrained(setup, options)
-        check_budget(options, self.predictor.defaults, setup.budget, setup.records)
-        self._query, self.pretrained = partial(predictor_query, self.predictor), bool(self.predictor.models)
-        with self.predictor.wrapping_errors():
-            self.values = sum(weight.numel() for weight in self.predictor.weights().values())
+            self._predictor = untrained_classifier(setup, options)
+        check_budget(options, self._predictor.defaults, setup.budget, setup.declared_units)
+        with self._predictor.wrapping_errors():
+            self.learnt_values = sum(weight.numel() for weight in self._predictor.weights().values())
+        if not isinstance(self._predictor, Network):  # A network that trains from scratch takes the images as they are.
+            self.encoder = self._predictor.convert
+        self._validation = validation
+        self._validation_rows = None if validation is None else self._predictor.convert(validation.inputs)
 
     def flags(self) -> dict[str, Any]:
-        chosen = self.options.pick(
-            "schedule", "batching", "epochs", "batch_size", "sigma", "learning_rate", "max_tokens"
-        )
-        return chosen | self.predictor.flags() | {"arch": self.predictor.label}
+        names = ("schedule", "batching", "epochs", "batch_size", "sigma", "learning_rate", "max_tokens")
+        return self.options.pick(*names) | self._predictor.flags() | {"arch": self._predictor.label}
 
-    def encode(self, records: Any) -> Tensor:
-        return self.predictor.convert(records)
+    def units_needed(self) -> UnitsNeeded:
+        if isinstance(self._predictor, ImageHead):
+            return UnitsNeeded(units_for_signal(WEAK_PRETRAINED_SIGNAL, self.setup.budget))
+        return super().units_needed()
 
-    def rehearse(self) -> tuple[float, str]:
-        setup, predictor, adapted = self.setup, self.predictor, self.predictor.name == LORA
-        text = "An invented record has about as many words as a short question to a support desk."
-        record = self.encode([text])[0] if adapted else invented(predictor.layout)
-        count = 64 if adapted else self._query().micro_batch_size
-        private_data = setup.stand_in(count, record, steps=2)
-        with predictor.wrapping_errors():
-            seconds = seconds_of(lambda: private_data.release(self._query(), "steps")[0])
-        epochs, records = self.options.epochs or predictor.defaults.epochs, setup.records or 10_000
-        work = f"{epochs:,} epochs over {'' if setup.records else 'each '}{records:,} records on {setup.device}"
-        seconds *= records * epochs / count
-        if isinstance(predictor, predictors.ImageHead):  # Encoding takes longer than training does.
-            seconds += records * seconds_an_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
-        return seconds, work
+    def plan(self, size: PublicSize, eps: float, delta: float) -> EpochPlan:
+        defaults = self._predictor.defaults
+        if isinstance(self._predictor, ImageHead):
+            signal = typical_signal(size, eps, delta, len(self.setup.schema.classes))
+            factor = min(max(math.sqrt(signal / USUAL_SIGNAL), MIN_RATE_FACTOR), MAX_RATE_FACTOR)
+            defaults = replace(defaults, learning_rate_scale=defaults.learning_rate_scale * factor)
+        return epoch_plan(self.options, defaults, size.units, eps, delta)
 
-    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
-        defaults, delta = self.predictor.defaults, self.setup.budget.delta
-        if isinstance(self.predictor, predictors.ImageHead):  # With less noise, the weights can afford to go further.
-            strength = signal(size, eps, delta, len(self.setup.schema.classes))
-            defaults = replace(
-                defaults,
-                learning_rate_scale=defaults.learning_rate_scale * min(max(math.sqrt(strength / 300), 0.4), 2.5),
-            )
-        return asdict(epoch_plan(self.options, defaults, size.units, eps, delta))
+    def run(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        if isinstance(self._predictor, ImageHead):
+            yield from self._find_centre(plan, private_data, state)
+            self._predictor.centre_on(Centring.saved_in(state).centre())
+        yield from self._train(plan, private_data, state)
 
-    def adopt(self, chosen: Mapping[str, Any]) -> None:
-        self._plan = recalled(EpochPlan, chosen)
-        self.adaptive = self._plan.adaptive
+    def _find_centre(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        if outside(centring.PREFIX, state):
+            return  # The training has begun, so the centre must stay as it is.
+        estimate = Centring.saved_in(state) if state else Centring.initial(private_data.layout[0])
+        state.update(estimate.state())
+        for phase in estimate.measure(private_data, plan):
+            state.update(estimate.state())
+            yield phase
 
-    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
-        return self._plan.events(eps, delta)
+    def _train(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        checkpoint = outside(centring.PREFIX, state)
+        centre = {name: value for name, value in state.items() if name not in checkpoint}
+        validate = None if self._validation is None else self._validation_accuracy
+        epochs = Epochs(private_data, plan, validate, checkpoint)
+        trainee = classifier_trainee(self._predictor, plan, private_data.device)
+        trainer = Trainer(private_data, trainee, epochs, checkpoint)
 
-    def describe(self, private_data: PrivateData, size: PublicSize) -> str:
-        plan, last = self._plan, self._plan.noise.at(self._plan.epochs - 1)
-        falls = " or less" if plan.adaptive else f", falling to {last:.3g}" * (last < plan.sigma)
-        return (
-            f"{'at least ' * plan.adaptive}{plan.epochs:,} epochs of {'shuffled' if plan.shuffled else 'Poisson'} "
-            f"batches of {size.units / plan.batches:,.0f}, with a noise multiplier of {plan.sigma:.3g}{falls}"
-        )
-
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        plan, total, shown = self._plan, self._plan.epochs * self._plan.batches, 0.0
-        centring = under(_CENTRING, state)
-        trained = {name: value for name, value in state.items() if not name.startswith(_CENTRING)}
-        if isinstance(self.predictor, predictors.ImageHead):
-            for phase in () if trained else find_centre(private_data, plan, centring):
-                state.update(prefixed(_CENTRING, centring))
+        total_steps = plan.epochs * plan.batches
+        accounted_until = 0.0
+        with bar("Training", total_steps, self.setup.progress, min(total_steps, epochs.steps_taken)) as progress:
+            for phase in run_loop(trainer, state, keep=centre):
                 yield phase
-            self.predictor.centre_on(centre_of(centring))
-        self._epochs = epochs = Epochs(private_data, plan, self.predictor.network, self._query, self.validate, trained)
-        with bar("Training", total, self.setup.progress, min(total, epochs.steps)) as progress:
-            for phase in stepping(epochs, state):
-                state.update(prefixed(_CENTRING, centring))
-                yield phase
-                if epochs.steps > total:  # An adaptive run goes on while its budget lasts.
-                    progress.total = total = total + plan.batches
-                if self.setup.progress and (epochs.steps > shown or epochs.steps == total):  # Accounting is slow.
-                    shown = epochs.steps + total / 5
-                    progress.set_postfix_str(
-                        spent(private_data, phase, private_data.journal.charged(phase)), refresh=False
-                    )
+                if epochs.steps_taken > total_steps:  # An adaptive run goes on while its budget lasts.
+                    total_steps += plan.batches
+                    progress.total = total_steps
+                is_due = epochs.steps_taken > accounted_until or epochs.steps_taken == total_steps
+                if self.setup.progress and is_due:
+                    accounted_until = epochs.steps_taken + total_steps / SPENDING_UPDATES
+                    spending = describe_spending(private_data, phase, private_data.journal.charged(phase))
+                    progress.set_postfix_str(spending, refresh=False)
                 progress.update()
 
-    def finish(self, state: State, size: PublicSize) -> Result:
-        predictor, paid = self.predictor, -(-self._epochs.steps // self._plan.batches)
-        settings = predictor.settings() | asdict(self._plan) | {"epochs_run": paid, "bound": BOUND}
-        public = {VALIDATION: "the data of --public-validation, which gets no protection"} if self.validate else {}
-        return Result(settings, predictor=predictor, models=predictor.models, max_tokens=predictor.read, public=public)
+    def _validation_accuracy(self) -> float:
+        """Every process goes by the leader's figure, since round-off must not give two processes two schedules."""
+        assert self._validation is not None
+        assert self._validation_rows is not None
+        y = self._validation.y
+        predictions = task_of(y).predictions(self._predictor.logits(self._validation_rows))
+        accuracy = float((predictions == y).float().mean())
+        return self.setup.team.gather(accuracy)[0]
+
+    def finish(self, plan: EpochPlan, state: State) -> MethodOutput:
+        predictor = self._predictor
+        restore_weights(WEIGHTS, _trainable_weights(predictor), state)
+        if isinstance(predictor, ImageHead):
+            predictor.centre_on(Centring.saved_in(state).centre())
+
+        epochs_run = math.ceil(int(state[STEPS_TAKEN]) / plan.batches)
+        settings = predictor.settings() | plan.to_json() | {"epochs_run": epochs_run, "bound": BOUND}
+        public = {}
+        if self._validation is not None:
+            public[VALIDATION] = "the data of --public-validation, which gets no protection"
+        return MethodOutput(
+            settings, predictor=predictor, models=predictor.models, max_tokens=predictor.read, public=public
+        )
+
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
+        """Time the gradients of one micro-batch. No plan is made, since fitting a schedule's noise can take seconds."""
+        setup = self.setup
+        predictor = self._predictor
+        epochs = self.options.epochs or predictor.defaults.epochs
+        records = setup.declared_units or QUOTED_RECORDS
+        seconds = epochs * records * self._seconds_per_record()
+        if isinstance(predictor, ImageHead):  # Encoding takes longer than training does.
+            seconds += records * seconds_an_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
+        dataset = f"{records:,} records" if setup.declared_units else f"each {records:,} records"
+        return Estimate(seconds, f"{epochs:,} epochs over {dataset} on {setup.device}")
+
+    def _seconds_per_record(self) -> float:
+        predictor = self._predictor
+        if isinstance(predictor, AdaptedEncoder):
+            record = predictor.convert([REHEARSAL_TEXT])[0]
+            count = REHEARSAL_TEXTS
+        else:
+            record = invented_pixels(predictor.layout)
+            count = predictor_query(predictor).micro_batch_size
+        private_data = self.setup.stand_in(count, {STEPS: 2}, record)
+        with predictor.wrapping_errors():
+            return seconds_of(lambda: private_data.release(predictor_query(predictor), STEPS)[0]) / count
+
+    @classmethod
+    def audit_case(cls, kit: AuditKit) -> AuditCase:
+        return AuditCase({"epochs": AUDIT_STEPS, "batch_size": AUDIT_BATCH_SIZE})

@@ -1,1 +1,1 @@
-"""Gradient matching: the loop, the presets' recipes and objectives, and the priors."""
+"""Gradient matching: the loop, the plans and objectives of the `fast` and `paper` presets, and the priors."""

@@ -1,4 +1,13 @@
-"""The fast preset's named recipes. A setting is a number, or a curve given by its values at some signals."""
+"""The `fast` preset's tuned settings, for each regime of images and samples.
+
+A setting is a number, or a curve that is given by its values at some signals. Most are fields of `FastPlan`, which
+explains them. These differ:
+
+- `learning_rate_scale` is the learning rate times the steps. The samples go about as far as the signal can guide them.
+- `batch_size` is for records. A larger batch needs less noise per record, which pays at a fair signal.
+- `augmented` is a share of the most copies that a step may have.
+- `life` is rounded to off or on.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,21 +16,22 @@ import numpy as np
 
 from privateset.models.classifiers import Shape
 
-Settings = Mapping[str, float | Mapping[int, float]]
+Curve = Mapping[int, float]
+Tuning = Mapping[str, float | Curve]
 
-# Up to this many samples, a step can afford to train its network on them.
-FEW_SAMPLES = 50
-# The MLP pays for images and labels up to these sizes.
-SMALL_SIDE, SMALL_CLASSES = 32, 20
+FEW_SAMPLES = 50  # Up to this many samples, a step can afford to train its network on them.
+MLP_MAX_SIDE = 32  # Matching an MLP as well pays for images up to this size,
+MLP_MAX_CLASSES = 20  # and for up to this many classes.
 GENERATOR_STEPS = {100: 300, 10_000: 500}
 
-# `travel` is the learning rate times the steps: the samples go about as far as the signal can guide them.
-# `augmented` is a share of the most copies, and `life` is rounded to off or on. `trained` is a share of the steps.
-# A larger batch needs less noise a record, which pays at a fair signal.
-_COLOUR: Settings = {
+# These are off unless a regime turns them on.
+_OFF: Tuning = {"trained": 0, "jitter": 0, "blur": 0, "pooled": 0, "whitening": 0, "smoothing": 0, "mlp_weight": 0}
+
+_COLOUR: Tuning = {
+    **_OFF,
     "steps": {100: 300, 10_000: 1300},
-    "travel": {100: 1.2, 10_000: 18},
-    "batch": {700: 512, 1300: 1024, 2200: 1024, 4000: 512},
+    "learning_rate_scale": {100: 1.2, 10_000: 18},
+    "batch_size": {700: 512, 1300: 1024, 2200: 1024, 4000: 512},
     "start_rounds": {200: 6, 450: 10},
     "start_share": {100: 0.25, 10_000: 0.1},
     "colour": {100: 0.3, 10_000: 1},
@@ -34,18 +44,18 @@ _COLOUR: Settings = {
     "head_weight": 8,
 }
 # Receivers augment grey images, so at a weak signal augmented copies pay better than a larger batch.
-_GREY: Settings = {
+_GREY: Tuning = {
     **_COLOUR,
-    "travel": {100: 2, 10_000: 18},
-    "batch": {700: 512, 1300: 704, 2200: 704, 4000: 512},
+    "learning_rate_scale": {100: 2, 10_000: 18},
+    "batch_size": {700: 512, 1300: 704, 2200: 704, 4000: 512},
     "colour": 1,
     "augmented": {900: 1, 1300: 0},
 }
 # A strong signal can also serve the MLP, and networks that have learnt the samples as a receiver's will.
-_SMALL_GREY: Settings = {
+_SMALL_GREY: Tuning = {
     **_GREY,
     "steps": {100: 300, 2200: 803, 10_000: 1000},
-    "travel": {100: 2, 2200: 8.74, 10_000: 15},
+    "learning_rate_scale": {100: 2, 2200: 8.74, 10_000: 15},
     "trained": {2200: 0, 4000: 0.5},
     "mlp_weight": {2200: 0, 4000: 2.8},
     "blur": {2200: 0, 4000: 1},
@@ -54,22 +64,22 @@ _SMALL_GREY: Settings = {
     "mean_weight": {2200: 40, 4000: 70},
     "head_weight": {2200: 8, 4000: 9},
 }
-_FEW: Settings = {"steps": {100: 300, 10_000: 800}, "batch": 512, "ridge": 0.3}
-# A head would learn only what tells a task's own classes apart.
-_TASK: Settings = {"steps": 300, "batch": 256, "head_weight": 0}
+_FEW: Tuning = {"steps": {100: 300, 10_000: 800}, "batch_size": 512, "ridge": 0.3}
+# In a task of `continual`, a head would learn only what tells that task's own classes apart.
+_TASK: Tuning = {"steps": 300, "batch_size": 256, "head_weight": 0}
 
 # A head on many samples would fit each random network's quirks, so it is held back, and its gradient is whitened.
-_MANY: Settings = {
+_MANY: Tuning = {
     "steps": {100: 300, 1300: 1000},
-    "batch": 1024,
+    "batch_size": 1024,
     "augmented": 0,
     "ridge": 2,
     "temperature": 14,
     "whitening": 170,
 }
-_MANY_COLOUR: Settings = {
+_MANY_COLOUR: Tuning = {
     **_MANY,
-    "travel": {100: 1.2, 1300: 8, 10_000: 12},
+    "learning_rate_scale": {100: 1.2, 1300: 8, 10_000: 12},
     "colour": {1300: 0.2, 10_000: 0.5},
     "smoothing": 0.1,
     "jitter": 2,
@@ -78,9 +88,9 @@ _MANY_COLOUR: Settings = {
     "bound": 0.4,
     "head_weight": 10,
 }
-_MANY_GREY: Settings = {
+_MANY_GREY: Tuning = {
     **_MANY,
-    "travel": {100: 2, 1300: 5, 10_000: 7},
+    "learning_rate_scale": {100: 2, 1300: 5, 10_000: 7},
     "trained": {1300: 0, 4000: 0.5},
     "blur": {1300: 2, 4000: 1},
     "bound": 0.3,
@@ -88,43 +98,75 @@ _MANY_GREY: Settings = {
     "head_weight": 20,
 }
 
-RECIPES: Mapping[str, Settings] = {
+# A regime's name ends in its tone. The two for many samples hold only what changes, and are never used alone.
+REGIMES: Mapping[str, Tuning] = {
     "colour": _COLOUR,
     "grey": _GREY,
     "small grey": _SMALL_GREY,
-    "few colour": {**_COLOUR, **_FEW, "travel": {100: 1.2, 10_000: 6}},
-    # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
-    "few grey": {**_GREY, **_FEW, "travel": {100: 2, 10_000: 6}, "augmented": 1, "life": {700: 0, 1400: 1}},
+    "few colour": {**_COLOUR, **_FEW, "learning_rate_scale": {100: 1.2, 10_000: 6}},
+    "few grey": {
+        **_GREY,
+        **_FEW,
+        "learning_rate_scale": {100: 2, 10_000: 6},
+        "augmented": 1,
+        # A network that trains on noisy samples, or on colour ones, which are not augmented, only memorises them.
+        "life": {700: 0, 1400: 1},
+    },
     "many colour": _MANY_COLOUR,
     "many grey": _MANY_GREY,
-    "task colour": {**_COLOUR, **_TASK, "travel": {100: 1.2, 10_000: 4}},
-    "task grey": {**_GREY, **_TASK, "travel": {100: 2, 10_000: 4}, "augmented": 0},
+    "task colour": {**_COLOUR, **_TASK, "learning_rate_scale": {100: 1.2, 10_000: 4}},
+    "task grey": {**_GREY, **_TASK, "learning_rate_scale": {100: 2, 10_000: 4}, "augmented": 0},
 }
 
 
-def recipe_name(shape: Shape, classes: int, spc: int, one_task: bool) -> str:
-    tone = "grey" if shape[0] == 1 else "colour"
-    if one_task or classes * spc <= FEW_SAMPLES:
-        return f"{'task' if one_task else 'few'} {tone}"
-    return "small grey" if tone == "grey" and max(shape[1:]) <= SMALL_SIDE and classes <= SMALL_CLASSES else tone
+def regime_for(shape: Shape, classes: int, spc: int, is_task: bool) -> str:
+    """The name in `REGIMES` that suits these images and samples."""
+    channels, height, width = shape
+    tone = "grey" if channels == 1 else "colour"
+    if is_task:
+        return f"task {tone}"
+    if classes * spc <= FEW_SAMPLES:
+        return f"few {tone}"
+    if tone == "grey" and max(height, width) <= MLP_MAX_SIDE and classes <= MLP_MAX_CLASSES:
+        return "small grey"
+    return tone
 
 
-def plenty(classes: int, spc: int) -> float:
-    """From 0 at 10 samples a class or 100 in all, to 1 at five times both: how far a recipe turns into its `many`."""
-    return min(max(math.log(min(spc / 10, classes * spc / 100), 5), 0), 1)
+def towards_many(classes: int, spc: int) -> float:
+    """How far the settings turn into those for many samples.
+
+    It rises from 0, at 10 samples per class or 100 in all, to 1 at five times both.
+    """
+    plenty = min(spc / 10, classes * spc / 100)
+    return min(max(math.log(plenty, 5), 0), 1)
 
 
-def on_curve(curve: Mapping[int, float], signal: float) -> float:
-    """Level beyond its ends, and straight between its points on logarithmic scales (for the value, unless it is 0)."""
-    at, signals, values = math.log(signal), np.log(list(curve)), list(curve.values())
-    found = np.interp(at, signals, values) if min(values) == 0 else np.exp(np.interp(at, signals, np.log(values)))
-    return float(f"{found:.12g}")
+def on_curve(curve: Curve, signal: float) -> float:
+    """The curve's value at `signal`. It is level beyond its ends, and straight between its points on log scales.
+
+    A curve that touches 0 has a linear scale for its values.
+    """
+    log_signals = np.log(list(curve))
+    values = list(curve.values())
+    if min(values) == 0:
+        value = np.interp(math.log(signal), log_signals, values)
+    else:
+        value = np.exp(np.interp(math.log(signal), log_signals, np.log(values)))
+    return float(f"{value:.12g}")  # Without the round-off of the logarithms, a point's value comes out as written.
 
 
-def settings_at(name: str, signal: float, many: float = 0) -> dict[str, float]:
-    """`many` is the share of the way to the recipe for many samples of the same tone."""
-    settings = RECIPES[name].items()
-    found = {key: on_curve(value, signal) if isinstance(value, Mapping) else float(value) for key, value in settings}
-    for key, value in settings_at(f"many {name.split()[-1]}", signal).items() if many else ():
-        found[key] = on_curve({1: found.get(key, 0), 2: value}, 2**many)
-    return found
+def _evaluated(tuning: Tuning, signal: float) -> dict[str, float]:
+    settings = {}
+    for name, setting in tuning.items():
+        settings[name] = on_curve(setting, signal) if isinstance(setting, Mapping) else float(setting)
+    return settings
+
+
+def settings_at(regime: str, signal: float, many: float = 0) -> dict[str, float]:
+    """A regime's settings at `signal`, moved the share `many` of the way to those for many samples."""
+    settings = _evaluated(REGIMES[regime], signal)
+    if many:
+        tone = regime.split()[-1]
+        for name, for_many in _evaluated(REGIMES[f"many {tone}"], signal).items():
+            settings[name] = on_curve({1: settings[name], 2: for_many}, 2**many)
+    return settings

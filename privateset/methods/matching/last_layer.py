@@ -7,36 +7,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.matching.backbones import Features
-from privateset.methods.matching.recipes import Recipe
+from privateset.methods.matching.backbones import Backbone
+from privateset.methods.matching.plans import FastPlan
 from privateset.privacy.query import Batch, Part, Query, Vectors
 from privateset.system.devices import constant, send
 
-# A constant feature, which gives the last layer a bias.
-BIAS = 0.3
-# Features are scaled so that the samples' have a root-mean-square norm of 1.
-MEAN_BOUND = 1.0
-# For no, one and two heads: how an event is shared between the class means and them.
-SHARES = ((1.0,), (0.5, 0.5), (0.5, 0.375, 0.125))
-# How many directions a whitening can shrink.
-WHITENED = 48
+BIAS = 0.3  # A constant feature, which gives the last layer a bias.
+MEAN_BOUND = 1.0  # For a record's residual. Features are scaled so that the samples' have a root-mean-square norm of 1.
+# For each number of heads, how an event is shared between the class means and those heads.
+SHARES = {0: (1.0,), 1: (0.5, 0.5), 2: (0.5, 0.375, 0.125)}
+MAX_WHITENED_DIRECTIONS = 48
+
+
+def _with_bias(features: Tensor) -> Tensor:
+    return F.pad(features, (0, 1), value=BIAS)
 
 
 def ridge_head(z: Tensor, targets: Tensor, ridge: float) -> Tensor:
-    """argmin ‖z W − targets‖² + ridge ‖W‖², through the smaller of the two Gram matrices."""
-    dual = len(z) <= z.shape[1]
-    gram = z @ z.T if dual else z.T @ z
-    gram = gram + ridge * torch.eye(len(gram), device=z.device)
-    solved = torch.linalg.solve_ex(gram, targets if dual else z.T @ targets).result  # `solve` would wait for a GPU.
-    return z.T @ solved if dual else solved
+    """The W that minimises ‖z W − targets‖² + ridge ‖W‖², through the smaller of the two Gram matrices."""
+
+    def solve(gram: Tensor, right_side: Tensor) -> Tensor:
+        regularised = gram + ridge * torch.eye(len(gram), device=z.device)
+        return torch.linalg.solve_ex(regularised, right_side).result  # `solve` would wait for a GPU.
+
+    if len(z) <= z.shape[1]:
+        weights_of_rows = solve(z @ z.T, targets)
+        return z.T @ weights_of_rows
+    return solve(z.T @ z, z.T @ targets)
 
 
 @dataclass(frozen=True)
 class Whitening:
-    """An invertible map of features that shrinks the directions in which the samples' vary most.
+    """An invertible map of features that shrinks the directions in which the samples' features vary most.
 
-    Those would use up a record's bound, though a head needs the others more. `axes` (D, k) are orthonormal, and `root`
-    is the Cholesky factor of what is divided out along them. The samples keep a root-mean-square norm of 1.
+    Those directions would use up a record's bound, though a head needs the others more.
+
+    Attributes:
+        axes: (D, k), the directions, which are orthonormal.
+        root: (k, k), the Cholesky factor of what is divided out along them.
+        scale: What keeps the samples' features at a root-mean-square norm of 1.
     """
 
     axes: Tensor
@@ -45,86 +54,103 @@ class Whitening:
 
     @classmethod
     def of(cls, z: Tensor, strength: float) -> "Whitening":
-        """A direction in which `z` has a variance of v shrinks by √(1 + strength × v)."""
-        draws = send(torch.randn(len(z), min(WHITENED, *z.shape)), z.device)
-        axes = torch.linalg.qr(z.T @ (z @ torch.linalg.qr(z.T @ draws).Q)).Q
-        along = z @ axes
-        spread = torch.eye(axes.shape[1], device=z.device) + strength / len(z) * along.T @ along
+        """The map under which a direction in which `z` has a variance of v shrinks by √(1 + strength × v)."""
+        # One power iteration from random directions finds the leading ones.
+        draws = send(torch.randn(len(z), min(MAX_WHITENED_DIRECTIONS, *z.shape)), z.device)
+        first_axes = torch.linalg.qr(z.T @ draws).Q
+        axes = torch.linalg.qr(z.T @ (z @ first_axes)).Q
+
+        along_axes = z @ axes
+        spread = torch.eye(axes.shape[1], device=z.device) + strength / len(z) * along_axes.T @ along_axes
         unscaled = cls(axes, torch.linalg.cholesky_ex(spread).L, z.new_ones(()))
         return replace(unscaled, scale=unscaled(z).square().sum(1).mean().sqrt().clamp(min=1e-6))
 
     def __call__(self, z: Tensor) -> Tensor:
-        along = z @ self.axes
-        shrunk = torch.linalg.solve_triangular(self.root.T, along, upper=True, left=False)
-        return z.addmm(shrunk - along, self.axes.T).div_(self.scale)
+        along_axes = z @ self.axes
+        shrunk = torch.linalg.solve_triangular(self.root.T, along_axes, upper=True, left=False)
+        return z.addmm(shrunk - along_axes, self.axes.T).div_(self.scale)
 
     def undo(self, z: Tensor) -> Tensor:
-        along = z @ self.axes
-        return z.addmm(along @ self.root.T - along, self.axes.T) * self.scale
+        along_axes = z @ self.axes
+        return z.addmm(along_axes @ self.root.T - along_axes, self.axes.T) * self.scale
 
 
 @dataclass(frozen=True)
 class LinearHead:
-    """A network fitted to the samples.
+    """A last layer that is fitted to the samples' features under one backbone.
 
-    `features` maps records to their scaled features. `samples` are the samples' own, and `head` (D + 1, classes) is the
-    last layer that they train; both are differentiable in the samples. With `whitening`, the records' gradient at
-    the head is clipped and noised in whitened features.
+    Attributes:
+        features: Maps records to their centred and scaled features.
+        sample_features: (N, D), those of the samples. They are differentiable in the samples.
+        weights: (D + 1, classes), the layer that they train, with its bias last. It is differentiable too.
+        whitening: If there is one, the records' gradient is clipped and noised in whitened features.
     """
 
-    features: Features
-    samples: Tensor
-    head: Tensor
+    features: Backbone
+    sample_features: Tensor
+    weights: Tensor
     whitening: Whitening | None = None
 
     @classmethod
-    def fitted(cls, body: Features, raw: Tensor, labels: Tensor, classes: int, ridge: float) -> "LinearHead":
-        """`raw` are the features of the labelled samples, and `body` gives those of records."""
+    def fitted(cls, backbone: Backbone, raw: Tensor, labels: Tensor, classes: int, ridge: float) -> "LinearHead":
+        """`raw` are the unscaled features of the labelled samples, and `backbone` gives those of records."""
         centre = raw.detach().mean(0)
         scale = (raw.detach() - centre).square().sum(1).mean().sqrt().clamp(min=1e-12)
-        scaled = (raw - centre) / scale
-        head = ridge_head(F.pad(scaled, (0, 1), value=BIAS), F.one_hot(labels, classes) - 1 / classes, ridge)
-        return cls(lambda x: (body(x) - centre).div_(scale), scaled, head)
+        sample_features = (raw - centre) / scale
+        weights = ridge_head(_with_bias(sample_features), F.one_hot(labels, classes) - 1 / classes, ridge)
+        return cls(lambda x: (backbone(x) - centre).div_(scale), sample_features, weights)
 
     def whitened(self, strength: float) -> "LinearHead":
-        return replace(self, whitening=Whitening.of(self.samples.detach(), strength)) if strength else self
+        if not strength:
+            return self
+        return replace(self, whitening=Whitening.of(self.sample_features.detach(), strength))
 
     def gradient(self, released: Tensor) -> Tensor:
-        """At the head, (classes, D + 1), from its sum as the query gives it."""
+        """The records' gradient (classes, D + 1) at the weights, from the query's answer."""
         if self.whitening is None:
             return released
         return torch.cat([self.whitening.undo(released[:, :-1]), released[:, -1:]], dim=1)
 
 
-def last_layer_query(readouts: Sequence[LinearHead], means: Tensor, recipe: Recipe, micro_batch_size: int) -> Query:
-    """One event: each class's residual from `means` in the first readout, and the cross-entropy gradient at each head.
+def last_layer_query(heads: Sequence[LinearHead], means: Tensor, plan: FastPlan, micro_batch_size: int) -> Query:
+    """One event: each class's residuals from the samples' `means`, and the cross-entropy gradient at each head.
 
-    Each record is brought within the bounds before its class's weight applies, since clipping would undo the weight.
-    Adding the log of each class's weighted share to its logit cancels the imbalance that the weights leave.
-    A person's n records are scaled by 1/√n: if they are unrelated, their sum then has about one record's norm.
+    The residuals are in the first head's features. Each record is brought within the bounds before its class's weight
+    applies, since clipping would undo the weight. Adding the log of each class's weighted share to its logit cancels
+    the imbalance that the weights leave. A person's n records are scaled by 1/√n: if they are unrelated, their sum
+    then has about one record's norm.
     """
-    weights, mix = (constant(tuple(values), means.device) for values in (recipe.class_weights, recipe.class_shares))
-    offsets = mix.log()
-    means, heads = means.detach(), [recipe.temperature * r.head.detach() for r in readouts if recipe.head_weight]
+    classes, width = means.shape
+    means = means.detach()
+    class_weights = constant(plan.class_weights, means.device)
+    logit_offsets = constant(plan.class_shares, means.device).log()
+    layers = [plan.temperature * head.weights.detach() for head in heads] if plan.head_weight else []
+
+    def residual(features: Tensor, y: Tensor, one_hot: Tensor, weight: Tensor) -> Vectors:
+        offset = means[y].neg_().add_(features)
+        excess = (offset.norm(dim=1) / MEAN_BOUND).clamp(min=1)
+        return Vectors(one_hot * (weight / excess)[:, None], offset)
+
+    def gradient(head: LinearHead, layer: Tensor, features: Tensor, one_hot: Tensor, weight: Tensor) -> Vectors:
+        inputs = _with_bias(features)
+        grad_output = (inputs @ layer + logit_offsets).softmax(1) - one_hot
+        if head.whitening is not None:
+            inputs = _with_bias(head.whitening(features))
+        excess = (inputs.norm(dim=1) * grad_output.norm(dim=1) / plan.bound).clamp(min=1)
+        grad_output *= (weight / excess)[:, None]
+        return Vectors(grad_output, inputs)
 
     def vectors(batch: Batch) -> list[Vectors]:
-        weight = weights[batch.y] * batch.unit_size.rsqrt()
-        features = [readout.features(batch.x) for readout in readouts]
-        residual, truth = means[batch.y].neg_().add_(features[0]), F.one_hot(batch.y, len(means))
-        found = [Vectors(truth * (weight / (residual.norm(dim=1) / MEAN_BOUND).clamp(min=1))[:, None], residual)]
-        for head, own, readout in zip(heads, features, readouts, strict=False):
-            z = F.pad(own, (0, 1), value=BIAS)
-            error = (z @ head + offsets).softmax(1) - truth
-            if readout.whitening:
-                z = F.pad(readout.whitening(own), (0, 1), value=BIAS)
-            error *= (weight / (z.norm(dim=1) * error.norm(dim=1) / recipe.bound).clamp(min=1))[:, None]
-            found.append(Vectors(error, z))
-        return found
+        weight = class_weights[batch.y] * batch.unit_size.rsqrt()
+        one_hot = F.one_hot(batch.y, classes)
+        features = [head.features(batch.x) for head in heads]
+        parts = [residual(features[0], batch.y, one_hot, weight)]
+        for index, layer in enumerate(layers):
+            parts.append(gradient(heads[index], layer, features[index], one_hot, weight))
+        return parts
 
-    mean_share, *shares = SHARES[len(heads)]
-    gradients = (Part((len(means), len(head)), recipe.bound, share) for head, share in zip(heads, shares, strict=True))
-    return Query(
-        (Part((len(means), means.shape[1]), MEAN_BOUND, mean_share), *gradients),
-        vectors,
-        micro_batch_size=micro_batch_size,
-    )
+    mean_share, *head_shares = SHARES[len(layers)]
+    parts = [Part((classes, width), MEAN_BOUND, mean_share)]
+    for layer, share in zip(layers, head_shares, strict=True):
+        parts.append(Part((classes, len(layer)), plan.bound, share))
+    return Query(tuple(parts), vectors, micro_batch_size=micro_batch_size)

@@ -1,138 +1,118 @@
-"""The matching loop, which serves every preset and prior."""
+"""The matching loop, which serves every preset and prior, for images and for text."""
 
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from privateset.methods.matching.fast import LastLayerMatching
 from privateset.methods.matching.objective import Objective
-from privateset.methods.matching.paper import WholeGradientMatching
+from privateset.methods.matching.plans import START, STEPS, MatchingPlan
 from privateset.methods.matching.priors import Prior
-from privateset.methods.matching.recipes import START, STEPS, Recipe
 from privateset.methods.matching.start import Start
-from privateset.methods.method import Method, Setup, sample_labels
-from privateset.methods.state import State, restore, snapshot, stepping
-from privateset.models.architecture import Architecture
+from privateset.methods.method import Estimate, Setup
+from privateset.methods.state import Tensors, restore, snapshot
 from privateset.privacy.private_data import PrivateData
-from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Event
 from privateset.system.devices import seconds_of, seeded
-from privateset.system.method_options import MatchingOptions
 
-# A query takes its records a tile at a time, so a rehearsal on more than this would need no more memory.
-MAX_RECORDS = 1024
-# Textures are measured far better than the steps' noisy sums can correct them, so these move them more slowly.
-TEXTURE_PACE = 0.2
-_Options = TypeVar("_Options", bound=MatchingOptions)
-
-
-def for_images(data: PrivateData, recipe: Recipe, archs: Sequence[Architecture]) -> Objective:
-    given = recipe, archs, data.shape, len(data.classes), data.device
-    return LastLayerMatching(*given, data.team) if recipe.preset == "fast" else WholeGradientMatching(*given)
+SAMPLES = "samples"  # The name in the state of the samples, once the last step is taken.
+# A query takes its records a micro-batch at a time, so a rehearsal on more than this would need no more memory.
+MAX_REHEARSAL_RECORDS = 1024
+# The start measures textures far better than the steps' noisy sums can correct them, so the steps move them slowly.
+TEXTURE_RATE_SCALE = 0.2
 
 
-class Matching:
+class MatchingLoop:
     """Fits samples to noised gradients over freshly initialised networks (Chen, Kerkouche and Fritz, 2022).
 
-    `data` must have the recipe's phases planned. Records are read only by `data.release`, and all other randomness is
-    seeded by `seed` and the step's number. `state` is a checkpoint to go on from.
+    `private_data` must have the plan's phases planned, and only its `release` reads records. All other randomness
+    follows from `seed` and the step's number. `checkpoint` is an earlier loop's `state()`, to go on from.
     """
 
     def __init__(
-        self, data: PrivateData, recipe: Recipe, objective: Objective, seed: int, state: State | None = None
+        self,
+        private_data: PrivateData,
+        objective: Objective,
+        seed: int,
+        start: Start | None = None,
+        checkpoint: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._data, self._recipe, self._seed = data, recipe, seed
-        self._state = {name: value.to(data.device) for name, value in (state or {}).items()}
-        self.start = Start(data, recipe, self._state)
+        self._private_data = private_data
+        self._objective = objective
+        self._seed = seed
+        self._start = start
+        self._checkpoint = {name: value.to(private_data.device) for name, value in (checkpoint or {}).items()}
+        # These two exist once the start is over, since they begin from what it found.
         self._prior: Prior | None = None
-        self.objective = objective
+        self._optimiser: torch.optim.Optimizer | None = None
+        if start is not None:
+            start.restore(self._checkpoint)
 
     def run(self) -> Iterator[str]:
-        data = self._data
-        while data.planned(START) and data.remaining(START):
-            with seeded(data.device, self._seed, START, data.used(START)):
-                self.start.take_round()
+        private_data = self._private_data
+        device = private_data.device
+        while self._start is not None and private_data.planned(START) and private_data.remaining(START):
+            with seeded(device, self._seed, START, private_data.used(START)):
+                self._start.take_round(private_data)
             yield START
-        with seeded(data.device, self._seed, "prior"):
-            self._prior, self._optimiser = self.objective.begin(self.start.samples())
-        restore("prior", self._prior, self._optimiser, self._state)
-        while data.remaining(STEPS):
-            with seeded(data.device, self._seed, STEPS, data.used(STEPS)), torch.enable_grad():
-                self._step(self._prior, data.used(STEPS))
+
+        with seeded(device, self._seed, "prior"):
+            prior, optimiser = self._objective.begin(self._start.samples() if self._start else None)
+        restore("prior", prior, optimiser, self._checkpoint)
+        self._prior = prior
+        self._optimiser = optimiser
+
+        while private_data.remaining(STEPS):
+            step = private_data.used(STEPS)
+            with seeded(device, self._seed, STEPS, step), torch.enable_grad():
+                self._step(prior, optimiser, step)
             yield STEPS
 
-    def _step(self, prior: Prior, step: int) -> None:
-        query, loss = self.objective.pose(prior(), step)
-        sums = self._data.release(query, STEPS)
-        parameters = list(prior.parameters())
-        for parameter, gradient in zip(parameters, torch.autograd.grad(loss(sums), parameters), strict=True):
-            parameter.grad = gradient.nan_to_num(0, 0, 0)  # One diverged network must not ruin what was paid for.
-        pace = TEXTURE_PACE if self.start.textures else 1
-        self._optimiser.param_groups[0]["lr"] = pace * self.objective.learning_rate(step)
-        self._optimiser.step()
-        prior.project()
-        self._data.agree(parameters)
+    def _step(self, prior: Prior, optimiser: torch.optim.Optimizer, step: int) -> None:
+        query, loss = self._objective.query_and_loss(prior(), step)
+        sums = self._private_data.release(query, STEPS)
 
-    def state(self) -> State:
-        if self._prior is None:
-            return self._state | self.start.state()
-        return snapshot("prior", self._prior, self._optimiser) | (self.start.state() if self.start.textures else {})
+        parameters = list(prior.parameters())
+        gradients = torch.autograd.grad(loss(sums), parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.nan_to_num(0, 0, 0)  # One diverged network must not ruin what was paid for.
+
+        learning_rate = self._objective.learning_rate(step)
+        if self._start is not None and self._start.textures is not None:
+            learning_rate *= TEXTURE_RATE_SCALE
+        optimiser.param_groups[0]["lr"] = learning_rate
+        optimiser.step()
+        prior.project()
+        self._private_data.agree(parameters)
+
+    def state(self) -> Tensors:
+        start = self._start.state() if self._start else {}
+        if self._prior is None or self._optimiser is None:
+            return self._checkpoint | start
+        state = snapshot("prior", self._prior, self._optimiser)
+        if self._start is not None and self._start.textures is not None:
+            state |= start  # A resumed run must know that the samples began as textures.
+        return state
 
     def samples(self) -> Tensor:
-        """Class by class, on the run's device."""
+        """The samples as they are now, class by class, on the run's device. The start must be over."""
         assert self._prior is not None
         return self._prior().detach().contiguous()
 
+    def seconds_per_step(self) -> float:
+        """Take and time two steps, which must be planned."""
+        steps = self.run()
 
-def seconds_a_step(matching: Matching) -> float:
-    steps = matching.run()
-    step = seconds_of(lambda: matching.samples() if next(steps) else torch.zeros(()))
-    return step + matching.objective.upkeep(matching.samples())
+        def take_step() -> Tensor:
+            next(steps)
+            return self.samples()
+
+        seconds = seconds_of(take_step)
+        return seconds + self._objective.occasional_seconds(self.samples())
 
 
-class Distillation(Method[_Options]):
-    """What the methods on this loop share. `labels` are those of the samples, class by class."""
-
-    name, fact = "distill", "recipe"
-
-    def __init__(self, setup: Setup, options: _Options) -> None:
-        super().__init__(setup, options)
-        self.labels, self.by_class = sample_labels(len(setup.schema.classes), options.spc), options.preset == "fast"
-
-    @abstractmethod
-    def recipe_for(self, size: PublicSize, eps: float) -> Recipe: ...
-
-    @abstractmethod
-    def objective(self, private_data: PrivateData, recipe: Recipe) -> Objective: ...
-
-    @abstractmethod
-    def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
-        """How long the recipe would take, from a few steps on invented records."""
-
-    def duration(self, records_a_unit: float = 1) -> float:
-        """Of the recipe that was adopted."""
-        return self.seconds(self.recipe, records_a_unit)
-
-    def rehearse(self) -> tuple[float, str]:
-        setup, recipe = self.setup, self.recipe_for(self.setup.assumed_size, self.setup.budget.epsilon)
-        fewer = ", or less with few records" * (not setup.records)
-        return self.seconds(recipe), f"{recipe.steps:,} steps on {setup.device}{fewer}; --steps shortens the run"
-
-    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
-        return asdict(self.recipe_for(size, eps))
-
-    def adopt(self, chosen: Mapping[str, Any]) -> None:
-        self.recipe = Recipe.recalled(chosen, len(self.setup.schema.classes))
-
-    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
-        return self.recipe.events(eps, delta)
-
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        self.matching = Matching(
-            private_data, self.recipe, self.objective(private_data, self.recipe), self.setup.seed, state
-        )
-        return stepping(self.matching, state)
+def estimate_for(plan: MatchingPlan, setup: Setup, seconds: float) -> Estimate:
+    """The estimate of a run that takes so many `seconds` under this plan."""
+    work = f"{plan.steps:,} steps on {setup.device}"
+    if not setup.declared_units:
+        work += ", or less with few records"
+    return Estimate(seconds, f"{work}; --steps shortens the run")

@@ -1,8 +1,8 @@
 """What a preset gives the matching loop."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,21 +10,28 @@ from torch import Tensor
 from privateset.methods.matching.priors import Prior
 from privateset.privacy.query import Query
 
+# From a query's noised sums to a loss that is differentiable in the samples.
 Loss = Callable[[Sequence[Tensor]], Tensor]
 
 
-def cosine_decay(rate: float, step: int, steps: int) -> float:
-    return rate * (1 + math.cos(math.pi * step / steps)) / 2
+def cosine_decay(learning_rate: float, step: int, steps: int) -> float:
+    return learning_rate * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-class Objective(Protocol):
-    def begin(self, centres: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
-        """The prior at its start, and its optimiser. `centres` are what the start gave, if it has just been run."""
+class Objective(ABC):
+    """Says what the samples start as, what each step asks about the records, and how the answer judges the samples."""
 
+    @abstractmethod
+    def begin(self, start: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
+        """The initial prior and its optimiser. `start` is what `Start.samples` gave, if the plan has a start."""
+
+    @abstractmethod
     def learning_rate(self, step: int) -> float: ...
 
-    def pose(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
-        """This step's query, and the function from its noised sums to a loss that is differentiable in `samples`."""
+    @abstractmethod
+    def query_and_loss(self, samples: Tensor, step: int) -> tuple[Query, Loss]:
+        """This step's query, and the loss of `samples` under its answer. All randomness is drawn before the query."""
 
-    def upkeep(self, samples: Tensor) -> float:
-        """Measure the seconds that a step costs on average for work that only some steps do."""
+    def occasional_seconds(self, samples: Tensor) -> float:
+        """Time the work that only some steps do, and return what it adds to the mean step."""
+        return 0.0

@@ -1,4 +1,4 @@
-"""What is optimised, and how it becomes samples."""
+"""Priors: what is optimised, and how it becomes the samples."""
 
 from typing import Self
 
@@ -10,7 +10,8 @@ from privateset.models.classifiers import Shape
 from privateset.models.generator import CODE, Generator
 from privateset.models.spectra import frequencies, image_of, spectrum_of
 
-FITTING_UPDATES = 200
+FITTING_UPDATES = 200  # For a generator to learn the samples that it starts from.
+FITTING_LEARNING_RATE = 0.01
 
 
 class Prior(nn.Module):
@@ -21,10 +22,12 @@ class Prior(nn.Module):
 
 
 class Pixels(Prior):
-    """The samples themselves, as `offset + scale × parameter`. `bounded` keeps them on 0..1.
+    """The samples themselves, as `offset + scale × parameter`.
 
-    `colour` scales the part of the gradient that differs between channels, which under a weak signal is mostly noise.
-    `smoothing` damps its fine detail, by half at 1 / `smoothing` half waves across the image.
+    Args:
+        bounded: Keep the samples on 0..1.
+        colour: Scales the part of the gradient that differs between channels. Under a weak signal it is mostly noise.
+        smoothing: Damps the gradient's fine detail, by half at 1 / `smoothing` half waves across the image.
     """
 
     def __init__(
@@ -37,35 +40,41 @@ class Pixels(Prior):
         smoothing: float = 0.0,
     ) -> None:
         super().__init__()
+        self._offset = offset
+        self._scale = scale
+        self._bounded = bounded
         self.values = nn.Parameter((start - offset) / scale)
         if colour != 1:
             self.values.register_hook(lambda gradient: gradient.mean(1, keepdim=True).lerp(gradient, colour))
         if smoothing:
-            kept = 1 / (1 + (smoothing * frequencies(start.shape[2], start.shape[3], start.device)).square())
-            self.values.register_hook(lambda gradient: image_of(kept * spectrum_of(gradient)))
-        self._offset, self._scale, self._bounded = offset, scale, bounded
+            frequency = frequencies(start.shape[2], start.shape[3], start.device)
+            low_pass = 1 / (1 + (smoothing * frequency).square())
+            self.values.register_hook(lambda gradient: image_of(low_pass * spectrum_of(gradient)))
 
     def forward(self) -> Tensor:
         return self._offset + self._scale * self.values
 
     def project(self) -> None:
         if self._bounded:
-            self.values.data.clamp_(-self._offset / self._scale, (1 - self._offset) / self._scale)
+            black = -self._offset / self._scale
+            white = (1 - self._offset) / self._scale
+            self.values.data.clamp_(black, white)
 
 
 class Tokens(Prior):
-    """Token embeddings (N, tokens, D), learnt in units of the table's deviation `scale`."""
+    """Token embeddings (N, tokens, D). They are learnt in units of `scale`, the deviation of the encoder's table."""
 
     def __init__(self, start: Tensor, scale: float) -> None:
         super().__init__()
-        self.values, self._scale = nn.Parameter(start / scale), scale
+        self._scale = scale
+        self.values = nn.Parameter(start / scale)
 
     def forward(self) -> Tensor:
         return self._scale * self.values
 
 
 class Generated(Prior):
-    """A generator's images for one fixed code a sample. Its weights are what is optimised."""
+    """A generator's images for one fixed code per sample. The generator's weights are what is optimised."""
 
     codes: Tensor
     labels: Tensor
@@ -80,10 +89,10 @@ class Generated(Prior):
         return self.generator(self.codes, self.labels)
 
     @torch.enable_grad()
-    def fit(self, samples: Tensor, whole: bool = True) -> Self:
-        """Learn to draw `samples`. Unless `whole`, as when a checkpoint will replace the weights, only begin to."""
-        optimiser = torch.optim.Adam(self.parameters(), 0.01)
-        for _ in range(FITTING_UPDATES if whole else 1):
+    def fit(self, samples: Tensor, thoroughly: bool = True) -> Self:
+        """Learn to draw `samples`. One update is enough for a rehearsal, or before a checkpoint is restored."""
+        optimiser = torch.optim.Adam(self.parameters(), FITTING_LEARNING_RATE)
+        for _ in range(FITTING_UPDATES if thoroughly else 1):
             F.mse_loss(self(), samples).backward()
             optimiser.step()
             optimiser.zero_grad()

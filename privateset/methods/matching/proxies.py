@@ -1,4 +1,7 @@
-"""Networks that learn the samples as those change, as a user's network will. They are not checkpointed."""
+"""Networks that learn the samples as those change, as a receiver's network will.
+
+They see no record. They are not checkpointed, so a resumed run starts fresh ones.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +15,18 @@ from privateset.models.classifiers import Shape, mlp
 from privateset.models.features import convnet_cells, random_kernels
 from privateset.system.devices import send
 
-FIRST_UPDATES = 30
+FIRST_UPDATES = 30  # What a lone ConvNet learns before it first serves.
 MOMENTUM = 0.9
-CONVNET_RATE, MLP_RATE = 0.02, 0.05
-# A pool has so many networks. Each is replaced after its life, in updates by Adam on so many samples.
-POOL, POOL_LIFE, POOL_RATE, POOL_BATCH = 3, 130, 0.002, 100
+CONVNET_LEARNING_RATE = 0.02
+MLP_LEARNING_RATE = 0.05
+
+POOL_SIZE = 3
+POOL_LIFE = 130  # A network of the pool is replaced after this many updates.
+POOL_LEARNING_RATE = 0.002  # Adam's.
+POOL_BATCH_SIZE = 100
 
 
-def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -> None:
+def _update(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -> None:
     optimiser.zero_grad()
     F.cross_entropy(logits, labels).backward()
     optimiser.step()
@@ -28,23 +35,27 @@ def _descend(optimiser: torch.optim.Optimizer, logits: Tensor, labels: Tensor) -
 class ConvNetProxy:
     """A random narrow ConvNet for images like `x`, which learns from augmented samples."""
 
-    def __init__(self, x: Tensor, classes: int, optimiser: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+    def __init__(
+        self, x: Tensor, classes: int, make_optimiser: Callable[[list[Tensor]], torch.optim.Optimizer]
+    ) -> None:
         self._kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
-        self._head = nn.Linear(convnet_cells(self._kernels)(x[:1]).numel(), classes).to(x.device, non_blocking=True)
-        self._optimiser = optimiser([*self._kernels, *self._head.parameters()])
+        width = convnet_cells(self._kernels)(x[:1]).numel()
+        self._head = nn.Linear(width, classes).to(x.device, non_blocking=True)
+        self._optimiser = make_optimiser([*self._kernels, *self._head.parameters()])
 
     @classmethod
     def trained(cls, x: Tensor, y: Tensor, classes: int) -> "ConvNetProxy":
-        """One that has learnt a little from the normalised samples `x`."""
-        proxy = cls(x, classes, partial(torch.optim.SGD, lr=CONVNET_RATE, momentum=MOMENTUM))
+        """A ConvNet that has learnt a little from the normalised samples `x`."""
+        proxy = cls(x, classes, partial(torch.optim.SGD, lr=CONVNET_LEARNING_RATE, momentum=MOMENTUM))
         for _ in range(FIRST_UPDATES):
             proxy.learn(x, y)
         return proxy
 
     def learn(self, x: Tensor, y: Tensor) -> list[Tensor]:
-        """Its kernels after one more update."""
-        features = convnet_cells(self._kernels)(paper_augmentation(x.shape[1])(x)).flatten(1)
-        _descend(self._optimiser, self._head(features), y)
+        """Take one update, and return the kernels."""
+        augmented = paper_augmentation(x.shape[1])(x)
+        features = convnet_cells(self._kernels)(augmented).flatten(1)
+        _update(self._optimiser, self._head(features), y)
         return [kernel.detach() for kernel in self._kernels]
 
 
@@ -52,26 +63,32 @@ class ConvNetPool:
     """Narrow ConvNets that take turns. One alone would be fitted too closely (Zhou, Nezhadarya and Ba, 2022)."""
 
     def __init__(self, classes: int) -> None:
-        self._classes, self._turns = classes, 0
+        self._classes = classes
+        self._turns = 0
         self._members: dict[int, ConvNetProxy] = {}
 
     def kernels(self, x: Tensor, y: Tensor) -> list[Tensor]:
-        """Of the next one, after one more update on the normalised samples `x`. Their lives are staggered."""
-        age, place = divmod(self._turns, POOL)
+        """The next network's kernels, after one more update on the normalised samples `x`."""
+        round_number, member = divmod(self._turns, POOL_SIZE)
         self._turns += 1
-        if age == 0 or (age + place * POOL_LIFE // POOL) % POOL_LIFE == 0:
-            self._members[place] = ConvNetProxy(x, self._classes, partial(torch.optim.Adam, lr=POOL_RATE))
-        rows = send(torch.randperm(len(x))[:POOL_BATCH], x.device)
-        return self._members[place].learn(x[rows], y[rows])
+        head_start = member * POOL_LIFE // POOL_SIZE  # So that the networks are not all replaced at once.
+        if round_number == 0 or (round_number + head_start) % POOL_LIFE == 0:
+            self._members[member] = ConvNetProxy(x, self._classes, partial(torch.optim.Adam, lr=POOL_LEARNING_RATE))
+        rows = send(torch.randperm(len(x))[:POOL_BATCH_SIZE], x.device)
+        return self._members[member].learn(x[rows], y[rows])
 
 
 class MlpProxy:
+    """A random MLP, which learns from the samples."""
+
     def __init__(self, shape: Shape, classes: int, device: torch.device) -> None:
         self._layers = nn.Sequential(*mlp(shape, classes).children()).to(device, non_blocking=True)
-        self._optimiser = torch.optim.SGD(self._layers.parameters(), MLP_RATE, MOMENTUM)
+        self._optimiser = torch.optim.SGD(self._layers.parameters(), MLP_LEARNING_RATE, MOMENTUM)
 
     def learn(self, x: Tensor, y: Tensor) -> None:
-        _descend(self._optimiser, self._layers(x), y)
+        """Take one update."""
+        _update(self._optimiser, self._layers(x), y)
 
     def features(self, x: Tensor) -> Tensor:
+        """The input of the last layer."""
         return self._layers[:-1](x)

@@ -1,246 +1,286 @@
-"""All that asks the door: where the rows lie, each class's clusters, and a linear head on each encoder."""
+"""All the preset's queries: where the rows lie, each class's clusters, and a linear head on each encoder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.pretrained.plan import CENTRE, CLUSTERS, DETAIL, HEAD, HEAD_STEPS, LABELS, MEANS, Allocation
-from privateset.methods.pretrained.queries import BIAS, COUNT, head_query, main_class, nearest, one_group, sums_query
+from privateset.methods.pretrained import queries
+from privateset.methods.pretrained.estimates import NO_NOISE, Estimates, RowLayout, min_count
+from privateset.methods.pretrained.plan import CENTRE, CLUSTERS, DETAIL, HEAD, HEAD_STEPS, LABELS, MEANS, PretrainedPlan
 from privateset.methods.pretrained.rows import Describer
-from privateset.methods.pretrained.statistics import Statistics, denoised
-from privateset.methods.state import State
+from privateset.methods.pretrained.statistics import Statistics
+from privateset.methods.state import Tensors
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Query
 from privateset.system.devices import constant, seeded, send
-from privateset.system.errors import InputError
 
-# How a unit's bound is divided among the features, the texture and the thumbnail.
-SHARES = 0.62, 0.26, 0.12
-# Offsets from a class's mean are shorter than the radius, which is 1.
-WITHIN = 0.8
-# The weight of the blocks' distances from the centre, beside the offsets themselves.
-DISTANCES = 0.3
-# A head starts as the nearest class mean, at this sharpness.
-SHARPNESS, SHARPNESS_OF_SEVERAL, MOMENTUM = 20.0, 10.0, 0.8
-# A record with more labels than this counts for less in how often labels go together.
-MAX_LABELS = 3
+DISTANCE_WEIGHT = 0.3  # The weight of the blocks' distances from the centre, beside the offsets themselves.
+# One round multiplies a squared radius by no less and no more than these, whatever the noise.
+MIN_RADIUS_CHANGE = 0.1
+MAX_RADIUS_CHANGE = 4
+
+MAX_LABELS = 3  # A record with more labels than this counts for less in how often labels go together.
 # A common label may be no record's rarest, and its mean is then all noise. So with several labels, a mean is taken to
 # lie about this many radii from the centre until the answers say otherwise.
-LABEL_REACH = 0.5
-_NO_NOISE = 1e-6
+LABEL_MEAN_DISTANCE = 0.5
+
+WITHIN_CLASS_BOUND = 0.8  # Offsets from a class's mean are shorter than the radius, which is 1.
+NUDGE_LENGTH = 0.02  # In radii: how far apart new clusters begin.
+MAX_SIZE_RATIO = 5  # A cluster that is this many times smaller than a large one gives its place to half of that one.
+
+# A head starts as the classifier by the nearest class mean, with its logits multiplied by one of these.
+SHARPNESS = 20.0
+MULTI_LABEL_SHARPNESS = 10.0
+HEAD_MOMENTUM = 0.8
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """Noised `rows` of sums whose last column is the count, and the `deviation` of the noise in the sums."""
+
+    rows: Tensor
+    deviation: float
+
+    @property
+    def sums(self) -> Tensor:
+        return self.rows[:, :-1]
+
+    @property
+    def counts(self) -> Tensor:
+        return self.rows[:, -1:]
+
+
+@dataclass(frozen=True)
+class _Round:
+    """One answer about each class's clusters, in the first `len(weights)` columns.
+
+    Attributes:
+        weights: (columns), what the offsets were multiplied by in the query.
+        sums: (classes × clusters, columns), of the offsets from each class's mean, without those weights.
+        class_sizes: (classes, 1), the noisy counts.
+        shifts: (classes, columns), from each class's estimated mean to this round's.
+    """
+
+    answer: _Answer
+    clusters: int
+    weights: Tensor
+    sums: Tensor
+    class_sizes: Tensor
+    shifts: Tensor
+
+
+def _ask(private_data: PrivateData, query: Query, phase: str) -> _Answer:
+    """Release a `sums_query`, with its last column turned into a count."""
+    [sums] = private_data.release(query, phase)
+    bound = query.parts[0].bound
+    counts = sums[:, -1:] / (queries.COUNT_WEIGHT * bound)
+    rows = torch.cat([sums[:, :-1], counts], dim=1).float()
+    return _Answer(rows, private_data.event(phase).noise_multiplier * bound + NO_NOISE)
 
 
 class Measurement:
-    """`state` starts empty or as a checkpoint. Every answer improves it in place, so any of them may be lost.
+    """Asks the plan's queries, and improves the `estimates` with each answer.
 
-    Rows are asked about as offsets from the centre, in units of each block's radius. Most of a row's length is shared
-    by all rows, and would otherwise use up the bound.
+    `checkpoint` is an earlier `state()` to go on from, or is empty.
     """
 
-    def __init__(self, describer: Describer, plan: Allocation, state: State, seed: int) -> None:
-        self._plan, self._widths, self._state, self._encoders = plan, describer.widths, state, len(describer.encoders)
-        device, classes, count = describer.centre.device, len(plan.class_shares), self._encoders
-        self._features, stages = sum(self._widths[:count]), len(self._widths) - count - 1
-        parts = [SHARES[0] / count] * count + [SHARES[1] / max(1, stages)] * stages + [SHARES[2]]
-        self._weights = self._spread(constant(tuple((part / sum(parts)) ** 0.5 for part in parts), device))
-        prior = tuple(bool(plan.labels_share) * width / LABEL_REACH**2 for width in self._widths)
-        self._prior_precision = self._spread(constant(prior, device))
-        self._shares = constant(tuple(plan.class_shares), device)
-        self._seed, guides = seed, describer.centre.new_zeros(classes, plan.clusters, self._features)
-        rows, heads = (classes, sum(self._widths)), (classes, self._features + count)
-        zeros = {"means": rows, "precision": rows, "sums": (classes * plan.clusters, rows[1] + 1), "variance": ()}
-        zeros |= {"weights": heads, "velocity": heads, "heads": heads}
-        zeros |= {"labels": (classes + 1, classes + 1), "labels_variance": ()} if plan.labels_share else {}
-        start = {"centre": describer.centre, "radii": describer.radii, "guides": guides}
-        for name, value in (start | {name: guides.new_zeros(shape) for name, shape in zeros.items()}).items():
-            if state.setdefault(name, value).shape != value.shape:
-                raise ValueError(f"its {name} has another shape")
-            state[name] = state[name].to(device)
+    def __init__(self, describer: Describer, plan: PretrainedPlan, seed: int, checkpoint: Mapping[str, Tensor]) -> None:
+        device = describer.centre.device
+        self._plan = plan
+        self._seed = seed
+        self._layout = RowLayout(describer)
+        self._class_shares = constant(plan.class_shares, device)
+        self.estimates = Estimates.initial(describer, self._layout, plan)
+        self.estimates.restore(checkpoint)
 
-    def _spread(self, values: Tensor) -> Tensor:
-        """From one value a block to one a column."""
-        return torch.cat([value.expand(width) for value, width in zip(values, self._widths, strict=True)])
-
-    def _offsets(self, rows: Tensor) -> Tensor:
-        """For whole rows, or their first columns."""
-        columns = slice(rows.shape[1])
-        return (rows - self._state["centre"][columns]) / self._spread(self._state["radii"])[columns]
-
-    def _squares(self, rows: Tensor) -> Tensor:
-        return torch.stack([block.square().sum(-1) for block in rows.split(self._widths, -1)], dim=-1)
-
-    def _ask(self, private_data: PrivateData, query: Query, phase: str) -> tuple[Tensor, float]:
-        """Sums whose last column is the count, and the deviation of their noise."""
-        [sums], bound = private_data.release(query, phase), query.parts[0].bound
-        counts = sums[:, -1:] / (COUNT * bound)
-        return torch.cat([sums[:, :-1], counts], dim=1).float(), private_data.event(
-            phase
-        ).noise_multiplier * bound + _NO_NOISE
-
-    def _find_centre(self, private_data: PrivateData) -> None:
-        state, blocks = self._state, len(self._widths)
-        weight = DISTANCES / blocks**0.5
-
-        def place(batch: Batch) -> tuple[Tensor, Tensor]:
-            offsets = self._offsets(batch.x)
-            return one_group(batch), torch.cat([offsets * self._weights, weight * self._squares(offsets).sqrt()], dim=1)
-
-        [sums], deviation = self._ask(private_data, sums_query(1, len(self._weights) + blocks, 1.0, place), CENTRE)
-        count = sums[-1].clamp(min=_least_count(deviation))
-        mean, distances = sums[: -blocks - 1] / self._weights / count, sums[-blocks - 1 : -1] / weight / count
-        # James and Stein's estimate: each block moves by the share of its mean's square that is not noise.
-        trust = (1 - self._squares(deviation / self._weights / count) / self._squares(mean).clamp(min=1e-12)).relu()
-        state["centre"] = state["centre"] + mean * self._spread(trust * state["radii"])
-        doubt = deviation / weight / count
-        left = distances.square() + 2 * doubt - trust.square() * self._squares(mean)
-        state["radii"] = state["radii"] * left.clamp(0.1, 4).sqrt()
-
-    def _find_labels(self, private_data: PrivateData) -> None:
-        """Which labels go with each main class. The last group is of the records that have none."""
-        state, classes = self._state, len(self._shares)
-        query = sums_query(
-            classes + 1,
-            classes,
-            MAX_LABELS**0.5,
-            lambda b: (main_class(b.y, self._shares) % (classes + 1), b.y.float()),
-        )
-        answer, deviation = self._ask(private_data, query, LABELS)
-        state["labels"], state["labels_variance"] = state["labels"] + answer, state["labels_variance"] + deviation**2
-
-    def _rates(self) -> Tensor:
-        """How often each main class has each label, and in a last row how often any record has it."""
-        sums, deviation = self._state["labels"], self._state["labels_variance"].sqrt()
-        # A main class's records all have its own label, which counts them better than the last column does.
-        counts, own = sums.diagonal().clamp(min=1), torch.eye(len(self._shares), device=sums.device)
-        rates = ((sums[:-1, :-1] - deviation).relu() / counts[:-1, None]).clamp(max=1).maximum(own)
-        return torch.cat([rates, (counts[:-1] @ rates / counts.sum()).clamp(1e-3, 0.99)[None]])
-
-    def _find_means(self, private_data: PrivateData, phase: str) -> None:
-        """One round of k-means, or of the classes' means alone. A round of `CLUSTERS` asks only for the features."""
-        state, (classes, clusters, _) = self._state, self._state["guides"].shape
-        clusters, columns = (
-            1 if phase == MEANS else clusters,
-            self._features if phase == CLUSTERS else len(self._weights),
-        )
-        weights = self._weights[:columns] / (self._weights[0] * self._encoders**0.5 if phase == CLUSTERS else 1)
-        means, precision, guides = state["means"][:, :columns], state["precision"][:, :columns], state["guides"]
-
-        def place(batch: Batch) -> tuple[Tensor, Tensor]:
-            y = main_class(batch.y, self._shares)
-            offsets = self._offsets(batch.x[:, :columns]) - means[y]
-            return nearest(offsets[:, : self._features], y, guides[:, :clusters]), offsets * weights
-
-        bound = WITHIN if private_data.used(MEANS) else 1.0
-        answer, deviation = self._ask(private_data, sums_query(classes * clusters, columns, bound, place), phase)
-        sums, counts = answer[:, :-1] / weights, answer[:, -1:].clamp(min=_least_count(deviation))
-        if phase == DETAIL:  # As offsets from the centre, since the means move between rounds.
-            rows = sums + answer[:, -1:] * means.repeat_interleave(clusters, 0)
-            state["sums"] = state["sums"] + torch.cat([rows, answer[:, -1:]], dim=1)
-            state["variance"] = state["variance"] + deviation**2
-        sizes = answer[:, -1].view(classes, clusters, 1).sum(1).clamp(min=_least_count(deviation))
-        shift = sums.view(classes, clusters, -1).sum(1) / sizes
-        if phase == CLUSTERS:
-            within = (sums / counts).view(classes, clusters, -1) - shift[:, None]
-            smooth = self._denoised(within, deviation / counts * self._weights[0] / weights[0])[1]
-            with seeded(private_data.device, self._seed, phase, private_data.used(phase)):
-                state["guides"] = _evened(smooth, answer[:, -1].view(classes, -1), means)
-        gained = (sizes * weights / deviation).square() / clusters
-        rest = (0, len(self._weights) - columns)
-        known = self._prior_precision[:columns] + precision
-        state["means"] = state["means"] + F.pad(shift * gained / (known + gained), rest)
-        state["precision"] = state["precision"] + F.pad(gained, rest)
-        state["weights"] = self._nearest_mean()
-        if phase == MEANS:
-            with seeded(private_data.device, self._seed, phase):
-                state["guides"] = _nudges(state["means"][:, : self._features], guides.shape[:2])
-
-    def _denoised(self, within: Tensor, deviations: Tensor) -> tuple[Tensor, Tensor]:
-        """The classes' means, and their clusters' offsets from them. Each helps to show the other's directions.
-
-        Weighted as in a query, every column has the same noise: for the clusters, `deviations` (clusters in all, 1).
-        """
-        classes, _, columns = within.shape
-        weights, rows = self._weights[:columns], torch.cat([self._state["means"][:, :columns], within.flatten(0, 1)])
-        of_means = weights[-1] * self._state["precision"][:, columns - 1, None].clamp(min=1) ** -0.5
-        rows = denoised(rows * weights, torch.cat([of_means, deviations])) / weights
-        return rows[:classes], rows[classes:].view(within.shape)
-
-    def _nearest_mean(self) -> Tensor:
-        """The heads' start, which costs nothing more."""
-        means = self._state["means"].split(self._widths, dim=1)[: self._encoders]
-        heads = [torch.cat([rows, rows.square().sum(1, keepdim=True) / (-2 * BIAS)], dim=1) for rows in means]
-        return (
-            (SHARPNESS_OF_SEVERAL if self._plan.labels_share else SHARPNESS)
-            / len(heads) ** 0.5
-            * torch.cat(heads, dim=1)
-        )
-
-    def _train_heads(self, private_data: PrivateData) -> None:
-        state, widths = self._state, self._widths[: self._encoders]
-        heads = state["weights"].split([width + 1 for width in widths], dim=1)
-        prior = self._rates()[-1].logit() if self._plan.labels_share else self._shares.log()
-        query = head_query(heads, prior, lambda rows: self._offsets(rows[:, : self._features]).split(widths, 1))
-        layers = private_data.release(query, HEAD)[0][0].float().split([head.numel() for head in heads])
-        gradient = torch.cat([layer.view(head.shape) for layer, head in zip(layers, heads, strict=True)], dim=1)
-        state["velocity"] = MOMENTUM * state["velocity"] + gradient / self._plan.units
-        state["weights"] = state["weights"] - self._plan.head_rate * state["velocity"]
-        # The mean over the second half of the steps, scaled so that it gives the logits of plain offsets.
-        averaged = max(1, private_data.used(HEAD) - HEAD_STEPS // 2)
-        state["heads"] = state["heads"].lerp(state["weights"] * len(heads) ** 0.5, 1 / averaged)
+        widths = self._layout.widths
+        by_block = [width / LABEL_MEAN_DISTANCE**2 if plan.is_multi_label else 0.0 for width in widths]
+        self._prior_precision = self._layout.by_column(constant(tuple(by_block), device))
 
     def run(self, private_data: PrivateData) -> Iterator[str]:
+        """Ask the remaining queries, and yield each one's phase."""
+        rounds = {
+            CENTRE: self._find_centre,
+            LABELS: self._count_labels,
+            MEANS: self._find_means,
+            CLUSTERS: self._find_clusters,
+            DETAIL: self._measure_clusters,
+            HEAD: self._train_heads,
+        }
         for phase in self._plan.phases:
             while private_data.remaining(phase):
-                if phase == CENTRE:
-                    self._find_centre(private_data)
-                elif phase == LABELS:
-                    self._find_labels(private_data)
-                elif phase == HEAD:
-                    self._train_heads(private_data)
-                else:
-                    self._find_means(private_data, phase)
-                private_data.agree(self._state.values())
+                rounds[phase](private_data)
+                private_data.agree(self.state().values())
                 yield phase
 
+    def state(self) -> Tensors:
+        return self.estimates.state()
+
     def statistics(self) -> Statistics:
-        state, (classes, clusters, _) = self._state, self._state["guides"].shape
-        if not (state["precision"].any() or state["velocity"].any()):
-            raise InputError(
-                "This run's answers are all lost, and its budget is spent. Begin another with a new --out."
-            )
-        deviation, means = state["variance"].sqrt() + _NO_NOISE, state["means"]
-        counts = state["sums"][:, -1:].view(classes, clusters, 1)
-        sizes = counts.clamp(min=_least_count(deviation))
-        within = (state["sums"][:, :-1].view(classes, clusters, -1) - counts * means[:, None]) / sizes
-        within = within - (within * sizes).sum(1, keepdim=True) / sizes.sum(1, keepdim=True)
-        smooth, within = self._denoised(within, deviation / sizes.flatten(0, 1))
-        # A class's own direction may be too faint to tell from noise, and still help a classifier.
-        centres = torch.cat([means[:, : self._features], smooth[:, self._features :]], dim=1)[:, None] + within
-        found = state["centre"], state["radii"], centres, counts[..., 0].clamp(min=1), state["heads"]
-        rates = [self._rates()] if self._plan.labels_share else []
-        return Statistics(*(value.cpu() for value in (*found, torch.tensor(self._widths), *rates)))
+        return self.estimates.statistics(self._layout)
 
+    def _find_centre(self, private_data: PrivateData) -> None:
+        """Ask for the mean offset and for each block's mean distance, and correct the centre and the radii."""
+        layout = self._layout
+        estimates = self.estimates
+        blocks = len(layout.widths)
+        distance_weight = DISTANCE_WEIGHT / blocks**0.5
 
-def _least_count(deviation: float | Tensor) -> float | Tensor:
-    """A count under twice its own noise is taken as that, so that no mean is blown up by dividing."""
-    return 1 + 2 * deviation / COUNT
+        def place(batch: Batch) -> tuple[Tensor, Tensor]:
+            offsets = estimates.offsets(batch.x, layout)
+            distances = layout.squared_norms(offsets).sqrt()
+            values = torch.cat([offsets * layout.column_weights, distance_weight * distances], dim=1)
+            return queries.one_group(batch), values
+
+        answer = _ask(private_data, queries.sums_query(1, layout.columns + blocks, 1.0, place), CENTRE)
+        offset_sums, distance_sums = answer.sums[0].split([layout.columns, blocks])
+        count = answer.counts[0, 0].clamp(min=min_count(answer.deviation))
+        mean = offset_sums / layout.column_weights / count
+        mean_distances = distance_sums / distance_weight / count
+
+        # James and Stein's estimate: each block moves by the share of its mean's square that is not noise.
+        squared_noise = layout.squared_norms(answer.deviation / layout.column_weights / count)
+        squared_mean = layout.squared_norms(mean)
+        trust = (1 - squared_noise / squared_mean.clamp(min=1e-12)).relu()
+        estimates.centre = estimates.centre + mean * layout.by_column(trust * estimates.radii)
+
+        # The new radius is what the move leaves of the distance. It errs on the large side by the distance's noise.
+        distance_noise = answer.deviation / distance_weight / count
+        squared_change = mean_distances.square() + 2 * distance_noise - trust.square() * squared_mean
+        estimates.radii = estimates.radii * squared_change.clamp(MIN_RADIUS_CHANGE, MAX_RADIUS_CHANGE).sqrt()
+
+    def _count_labels(self, private_data: PrivateData) -> None:
+        """Ask which labels go with each main class. The records that have none make a last group."""
+        classes = len(self._class_shares)
+
+        def place(batch: Batch) -> tuple[Tensor, Tensor]:
+            return queries.main_class(batch.y, self._class_shares) % (classes + 1), batch.y.float()
+
+        answer = _ask(private_data, queries.sums_query(classes + 1, classes, MAX_LABELS**0.5, place), LABELS)
+        self.estimates.labels = self.estimates.labels + answer.rows
+        self.estimates.labels_variance = self.estimates.labels_variance + answer.deviation**2
+
+    def _find_means(self, private_data: PrivateData) -> None:
+        """Ask for each class's mean, and start its clusters close to it."""
+        estimates = self.estimates
+        self._update_means(self._ask_clusters(private_data, MEANS, 1, self._layout.column_weights))
+        with seeded(private_data.device, self._seed, MEANS):
+            estimates.guides = _nudges(estimates.means[:, : self._layout.features], estimates.guides.shape[:2])
+
+    def _find_clusters(self, private_data: PrivateData) -> None:
+        """One round of k-means. It asks only about the features, which then get the whole bound."""
+        layout = self._layout
+        estimates = self.estimates
+        share_of_features = layout.column_weights[0] * len(layout.feature_widths) ** 0.5
+        weights = layout.column_weights[: layout.features] / share_of_features
+        this_round = self._ask_clusters(private_data, CLUSTERS, self._plan.clusters, weights)
+
+        answer = this_round.answer
+        classes = len(estimates.means)
+        sizes = answer.counts.clamp(min=min_count(answer.deviation))
+        within = (this_round.sums / sizes).view(classes, this_round.clusters, -1) - this_round.shifts[:, None]
+        deviations = answer.deviation / sizes * layout.column_weights[0] / weights[0]
+        _, guides = estimates.denoised_with_means(within, deviations, layout)
+        with seeded(private_data.device, self._seed, CLUSTERS, private_data.used(CLUSTERS)):
+            counts = answer.counts[:, 0].view(classes, -1)
+            estimates.guides = _evened(guides, counts, estimates.means[:, : layout.features])
+        self._update_means(this_round)
+
+    def _measure_clusters(self, private_data: PrivateData) -> None:
+        """Ask for the whole rows of the clusters, which no longer change."""
+        estimates = self.estimates
+        this_round = self._ask_clusters(private_data, DETAIL, self._plan.clusters, self._layout.column_weights)
+        answer = this_round.answer
+        # The sums are kept as offsets from the centre, since the classes' means move between rounds.
+        from_centre = this_round.sums + answer.counts * estimates.means.repeat_interleave(this_round.clusters, 0)
+        estimates.sums = estimates.sums + torch.cat([from_centre, answer.counts], dim=1)
+        estimates.variance = estimates.variance + answer.deviation**2
+        self._update_means(this_round)
+
+    def _ask_clusters(self, private_data: PrivateData, phase: str, clusters: int, weights: Tensor) -> _Round:
+        """Ask for the sums of each class's first `clusters`, as offsets from that class's mean."""
+        estimates = self.estimates
+        columns = len(weights)
+        classes = len(estimates.means)
+        means = estimates.means[:, :columns]
+        guides = estimates.guides[:, :clusters]
+
+        def place(batch: Batch) -> tuple[Tensor, Tensor]:
+            y = queries.main_class(batch.y, self._class_shares)
+            offsets = estimates.offsets(batch.x[:, :columns], self._layout) - means[y]
+            return queries.nearest_cluster(offsets[:, : self._layout.features], y, guides), offsets * weights
+
+        bound = WITHIN_CLASS_BOUND if private_data.used(MEANS) else 1.0
+        answer = _ask(private_data, queries.sums_query(classes * clusters, columns, bound, place), phase)
+        sums = answer.sums / weights
+        class_sizes = answer.counts[:, 0].view(classes, clusters, 1).sum(1).clamp(min=min_count(answer.deviation))
+        shifts = sums.view(classes, clusters, -1).sum(1) / class_sizes
+        return _Round(answer, clusters, weights, sums, class_sizes, shifts)
+
+    def _update_means(self, this_round: _Round) -> None:
+        """Average a round into the classes' means, each by its precision, and start the heads from those means."""
+        estimates = self.estimates
+        columns = len(this_round.weights)
+        unasked_columns = (0, self._layout.columns - columns)
+        signal = this_round.class_sizes * this_round.weights / this_round.answer.deviation
+        gained = signal.square() / this_round.clusters
+        known = self._prior_precision[:columns] + estimates.precision[:, :columns]
+        estimates.means = estimates.means + F.pad(this_round.shifts * gained / (known + gained), unasked_columns)
+        estimates.precision = estimates.precision + F.pad(gained, unasked_columns)
+        estimates.weights = self._nearest_mean_heads()
+
+    def _nearest_mean_heads(self) -> Tensor:
+        """The heads that classify by the nearest class mean. As a start, they cost nothing more."""
+        layout = self._layout
+        heads = []
+        for means in self.estimates.means[:, : layout.features].split(layout.feature_widths, dim=1):
+            bias = means.square().sum(1, keepdim=True) / (-2 * queries.BIAS)
+            heads.append(torch.cat([means, bias], dim=1))
+        sharpness = MULTI_LABEL_SHARPNESS if self._plan.is_multi_label else SHARPNESS
+        return sharpness / len(heads) ** 0.5 * torch.cat(heads, dim=1)
+
+    def _train_heads(self, private_data: PrivateData) -> None:
+        """One step of gradient descent with momentum, on all the units."""
+        layout = self._layout
+        estimates = self.estimates
+        heads = estimates.weights.split([width + 1 for width in layout.feature_widths], dim=1)
+        prior = estimates.label_rates()[-1].logit() if self._plan.is_multi_label else self._class_shares.log()
+
+        def features(rows: Tensor) -> Sequence[Tensor]:
+            return estimates.offsets(rows[:, : layout.features], layout).split(layout.feature_widths, 1)
+
+        [sums] = private_data.release(queries.head_query(heads, prior, features), HEAD)
+        by_head = sums[0].float().split([head.numel() for head in heads])
+        gradient = torch.cat([part.view(head.shape) for part, head in zip(by_head, heads, strict=True)], dim=1)
+        estimates.velocity = HEAD_MOMENTUM * estimates.velocity + gradient / self._plan.units
+        estimates.weights = estimates.weights - self._plan.head_rate * estimates.velocity
+
+        # The mean over the second half of the steps, scaled so that it gives the logits of plain offsets.
+        steps_averaged = max(1, private_data.used(HEAD) - HEAD_STEPS // 2)
+        estimates.heads = estimates.heads.lerp(estimates.weights * len(heads) ** 0.5, 1 / steps_averaged)
 
 
 def _nudges(rows: Tensor, shape: Sequence[int]) -> Tensor:
     """Short random mixtures of `rows`. A class's records vary most in the directions that classes and clusters do."""
-    return 0.02 * F.normalize(send(torch.randn(*shape, len(rows)), rows.device) @ rows, dim=-1)
+    mixtures = send(torch.randn(*shape, len(rows)), rows.device) @ rows
+    return NUDGE_LENGTH * F.normalize(mixtures, dim=-1)
 
 
 def _evened(guides: Tensor, counts: Tensor, means: Tensor) -> Tensor:
-    """Each class's largest clusters are split, in place of its smallest, where those are far smaller.
+    """The guides with each class's largest clusters split, in place of its smallest, where those are far smaller.
 
     A small cluster's mean is noisy, which drives its records away and makes it smaller still.
     """
     counts, order = counts.sort(dim=1, descending=True)
-    guides, half = guides.take_along_dim(order[..., None], dim=1), guides.shape[1] // 2
-    large, middle, small = guides[:, :half], guides[:, half:-half], guides[:, -half:].flip(1)
-    split = (counts[:, -half:].flip(1) < counts[:, :half] / 5)[..., None]
+    guides = guides.take_along_dim(order[..., None], dim=1)
+    half = guides.shape[1] // 2
+    # The largest cluster is paired with the smallest, and so on inwards.
+    large = guides[:, :half]
+    middle = guides[:, half:-half]
+    small = guides[:, -half:].flip(1)
+    is_split = (counts[:, -half:].flip(1) < counts[:, :half] / MAX_SIZE_RATIO)[..., None]
     nudges = _nudges(torch.cat([guides.flatten(0, 1), means]), large.shape[:2])
-    return torch.cat([large - split * nudges, middle, (large + nudges).where(split, small)], dim=1)
+    return torch.cat([large - is_split * nudges, middle, (large + nudges).where(is_split, small)], dim=1)

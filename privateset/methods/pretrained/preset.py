@@ -1,122 +1,195 @@
-"""`distill --preset pretrained` as a method: measure through the door, then synthesise."""
+"""`distill --preset pretrained`: `run` measures the records' statistics, and `finish` makes images from those."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from privateset.methods.method import Method, Result, Setup, invented, sample_labels
+from privateset.methods.auditing import AuditCase, AuditKit
+from privateset.methods.distillation import Distillation
+from privateset.methods.invented import invented_pixels
+from privateset.methods.labels import balanced_labels
+from privateset.methods.method import Estimate, MethodOutput, Setup
 from privateset.methods.pretrained.measuring import Measurement
-from privateset.methods.pretrained.plan import HEAD, Allocation, allocate
+from privateset.methods.pretrained.plan import HEAD, PretrainedPlan, pretrained_plan
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.statistics import Statistics
-from privateset.methods.pretrained.synthesis import STEPS, Synthesis, SynthesisConfig, seconds_for
-from privateset.methods.state import State, prefixed, recalled, under
-from privateset.models.encoders.images import (
-    ImageEncoder,
-    flags_of,
-    load_encoders,
-    rows_of,
-    seconds_an_image,
-    settings_of,
-)
+from privateset.methods.pretrained.synthesis import DEFAULT_STEPS, Synthesis, SynthesisConfig
+from privateset.methods.resynthesis import KeepsStatistics, StoredRun, SynthesisRequest, reading_statistics
+from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, units_for_signal
+from privateset.methods.state import State, prefixed, under
+from privateset.models.encoders import images
+from privateset.models.encoders.images import ImageEncoder
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Event
 from privateset.system.bar import bar, in_words
+from privateset.system.errors import check_whole
+from privateset.system.memory import needing_memory
 from privateset.system.method_options import MatchingOptions
+from privateset.system.options import MAX_SIDE, MIN_SIDE
+from privateset.system.processes import Team
 
-# It asks no query, and so is no phase of the ledger.
-SYNTHESIS = "synthesis"
-CHECKPOINTS = 20
+# The prefixes in the state of the measuring and of the synthesis.
+MEASURED = "measured/"
+MADE = "made/"
+SYNTHESIS_CHECKPOINTS = 20
+MEMORY_PER_VALUE = 16  # In bytes: a float32 with its gradient and Adam's two moments.
+DISK_PER_PIXEL = 8  # In bytes: a float32, and as much again for the rest of the release.
 ADVICE = "logistic regression on the features of a frozen pretrained network: README.md has the code"
 
+_log = logging.getLogger("privateset")
 
-class PretrainedMatching(Method[MatchingOptions]):
-    name, fact, titles, pretrained, supports_multi_label = "distill", "recipe", {HEAD: "Measuring"}, True, True
+
+def make_images(
+    statistics: Statistics,
+    encoders: Sequence[ImageEncoder],
+    config: SynthesisConfig,
+    state: State,
+    team: Team,
+    show_progress: bool,
+) -> MethodOutput:
+    """Synthesise the samples, going on from `state` and saving to it. Both `finish` and `synthesise` do this."""
+    synthesis = Synthesis(statistics, encoders, config, under(MADE, state))
+    steps_per_checkpoint = math.ceil(config.steps / SYNTHESIS_CHECKPOINTS)
+    with bar("Synthesising", config.steps, show_progress, synthesis.steps_done) as progress:
+        for steps_done in synthesis.run(team):
+            progress.update()
+            if steps_done % steps_per_checkpoint == 0 or steps_done == config.steps:
+                state.update(prefixed(MADE, synthesis.state()))
+                state.save()
+    return MethodOutput(config.settings(), synthesis.samples(), synthesis.labels, statistics=statistics.arrays)
+
+
+def _requested_config(runs: Sequence[StoredRun], request: SynthesisRequest) -> SynthesisConfig:
+    """What `synthesise` is asked to make. The size and the prior are by default those of the release."""
+    first = runs[0]
+    prior = request.prior or first.settings["prior"]
+    options = MatchingOptions.of({"spc": request.spc, "steps": request.steps, "prior": prior})
+    balanced_labels(sum(len(run.classes) for run in runs), options.spc)  # Refuses too many samples.
+
+    channels, *stored_sides = first.sample_shape
+    sides: Sequence[object]
+    if request.size is None:
+        sides = stored_sides
+    elif isinstance(request.size, list | tuple) and len(request.size) == 2:
+        sides = request.size
+    else:
+        sides = [request.size, request.size]
+    height, width = (check_whole("--size", side, MIN_SIDE, MAX_SIDE) for side in sides)
+    return SynthesisConfig(
+        shape=(channels, height, width),
+        thumbnail=tuple(first.settings["thumbnail"]),
+        spc=options.spc,
+        steps=options.steps or DEFAULT_STEPS,
+        prior=options.prior,
+        seed=request.seed,
+    )
+
+
+class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsStatistics):
+    """`encoders` are given if they are loaded already."""
+
+    plan_type = PretrainedPlan
+    titles: ClassVar = {HEAD: "Measuring"}
+    supports_multi_label = True
 
     def __init__(self, setup: Setup, options: MatchingOptions, encoders: Sequence[ImageEncoder] = ()) -> None:
         super().__init__(setup, options)
-        shape, self.labels = setup.schema.shape, sample_labels(len(setup.schema.classes), options.spc)
-        self._encoders = encoders or load_encoders(options.encoder, options.encoder_size, setup.device)
-        self._describer = Describer(self._encoders, shape)
-        given = options.spc, options.steps or STEPS, options.prior, setup.seed
-        self._order = SynthesisConfig(shape, self._describer.thumbnail, *given)
-        self.values = self._order.values(len(setup.schema.classes))
+        self._encoders = encoders or images.load_encoders(options.encoder, options.encoder_size, setup.device)
+        self._describer = Describer(self._encoders, setup.schema.shape)
+        self._config = SynthesisConfig(
+            shape=setup.schema.shape,
+            thumbnail=self._describer.thumbnail,
+            spc=options.spc,
+            steps=options.steps or DEFAULT_STEPS,
+            prior=options.prior,
+            seed=setup.seed,
+        )
+        self.encoder = self._rows_of
+        self.learnt_values = self._config.learnt_values(len(setup.schema.classes))
 
     @classmethod
-    def of_tasks(cls, setups: Sequence[Setup], options: MatchingOptions) -> list[Self]:
-        first = cls(setups[0], options)
-        return [first, *(cls(setup, options, first._encoders) for setup in setups[1:])]
+    def for_tasks(cls, setups: Sequence[Setup], options: MatchingOptions) -> list[Self]:
+        encoders = images.load_encoders(options.encoder, options.encoder_size, setups[0].device)
+        return [cls(setup, options, encoders) for setup in setups]
+
+    def _rows_of(self, x: Tensor) -> Tensor:
+        return images.rows_of(self._describer, x, self._encoders[0])
 
     def flags(self) -> dict[str, Any]:
-        return self.options.pick("preset", "spc", "prior") | flags_of(self._encoders) | {"steps": self._order.steps}
+        flags = self.options.pick("preset", "spc", "prior") | images.flags_of(self._encoders)
+        return flags | {"steps": self._config.steps}
 
-    def encode(self, records: Tensor) -> Tensor:
-        return rows_of(self._describer, records, self._encoders[0])
+    def units_needed(self) -> UnitsNeeded:
+        return UnitsNeeded(units_for_signal(WEAK_PRETRAINED_SIGNAL, self.setup.budget))
 
-    def choose(self, size: PublicSize, eps: float) -> Mapping[str, Any]:
-        setup, schema = self.setup, self.setup.schema
-        return asdict(allocate(size, len(schema.classes), eps, setup.budget.delta, setup.people, schema.multi_label))
+    def plan(self, size: PublicSize, eps: float, delta: float) -> PretrainedPlan:
+        return pretrained_plan(self.setup, size, eps, delta, self._config.steps)
 
-    def adopt(self, chosen: Mapping[str, Any]) -> None:
-        self._plan = recalled(Allocation, chosen)
+    def _measurement(self, plan: PretrainedPlan, state: State) -> Measurement:
+        return Measurement(self._describer, plan, self.setup.seed, under(MEASURED, state))
 
-    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
-        return self._plan.events(eps, delta)
-
-    def describe(self, private_data: PrivateData, size: PublicSize) -> str:
-        queries, clusters = sum(private_data.event(phase).count for phase in self._plan.phases), self._plan.clusters
-        return (
-            f"{queries} queries of them all, for {clusters} cluster{'s' * (clusters > 1)} a class and a head on each "
-            f"encoder; then {self._order.steps:,} steps of synthesis, which spend nothing"
-        )
-
-    def _measurement(self, state: State) -> Measurement:
-        return Measurement(self._describer, self._plan, state, self.setup.seed)
-
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        measured = under("measured/", state)
-        measurement = self._measurement(measured)
+    def run(self, plan: PretrainedPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        measurement = self._measurement(plan, state)
         for phase in measurement.run(private_data):
-            state.update(prefixed("measured/", measured))
+            state.update(prefixed(MEASURED, measurement.state()))
             yield phase
-        self._statistics, steps = measurement.statistics(), self._order.steps
-        self._synthesis = synthesis = Synthesis(self._statistics, self._encoders, self._order, under("made/", state))
-        with bar("Synthesising", steps, self.setup.progress, synthesis.done) as progress:
-            for _ in synthesis.run(private_data.team):
-                progress.update()
-                if synthesis.done % math.ceil(steps / CHECKPOINTS) == 0 or synthesis.done == steps:
-                    state.update(prefixed("made/", synthesis.state()))
-                    yield SYNTHESIS
 
-    def _rehearsed(self, record: Tensor) -> Statistics:
-        private_data, state = (
-            self.setup.stand_in(2 * len(self.labels), record, **dict.fromkeys(self._plan.phases, 1)),
-            State(),
-        )
-        measurement = self._measurement(state)
-        list(measurement.run(private_data))
-        return measurement.statistics()
+    def finish(self, plan: PretrainedPlan, state: State) -> MethodOutput:
+        statistics = self._measurement(plan, state).statistics()
+        output = make_images(statistics, self._encoders, self._config, state, self.setup.team, self.setup.progress)
+        settings = {
+            "preset": self.options.preset,
+            **output.settings,
+            **images.settings_of(self._encoders),
+            "allocation": plan.allocation(),
+        }
+        return replace(output, settings=settings, models=[encoder.label for encoder in self._encoders], advice=ADVICE)
 
-    def duration(self, records_a_unit: float = 1) -> float:
-        """Of the synthesis. The queries take seconds."""
-        record = self.encode(invented(self.setup.schema.shape)[None])[0]
-        return seconds_for(self._rehearsed(record), self._encoders, self._order)
-
-    def rehearse(self) -> tuple[float, str]:
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
+        """Try each query, and time the encoding and the synthesis. The queries themselves take only seconds."""
         setup = self.setup
-        self.adopt(self.choose(setup.assumed_size, setup.budget.epsilon))
-        seconds, each = self.duration(), seconds_an_image(self.encode, setup.schema.shape, self._encoders[0])
-        work = f"{self._order.steps:,} steps of synthesis on {setup.device}"
-        if setup.records and not setup.people:
-            return seconds + each * setup.records, f"encoding {setup.records:,} images and {work}"
-        return seconds, f"{work}, after {in_words(1000 * each)} for encoding each 1,000 images"
+        plan = self.plan(size, setup.budget.epsilon, setup.budget.delta)
+        record = self._rows_of(invented_pixels(setup.schema.shape)[None])[0]
+        private_data = setup.stand_in(2 * len(self.labels), dict.fromkeys(plan.phases, 1), record)
+        measurement = self._measurement(plan, State())
+        list(measurement.run(private_data))
 
-    def finish(self, state: State, size: PublicSize) -> Result:
-        settings = {"preset": self.options.preset, **self._order.settings(), **settings_of(self._encoders)}
-        settings |= {"allocation": asdict(self._plan)}
-        found = Result(settings, self._synthesis.samples(), self._synthesis.labels, statistics=self._statistics.arrays)
-        return replace(found, models=[encoder.label for encoder in self._encoders], advice=ADVICE)
+        seconds = Synthesis(measurement.statistics(), self._encoders, self._config, {}).estimated_seconds()
+        seconds_per_image = images.seconds_an_image(self._rows_of, setup.schema.shape, self._encoders[0])
+        work = f"{self._config.steps:,} steps of synthesis on {setup.device}"
+        if setup.declared_units and not setup.has_people:
+            seconds += seconds_per_image * setup.declared_units
+            return Estimate(seconds, f"encoding {setup.declared_units:,} images and {work}")
+        return Estimate(seconds, f"{work}, after {in_words(1000 * seconds_per_image)} for encoding each 1,000 images")
+
+    @classmethod
+    def audit_case(cls, kit: AuditKit) -> AuditCase:
+        return AuditCase({"spc": 1, "steps": 1, "encoder": kit.image_encoder(), "encoder_size": 16})
+
+    @classmethod
+    def output_bytes(cls, runs: Sequence[StoredRun], request: SynthesisRequest) -> int:
+        config = _requested_config(runs, request)
+        samples = config.spc * sum(len(run.classes) for run in runs)
+        return DISK_PER_PIXEL * samples * math.prod(config.shape)
+
+    @classmethod
+    def synthesise(cls, runs: Sequence[StoredRun], request: SynthesisRequest) -> list[MethodOutput]:
+        with reading_statistics():
+            by_run = [Statistics.of(run.statistics, run.settings, len(run.classes)) for run in runs]
+        config = _requested_config(runs, request)
+        encoders = images.load_recorded(runs[0].settings, request.encoder, request.device)
+
+        memory = MEMORY_PER_VALUE * config.learnt_values(sum(len(run.classes) for run in runs))
+        with needing_memory("This synthesis", "Use a smaller --spc or --size.", memory):
+            seconds = len(runs) * Synthesis(by_run[0], encoders, config, {}).estimated_seconds()
+            _log.info(
+                f"Estimated time: {in_words(seconds)} for {config.steps:,} steps on {request.device}. "
+                "It spends nothing."
+            )
+            return [
+                make_images(statistics, encoders, config, State(), Team(), request.progress) for statistics in by_run
+            ]

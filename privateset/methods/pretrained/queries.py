@@ -6,63 +6,77 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.label_tasks import multi_hot
+from privateset.models.label_tasks import is_multi_label, task_of
 from privateset.privacy.query import Batch, Layers, Part, Query, Vectors
 
-# A last column of this value counts the records, each as far as clipping leaves it. Sums over it are weighted means.
-COUNT = 0.2
-HEAD_BOUND, BIAS = 0.2, 0.1
-_TILE = 1024
+# A last column of this share of the bound counts the records, each as far as clipping leaves it. A sum over that count
+# is therefore a weighted mean.
+COUNT_WEIGHT = 0.2
+HEAD_BOUND = 0.2
+BIAS = 0.1  # A constant feature, which gives a head its bias.
+MICRO_BATCH_SIZE = 1024
+NO_GROUP = -1
 
 
-def _weights(batch: Batch) -> Tensor:
-    """With these nearly every person is clipped, and so uses the whole bound however their records are spread."""
+def _record_weights(batch: Batch) -> Tensor:
+    """1/√n for a person's n records. Nearly every person is then clipped, and so uses the whole bound."""
     return batch.unit_size[:, None] ** -0.5
 
 
 def one_group(batch: Batch) -> Tensor:
+    """The groups that put every record in group 0."""
     return batch.y.new_zeros(len(batch.y))
 
 
 def main_class(y: Tensor, shares: Tensor) -> Tensor:
-    """With several labels a record, its rarest by the noisy `shares`, or -1 if it has none."""
-    return y if y.ndim == 1 else (y / shares).argmax(1).where(y.any(1), -1)
+    """Each record's class. Of several labels it is the rarest by the noisy `shares`, and of none it is `NO_GROUP`."""
+    if not is_multi_label(y):
+        return y
+    return (y / shares).argmax(1).where(y.any(1), NO_GROUP)
 
 
 def sums_query(groups: int, width: int, bound: float, place: Callable[[Batch], tuple[Tensor, Tensor]]) -> Query:
-    """Sums and counts by group. `place` gives each record's group and its `width` values. Under 0 is no group."""
+    """Sums (groups, width + 1), whose last column counts the records.
+
+    `place` gives each record's group and its `width` values. A record whose group is negative adds nothing.
+    """
 
     def vectors(batch: Batch) -> list[Vectors]:
         group, values = place(batch)
-        weights = _weights(batch) * (group >= 0)[:, None]
-        return [Vectors(group.clamp(min=0), F.pad(values, (0, 1), value=COUNT * bound) * weights)]
+        weights = _record_weights(batch) * (group >= 0)[:, None]
+        with_count = F.pad(values, (0, 1), value=COUNT_WEIGHT * bound)
+        return [Vectors(group.clamp(min=0), with_count * weights)]
 
-    return Query((Part((groups, width + 1), bound),), vectors, micro_batch_size=_TILE)
+    return Query((Part((groups, width + 1), bound),), vectors, micro_batch_size=MICRO_BATCH_SIZE)
 
 
-def nearest(offsets: Tensor, y: Tensor, guides: Tensor) -> Tensor:
-    """Each record's group: the nearest of its class's `guides` (classes, clusters, width), counted over all classes.
+def nearest_cluster(offsets: Tensor, y: Tensor, guides: Tensor) -> Tensor:
+    """Each record's nearest among its class's `guides` (classes, clusters, width), numbered over all the classes.
 
-    Each distance is worked out from its own record alone, so that round-off cannot move one because of another.
+    Each distance is worked out from its own record alone, so that round-off cannot move one record because of another.
     """
-    gaps = [(offsets - guides[y, cluster]).double().square().sum(1) for cluster in range(guides.shape[1])]
-    return y * guides.shape[1] + torch.stack(gaps).argmin(0)
+    clusters = guides.shape[1]
+    distances = [(offsets - guides[y, cluster]).double().square().sum(1) for cluster in range(clusters)]
+    return y * clusters + torch.stack(distances).argmin(0)
 
 
 def head_query(heads: Sequence[Tensor], prior: Tensor, features: Callable[[Tensor], Sequence[Tensor]]) -> Query:
-    """The gradient of each encoder's linear head (classes, width + 1), clipped together.
+    """The gradients of the encoders' linear heads, each (classes, width + 1), end to end and clipped together.
 
-    `prior` is the classes' log shares or, with several labels a record, their log odds. With it in the loss, the heads
-    themselves treat the classes alike.
+    `features` cuts rows into each head's input. `prior` is the classes' log shares or, with several labels per record,
+    their log odds. With it in the loss, the heads themselves treat the classes alike.
     """
 
     def vectors(batch: Batch) -> list[Layers]:
-        inputs = [F.pad(z, (0, 1), value=BIAS) / len(heads) ** 0.5 for z in features(batch.x)]
-        logits = (len(heads) * z @ head.T + prior for z, head in zip(inputs, heads, strict=True))
-        errors = (found.sigmoid() if batch.y.ndim == 2 else found.softmax(1) for found in logits)
-        truth = multi_hot(batch.y, len(prior))
-        return [
-            [Vectors((error - truth.float()) * _weights(batch), z) for error, z in zip(errors, inputs, strict=True)]
-        ]
+        task = task_of(batch.y)
+        truth = task.multi_hot(batch.y, len(prior)).float()
+        weights = _record_weights(batch)
+        layers = []
+        for head, head_features in zip(heads, features(batch.x), strict=True):
+            inputs = F.pad(head_features, (0, 1), value=BIAS) / len(heads) ** 0.5
+            logits = len(heads) * inputs @ head.T + prior
+            layers.append(Vectors((task.probabilities(logits) - truth) * weights, inputs))
+        return [layers]
 
-    return Query((Part((1, sum(head.numel() for head in heads)), HEAD_BOUND),), vectors, micro_batch_size=_TILE)
+    size = sum(head.numel() for head in heads)
+    return Query((Part((1, size), HEAD_BOUND),), vectors, micro_batch_size=MICRO_BATCH_SIZE)

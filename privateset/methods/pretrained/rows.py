@@ -1,4 +1,4 @@
-"""What is kept of an image: one row of blocks, each from that image alone."""
+"""What is kept of an image: one row of blocks, each of which follows from that image alone."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,14 @@ from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder
 from privateset.system.devices import seeded
 
-# Wider stages would add more noise than they tell.
-MAX_CHANNELS = 256
-# By the number of channels.
-THUMBNAIL_SIDES = {1: 14, 3: 5}
+MAX_TEXTURE_CHANNELS = 256  # Wider stages would add more noise than they tell.
+THUMBNAIL_SIDES = {1: 14, 3: 5}  # For each number of channels.
+
+# The first guess at where rows lie. Features have a length of 1, so their guess is the origin with a radius of 1.
+CLOUD_IMAGES = 8
+TEXTURE_RADIUS = 0.5  # As a share of the length of the invented images' mean texture.
+THUMBNAIL_GREY = 0.4
+THUMBNAIL_DEVIATION = 0.3
 
 
 class _Moments(torch.autograd.Function):
@@ -24,50 +28,76 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
         mean = maps.mean(2)
-        context.save_for_backward(centred := maps.mT - mean[:, None])
+        centred = maps.mT - mean[:, None]
+        context.save_for_backward(centred)
         return mean, centred.square().mean(1)
 
     @staticmethod
-    def backward(context: Any, of_mean: Tensor, of_variance: Tensor) -> Tensor:
+    def backward(context: Any, grad_mean: Tensor, grad_variance: Tensor) -> Tensor:
         [centred] = context.saved_tensors
         places = centred.shape[1]
-        return torch.addcmul(of_mean[:, None] / places, centred, of_variance[:, None], value=2 / places).mT
+        return torch.addcmul(grad_mean[:, None] / places, centred, grad_variance[:, None], value=2 / places).mT
 
 
 def texture(stages: Sequence[Tensor]) -> list[Tensor]:
-    """Each channel's mean and deviation, for the narrow stages before the last size. A plain transformer has none."""
-    early = [maps.float() for maps in stages if maps.shape[1] <= MAX_CHANNELS and maps.shape[2] > stages[-1].shape[2]]
-    return [torch.cat([mean, (variance + 1e-6).sqrt()], dim=1) for mean, variance in map(_Moments.apply, early)]
+    """Each channel's mean and deviation, for each narrow stage that is larger than the last one.
+
+    A plain transformer has no such stage.
+    """
+    blocks = []
+    for maps in stages:
+        if maps.shape[1] <= MAX_TEXTURE_CHANNELS and maps.shape[2] > stages[-1].shape[2]:
+            mean, variance = _Moments.apply(maps.float())
+            blocks.append(torch.cat([mean, (variance + 1e-6).sqrt()], dim=1))
+    return blocks
 
 
-def _clouds(shape: Shape, count: int = 8) -> Tensor:
-    """Invented images with detail at every scale, as photographs have, of varied brightness and contrast."""
-    levels = (F.interpolate(torch.randn(count, 1, 2**i, 2**i), shape[1:], mode="bilinear") for i in range(1, 7))
-    brightness, contrast = torch.rand(2, count, 1, 1, 1)
-    return (0.2 + 0.5 * brightness + 0.1 * contrast * sum(levels)).clamp(0, 1).expand(-1, *shape)
+def _clouds(shape: Shape) -> Tensor:
+    """Invented images of varied brightness and contrast, with detail at every scale as photographs have."""
+    brightness, contrast = torch.rand(2, CLOUD_IMAGES, 1, 1, 1)
+    detail = torch.zeros(())
+    for level in range(1, 7):
+        noise = torch.randn(CLOUD_IMAGES, 1, 2**level, 2**level)
+        detail = detail + F.interpolate(noise, shape[1:], mode="bilinear")
+    return (0.2 + 0.5 * brightness + 0.1 * contrast * detail).clamp(0, 1).expand(-1, *shape)
 
 
 class Describer:
-    """A row is each encoder's features, the first encoder's `texture`, and a thumbnail. `widths` are their lengths.
+    """Maps images to rows. A row's blocks are each encoder's features, the first one's `texture`, and a thumbnail.
 
-    `centre` and `radii`, one for each block, are a first guess at where rows lie. It comes from invented images.
+    Attributes:
+        thumbnail: The shape of the last block.
+        widths: The length of each block.
+        centre: A first guess at the mean row. It comes from invented images, and so is public.
+        radii: A first guess at how far each block lies from its part of the centre.
     """
 
     def __init__(self, encoders: Sequence[ImageEncoder], shape: Shape) -> None:
-        (channels, height, width), side = shape, THUMBNAIL_SIDES[shape[0]]
-        self.encoders, self.thumbnail = encoders, (channels, min(height, side), min(width, side))
+        channels, height, width = shape
+        side = THUMBNAIL_SIDES[channels]
+        self.encoders = encoders
+        self.thumbnail = (channels, min(height, side), min(width, side))
+
+        device = encoders[0].device
         with seeded(torch.device("cpu"), "clouds"), torch.no_grad():
-            blocks = self._blocks(_clouds(shape).to(encoders[0].device))
-        self.widths, count = [block.shape[1] for block in blocks], len(encoders)
-        textures = [block.mean(0) for block in blocks[count:-1]]
-        features, grey = blocks[0].new_zeros(sum(self.widths[:count])), torch.full_like(blocks[-1][0], 0.4)
-        self.centre = torch.cat([features, *textures, grey])
-        reach = [blocks[0].new_ones(())] * count + [0.5 * usual.norm() for usual in textures]
-        self.radii = torch.stack([*reach, blocks[0].new_full((), 0.3 * math.sqrt(self.widths[-1]))])
+            blocks = self._blocks(_clouds(shape).to(device))
+        self.widths = [block.shape[1] for block in blocks]
+
+        feature_centre = blocks[0].new_zeros(sum(self.widths[: len(encoders)]))
+        texture_centres = [block.mean(0) for block in blocks[len(encoders) : -1]]
+        thumbnail_centre = torch.full_like(blocks[-1][0], THUMBNAIL_GREY)
+        self.centre = torch.cat([feature_centre, *texture_centres, thumbnail_centre])
+
+        feature_radii = [blocks[0].new_ones(())] * len(encoders)
+        texture_radii = [TEXTURE_RADIUS * centre.norm() for centre in texture_centres]
+        thumbnail_radius = blocks[0].new_full((), THUMBNAIL_DEVIATION * math.sqrt(self.widths[-1]))
+        self.radii = torch.stack([*feature_radii, *texture_radii, thumbnail_radius])
 
     def _blocks(self, x: Tensor) -> list[Tensor]:
-        (features, stages), others = self.encoders[0].with_stages(x), [encoder(x) for encoder in self.encoders[1:]]
-        return [features, *others, *texture(stages), F.adaptive_avg_pool2d(x, self.thumbnail[1:]).flatten(1)]
+        first_features, stages = self.encoders[0].with_stages(x)
+        other_features = [encoder(x) for encoder in self.encoders[1:]]
+        thumbnail = F.adaptive_avg_pool2d(x, self.thumbnail[1:]).flatten(1)
+        return [first_features, *other_features, *texture(stages), thumbnail]
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.cat(self._blocks(x), dim=1)

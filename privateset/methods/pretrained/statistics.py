@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from privateset.methods.method import Settings
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class Statistics:
         sizes: (classes, clusters), in proportion to each cluster's records.
         heads: (classes, features + encoders). For each encoder, a linear head on its offsets, with the bias last.
         widths: (blocks), their lengths.
-        rates: With several labels a record, (classes + 1, classes): how often each is on the records whose rarest
-            label is the row's, which are those of its clusters. The last row is for all the records.
+        rates: With several labels per record, (classes + 1, classes). A row says how often each label is on the
+            records whose rarest label is that row's, which are those of its clusters. The last row is for all records.
     """
 
     centre: Tensor
@@ -37,34 +38,41 @@ class Statistics:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Tensor], settings: Mapping[str, Any], classes: int) -> "Statistics":
-        """Raises a `ValueError` unless they fit each other and a release's settings."""
-        found = cls(**arrays)
-        widths, features = found.widths.tolist(), [encoder["width"] for encoder in settings["encoders"]]
-        rows, (_, clusters) = sum(widths), found.sizes.shape
-        shapes = (
-            (rows,),
-            (len(widths),),
-            (classes, clusters, rows),
-            (classes, clusters),
-            (classes, sum(features) + len(features)),
-        )
-        fits = widths[: len(features)] == features and widths[-1] == math.prod(settings["thumbnail"])
-        fits &= found.rates is None or found.rates.shape == (classes + 1, classes)
-        if not fits or shapes != tuple(value.shape for value in found.arrays.values())[: len(shapes)]:
+    def of(cls, arrays: Mapping[str, Tensor], settings: Settings, classes: int) -> "Statistics":
+        """A release's statistics. Raises a `ValueError` unless they fit each other and the release's settings."""
+        statistics = cls(**arrays)
+        if not statistics._has_shapes_for(settings, classes):
             raise ValueError("an array has another shape")
-        if not (found.radii.min() > 0 and found.sizes.min() > 0):
+        if not (statistics.radii.min() > 0 and statistics.sizes.min() > 0):
             raise ValueError("a radius or a size is not positive")
-        return found
+        return statistics
+
+    def _has_shapes_for(self, settings: Settings, classes: int) -> bool:
+        widths = self.widths.tolist()
+        feature_widths = [encoder["width"] for encoder in settings["encoders"]]
+        _, clusters = self.sizes.shape
+        return (
+            widths[: len(feature_widths)] == feature_widths
+            and widths[-1] == math.prod(settings["thumbnail"])
+            and self.centre.shape == (sum(widths),)
+            and self.radii.shape == (len(widths),)
+            and self.clusters.shape == (classes, clusters, sum(widths))
+            and self.sizes.shape == (classes, clusters)
+            and self.heads.shape == (classes, sum(feature_widths) + len(feature_widths))
+            and (self.rates is None or self.rates.shape == (classes + 1, classes))
+        )
 
 
 def denoised(rows: Tensor, deviations: Tensor) -> Tensor:
-    """Rows that share a few directions, less their noise: singular values are shrunk (Gavish and Donoho, 2017).
+    """Rows that share a few directions, less their noise. Singular values are shrunk as in Gavish and Donoho (2017).
 
     `deviations` (N, 1) is the noise in each value of each row.
     """
-    left, values, right = torch.linalg.svd(rows / deviations, full_matrices=False)
-    longer, ratio = max(rows.shape), min(rows.shape) / max(rows.shape)
-    squares = values.double().square() / longer
-    kept = (((squares - ratio - 1).square() - 4 * ratio).relu() * longer / squares.clamp(min=1e-12)).sqrt()
-    return (left * kept.where(squares > (1 + ratio**0.5) ** 2, 0).float()) @ right * deviations
+    left, singular_values, right = torch.linalg.svd(rows / deviations, full_matrices=False)
+    longer_side = max(rows.shape)
+    aspect_ratio = min(rows.shape) / longer_side
+    squares = singular_values.double().square() / longer_side
+    discriminant = ((squares - aspect_ratio - 1).square() - 4 * aspect_ratio).relu()
+    shrunk = (discriminant * longer_side / squares.clamp(min=1e-12)).sqrt()
+    is_above_noise = squares > (1 + aspect_ratio**0.5) ** 2
+    return (left * shrunk.where(is_above_noise, 0).float()) @ right * deviations

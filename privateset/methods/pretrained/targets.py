@@ -1,57 +1,79 @@
 """From the statistics to the row that each sample should have."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.methods.pretrained.statistics import Statistics
 
-# How far, in radii, a target is moved from its cluster towards what the head takes for its class.
-LEAN = 1.2
-# How far apart a cluster's several samples are set, as a share of the clusters' own scatter.
-SCATTER = 0.55
+LEAN = 1.2  # How far, in radii, a target is moved from its cluster towards what the head takes for its class.
+SCATTER = 0.55  # How far apart a cluster's several samples are set, as a share of the clusters' own scatter.
 
 
-def _merged(centres: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """At most `count` of a class's clusters, from joining the pairs that cost the least (Ward, 1963)."""
-    while len(sizes) > count:
-        cost = torch.cdist(centres, centres).square() / (1 / sizes[:, None] + 1 / sizes)
-        pair = torch.tensor(divmod(int(cost.fill_diagonal_(torch.inf).argmin()), len(sizes)))
-        rest, size = ~torch.isin(torch.arange(len(sizes)), pair), sizes[pair].sum(0, keepdim=True)
-        centres = torch.cat([centres[rest], (sizes[pair] @ centres[pair] / size)[None]])
-        sizes = torch.cat([sizes[rest], size])
+@dataclass(frozen=True)
+class Targets:
+    """The `blocks` (samples, width) of the samples' rows, class by class, and the samples' `labels`."""
+
+    blocks: list[Tensor]
+    labels: Tensor
+
+
+def _merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, Tensor]:
+    """One class's centres and sizes, after joining the pairs of clusters that cost the least (Ward, 1963)."""
+    while len(sizes) > max_clusters:
+        costs = torch.cdist(centres, centres).square() / (1 / sizes[:, None] + 1 / sizes)
+        cheapest = int(costs.fill_diagonal_(torch.inf).argmin())
+        pair = torch.tensor(divmod(cheapest, len(sizes)))
+        others = ~torch.isin(torch.arange(len(sizes)), pair)
+        merged_size = sizes[pair].sum(0, keepdim=True)
+        merged_centre = sizes[pair] @ centres[pair] / merged_size
+        centres = torch.cat([centres[others], merged_centre[None]])
+        sizes = torch.cat([sizes[others], merged_size])
     return centres, sizes
 
 
-def _of_class(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) -> Tensor:
-    """Larger clusters get more samples, which lie round their centre."""
+def _class_offsets(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) -> Tensor:
+    """The offsets (spc, D) of one class's samples. Larger clusters get more samples, which lie round their centre."""
     centres, sizes = _merged(centres, sizes, spc)
-    picks = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(spc) + 0.5) / spc)
-    moves, together = torch.randn(spc, len(scatter)) @ scatter, F.normalize((picks[:, None] == picks).float(), p=1)
-    return centres[picks] + SCATTER * (moves - together @ moves)
+    cluster_of_sample = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(spc) + 0.5) / spc)
+    moves = torch.randn(spc, len(scatter)) @ scatter
+    averaging = F.normalize((cluster_of_sample[:, None] == cluster_of_sample).float(), p=1)
+    return centres[cluster_of_sample] + SCATTER * (moves - averaging @ moves)
 
 
 def _drawn_labels(rates: Tensor, spc: int) -> Tensor:
-    """Each main class's samples get each label as often as its records have it."""
-    places = (torch.rand(len(rates), spc, len(rates)).argsort(1) + 0.5) / spc
-    return (places < rates[:, None]).flatten(0, 1).long()
+    """Multi-hot labels, with which each main class's samples have each label as often as its records do."""
+    classes = len(rates)
+    quantiles = (torch.rand(classes, spc, classes).argsort(1) + 0.5) / spc
+    return (quantiles < rates[:, None]).flatten(0, 1).long()
 
 
-def targets_of(statistics: Statistics, encoders: int, spc: int) -> tuple[list[Tensor], Tensor]:
-    """Each block of `spc` rows a class, class by class, and their labels."""
-    clusters, sizes, widths = statistics.clusters, statistics.sizes, statistics.widths.tolist()
+def targets_of(statistics: Statistics, encoders: int, spc: int) -> Targets:
+    """The targets of `spc` samples per class. The rows' first blocks are the features of so many `encoders`."""
+    clusters = statistics.clusters
+    sizes = statistics.sizes
+    widths = statistics.widths.tolist()
     scatter = (clusters * (sizes / sizes.sum()).sqrt()[..., None]).flatten(0, 1)
-    offsets = torch.cat([_of_class(*own, scatter, spc) for own in zip(clusters, sizes, strict=True)])
-    y = torch.arange(len(sizes)).repeat_interleave(spc)
-    if (rates := statistics.rates) is None:
-        towards = F.one_hot(y) - 1 / len(sizes)
-    else:  # Where a sample's labels are not its cluster's usual ones, it moves by those labels' means.
-        usual, y = rates[y], _drawn_labels(rates[:-1], spc)
-        offsets = offsets + (y - usual) @ (F.normalize(sizes, p=1)[..., None] * clusters).sum(1)
-        towards = y - rates[-1]
+    offsets = torch.cat([_class_offsets(clusters[label], sizes[label], scatter, spc) for label in range(len(sizes))])
+
+    main_classes = torch.arange(len(sizes)).repeat_interleave(spc)
+    if statistics.rates is None:
+        labels = main_classes
+        label_excess = F.one_hot(labels) - 1 / len(sizes)
+    else:
+        labels = _drawn_labels(statistics.rates[:-1], spc)
+        label_excess = labels - statistics.rates[-1]
+        # Where a sample's labels are not its cluster's usual ones, it moves by those labels' means.
+        class_means = (F.normalize(sizes, p=1)[..., None] * clusters).sum(1)
+        offsets = offsets + (labels - statistics.rates[main_classes]) @ class_means
+
     blocks = list(offsets.split(widths, dim=1))
     for index, head in enumerate(statistics.heads.split([width + 1 for width in widths[:encoders]], dim=1)):
-        lean = towards @ head[:, :-1]
+        lean = label_excess @ head[:, :-1]
         blocks[index] = blocks[index] + LEAN * lean / lean.norm(dim=1).mean().clamp(min=1e-12)
-    places = zip(statistics.centre.split(widths), statistics.radii, blocks, strict=True)
-    return [centre + radius * block for centre, radius, block in places], y
+
+    centres = statistics.centre.split(widths)
+    rows = [centre + radius * block for centre, radius, block in zip(centres, statistics.radii, blocks, strict=True)]
+    return Targets(rows, labels)

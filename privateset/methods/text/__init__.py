@@ -1,1 +1,1 @@
-"""The methods for text. Like the others, they see records only through the door."""
+"""The methods for text. Like the others, they learn about the records only through `PrivateData.release`."""

@@ -1,4 +1,4 @@
-"""Asking a public model for new texts of a class, and for variations of its earlier ones."""
+"""Asking a public model for new texts of a class, and for variations of its earlier ones. It sees no record."""
 
 import math
 import random
@@ -12,49 +12,56 @@ from privateset.methods.text.screen import Screen
 from privateset.models.writing import Prompt, Writer, is_whole, retry
 from privateset.system.method_options import EvolutionOptions
 
-TOKENS_A_WORD = 1.3
-# A variation's length is its parent's, give or take this share of the limit, and at least `SHORTEST` tokens.
-JITTER, SHORTEST = 0.2, 6
-# A blank leaves at most this share of a text's words.
-MAX_KEPT = 0.6
+TOKENS_PER_WORD = 1.3
+LENGTH_DEVIATION = 0.2  # A variation's length is its parent's, give or take this share of `--max-tokens`.
+MIN_TOKENS = 6
+MAX_KEPT_SHARE = 0.6  # A variation by blanks keeps at most this share of its parent's words.
 TONES = ("casual", "plain", "vivid", "terse", "personal", "matter-of-fact")
 
-# A class and a text.
+# A label and a text.
 Candidate = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class Author:
-    """The paper's random and variation APIs, for a model and the prompt of each class."""
+    """The random API and the variation API of Xie and others (2024), for a model and each class's prompt."""
 
     writer: Writer
     prompts: Sequence[str]
     options: EvolutionOptions
     screen: Screen
 
-    def _prompt(self, label: int, parent: str, chance: random.Random) -> Prompt:
-        asked, words, most = self.prompts[label], parent.split(), self.options.max_tokens
+    def _prompt(self, label: int, parent: str, rng: random.Random) -> Prompt:
+        request = self.prompts[label]
+        max_tokens = self.options.max_tokens
         if self.options.examples:
-            asked += f' Here is another, to show the style: "{chance.choice(self.options.examples)}"'
+            request += f' Here is another, to show the style: "{rng.choice(self.options.examples)}"'
         if not parent:
-            return Prompt(asked, most)
-        length = round(min(most, max(SHORTEST, chance.gauss(TOKENS_A_WORD * len(words), JITTER * most))))
+            return Prompt(request, max_tokens)
+
+        words = parent.split()
+        drawn_length = rng.gauss(TOKENS_PER_WORD * len(words), LENGTH_DEVIATION * max_tokens)
+        length = round(min(max_tokens, max(MIN_TOKENS, drawn_length)))
         if self.options.variation == "paraphrase":
-            return Prompt(f'{asked} Rephrase this one in a {chance.choice(TONES)} way: "{parent}"', length)
-        kept = int(chance.uniform(0, MAX_KEPT) * min(len(words), length / TOKENS_A_WORD))
-        return Prompt(asked, max(1, length - math.floor(TOKENS_A_WORD * kept)), " ".join(words[:kept]))
+            return Prompt(f'{request} Rephrase this one in a {rng.choice(TONES)} way: "{parent}"', length)
+        kept_words = int(rng.uniform(0, MAX_KEPT_SHARE) * min(len(words), length / TOKENS_PER_WORD))
+        new_tokens = max(1, length - math.floor(TOKENS_PER_WORD * kept_words))
+        return Prompt(request, new_tokens, opening=" ".join(words[:kept_words]))
+
+    def _ask(self, prompts: Sequence[Prompt]) -> list[str]:
+        return self.writer.write(prompts, self.options.temperature)
 
     def write(self, parents: Sequence[Candidate]) -> list[Candidate]:
-        """A variation of each text, or a new text for an empty one. A variation that fails is its parent."""
-        chance = random.Random(int(torch.randint(2**62, ())))
-        asks = [self._prompt(label, text, chance) for label, text in parents]
-        texts = retry(lambda prompts: self.writer.write(prompts, self.options.temperature), asks, self.screen.passes)
-        found = [
-            (label, text if is_whole(text) else parent or text)
-            for (label, parent), text in zip(parents, texts, strict=True)
-        ]
-        if silent := [label for label, text in found if not text]:
-            raise SilentModelError(
-                f"the model gives no text that is fit to release for the prompt {self.prompts[silent[0]]!r}"
-            )
-        return found
+        """A variation of each parent, or a new text for an empty one. A variation that fails is its parent again."""
+        rng = random.Random(int(torch.randint(2**62, ())))
+        prompts = [self._prompt(label, parent, rng) for label, parent in parents]
+        children = []
+        for (label, parent), text in zip(parents, retry(self._ask, prompts, self.screen.passes), strict=True):
+            if parent and not is_whole(text):
+                text = parent
+            if not text:
+                raise SilentModelError(
+                    f"the model gives no text that is fit to release for the prompt {self.prompts[label]!r}"
+                )
+            children.append((label, text))
+        return children

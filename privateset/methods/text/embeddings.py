@@ -1,118 +1,205 @@
-"""`distill` on text: token embeddings through the matching loop, and their decoding."""
+"""`distill` on text: `run` learns token embeddings in the matching loop, and `finish` decodes them into words."""
 
 import math
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from privateset.methods.matching.loop import MAX_RECORDS, Distillation, Matching, seconds_a_step
+from privateset.methods.distillation import Distillation
+from privateset.methods.matching.loop import MAX_REHEARSAL_RECORDS, SAMPLES, MatchingLoop, estimate_for
 from privateset.methods.matching.objective import Objective
-from privateset.methods.matching.recipes import STEPS, TEXT_STEPS, Recipe, text_recipe
-from privateset.methods.method import Result, Setup
-from privateset.methods.state import State
-from privateset.methods.text.decoding import fitting_words, nearest_words
-from privateset.methods.text.objectives import CnnMatching, ProbeMatching
-from privateset.methods.text.screen import Screen, ordinary_words, screen_for
-from privateset.methods.text.terms import OF_THE_RECORDS, TERMS, WORDS, find_terms, found_terms, histograms
-from privateset.models.encoders.pooling import resumed_pooling
+from privateset.methods.matching.planning import paper_plan
+from privateset.methods.matching.plans import STEPS
+from privateset.methods.method import Estimate, MethodOutput, Setup
+from privateset.methods.state import State, run_loop
+from privateset.methods.text.decoding import GreedyDecoder, nearest_words, ordinary_words
+from privateset.methods.text.objectives import CnnMatching, CnnPlan, ProbeMatching, ProbePlan
+from privateset.methods.text.screen import Screen
+from privateset.methods.text.shared_terms import TERMS, TERMS_ARE_RELEASED, find_terms, terms_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.textcnn import CNN_TOKENS
-from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize
-from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.errors import InputError
 from privateset.system.labelling import Modality, as_words
 from privateset.system.method_options import DistillOptions
 
-TOKENS = 10
-# Of μ² and of δ, for the histogram of words under the fast preset.
-WORDS_SHARE, THRESHOLD_SHARE = 0.12, 0.3
+DEFAULT_TOKENS = 10
 NO_EVIDENCE = (
     "The texts are words that stand in for the embeddings. Only those listed as terms in recipe.json were found in the "
     "records. The others were chosen from a public list for their effect on one encoder, and are no evidence of what "
     "any record says."
 )
 
+# The `fast` preset. The records' features are fixed, so it takes few steps, on all the units or on very many.
+PROBE_STEPS = 80
+PROBE_BATCH_SIZE = 16_384
+PROBE_LEARNING_RATE_SCALE = 24  # The learning rate times the steps.
+MAX_PROBE_LEARNING_RATE = 0.3
+PROBE_BOUND = 0.5
+PROBE_TEMPERATURE = 3.5
+PROBE_MEAN_WEIGHT = 1.0
 
-class TextMatching(Distillation[DistillOptions]):
-    modality, titles = Modality.TEXT, {STEPS: "Matching"}
+TextPlanT = TypeVar("TextPlanT", ProbePlan, CnnPlan)
+
+
+def _check_options(setup: Setup, options: DistillOptions) -> None:
+    if not setup.schema.labelling.columns:
+        raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
+    if options.preset == "pretrained":
+        raise InputError("The data is text, which always goes through a pretrained --model. Leave out --preset.")
+    if options.prior != "pixels" or options.shared_augment or options.arch not in (None, "convnet"):
+        raise InputError("The data is text, and --prior, --arch and --shared-augment are for images. Leave them out.")
+
+
+class TextMatching(Distillation[DistillOptions, TextPlanT]):
+    """What the two presets share. The lists of `--block` and `--allow` must have been read from their files."""
+
+    modality = Modality.TEXT
+    titles: ClassVar = {STEPS: "Matching"}
+    default_max_tokens: ClassVar[int]
+    advice: ClassVar[str]
     screen: Screen
 
     def __init__(self, setup: Setup, options: DistillOptions) -> None:
-        if not setup.schema.labelling.columns:
-            raise InputError("distill needs labels. Name their column with --label-column, or use generate.")
-        if options.preset == "pretrained":
-            raise InputError("The data is text, which always goes through a pretrained --model. Leave out --preset.")
-        if options.prior != "pixels" or options.shared_augment or options.arch not in (None, "convnet"):
-            raise InputError(
-                "The data is text, and --prior, --arch and --shared-augment are for images. Leave them out."
-            )
+        _check_options(setup, options)
         super().__init__(setup, options)
-        self._fast, self._tokens = options.preset == "fast", options.tokens or TOKENS
-        self._read = options.max_tokens or (READ_TOKENS if self._fast else CNN_TOKENS)
-        self._encoder = encoder = TextEncoder(options.model, setup.device, pooling=resumed_pooling(setup.stopped))
-        encoder.check_room(max(self._read, self._tokens) + encoder.specials, "Lower --max-tokens or --tokens.")
-        _ = encoder.words  # A model that cannot be decoded into is refused before anything is spent.
-        self.screen = screen_for(options, setup.schema.classes)
-        self.values = len(self.labels) * (self._tokens + encoder.specials) * encoder.table.shape[1]
+        self._sample_tokens = options.tokens or DEFAULT_TOKENS
+        self._max_tokens = options.max_tokens or self.default_max_tokens
+        self._model = TextEncoder(options.model, setup.device, pooling=setup.pooling)
+        longest = max(self._max_tokens, self._sample_tokens) + self._model.specials
+        self._model.check_room(longest, "Lower --max-tokens or --tokens.")
+        _ = self._model.words  # A model that cannot be decoded into is refused before anything is spent.
+
+        self.encoder = self._rows_of
+        self.screen = Screen(options.block or (), options.allow or (), public=setup.schema.classes)
+        sample_values = (self._sample_tokens + self._model.specials) * self._model.table.shape[1]
+        self.learnt_values = len(self.labels) * sample_values
+
+    @abstractmethod
+    def _rows_of(self, texts: list[str]) -> Tensor:
+        """The records as the preset's query takes them."""
+
+    @abstractmethod
+    def _objective(self, plan: TextPlanT) -> Objective: ...
+
+    @abstractmethod
+    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
+        """A text for each sample, from the `terms` that were found in the records and from the public words."""
 
     def flags(self) -> dict[str, Any]:
-        own = {"model": f"{self._encoder.name} {self._encoder.fingerprint}", "pooling": self._encoder.pooling}
-        own["weights"] = self._encoder.weights_fingerprint
-        return self.options.flags() | own | {"tokens": self._tokens, "max_tokens": self._read}
+        return self.options.flags() | {
+            "model": f"{self._model.name} {self._model.fingerprint}",
+            "pooling": self._model.pooling,
+            "weights": self._model.weights_fingerprint,
+            "tokens": self._sample_tokens,
+            "max_tokens": self._max_tokens,
+        }
 
-    def encode(self, records: list[str]) -> Tensor:
-        return (self._encoder.features if self._fast else self._encoder.tokens)(records, self._read)
+    def run(self, plan: TextPlanT, private_data: PrivateData, state: State) -> Iterator[str]:
+        yield from find_terms(private_data, state, self.screen)
+        terms = {name: value for name, value in state.items() if name == TERMS}
+        loop = MatchingLoop(private_data, self._objective(plan), self.setup.seed, checkpoint=state)
+        yield from run_loop(loop, state, keep=terms)
+        state[SAMPLES] = loop.samples()
 
-    def recipe_for(self, size: PublicSize, eps: float) -> Recipe:
-        return text_recipe(self.options, size, self._tokens)
-
-    def plan(self, size: PublicSize, eps: float, delta: float) -> Mapping[str, Event]:
-        if not self._fast:
-            return super().plan(size, eps, delta)
-        left = (1 - THRESHOLD_SHARE) * delta
-        words = histograms({WORDS: WORDS_SHARE}, gaussian_signal(eps, left), delta - left)
-        return words | {STEPS: calibrate(eps, left, self.recipe.sample_rate, self.recipe.steps, (words[WORDS],))}
-
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        yield from find_terms(private_data, state, self.screen.without_names, self.screen.passes)
-        terms = {TERMS: state.pop(TERMS)} if TERMS in state else {}
-        for phase in super().run(private_data, state):
-            state.update(terms)
-            yield phase
-        state.update(terms)
-
-    def objective(self, private_data: PrivateData, recipe: Recipe) -> Objective:
-        names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
-        return (ProbeMatching if self._fast else CnnMatching)(recipe, self._encoder, names)
-
-    def seconds(self, recipe: Recipe, records_a_unit: float = 1) -> float:
-        record = torch.ones(self._encoder.width) if self._fast else self._encoder.words[0][: self._read].int()
-        batch = math.ceil(recipe.expected_batch_size)
-        count = min(batch, 16 * MAX_RECORDS if self._fast else MAX_RECORDS)
-        private_data = self.setup.stand_in(count, record, steps=2)
-        step = (
-            batch / count * seconds_a_step(Matching(private_data, recipe, self.objective(private_data, recipe), seed=0))
+    def finish(self, plan: TextPlanT, state: State) -> MethodOutput:
+        samples = state[SAMPLES]
+        # A resumed run may block more than the stopped one did.
+        terms = [term for term in terms_of(state) if self.screen.passes(term)]
+        texts = self._decode(samples, terms, ordinary_words(self._model, self.screen))
+        return MethodOutput(
+            plan.to_json() | self._model.settings() | {"terms": terms},
+            x=self._model.framed(samples),
+            y=self.labels,
+            texts=[self.screen.cleaned(text) for text in texts],
+            models=[self._model.label],
+            max_tokens=self._max_tokens,
+            advice=f"{self.advice}: README.md has the code",
+            public=TERMS_ARE_RELEASED if terms else {},
+            warnings=[NO_EVIDENCE],
         )
-        return (recipe.steps + TEXT_STEPS * self._fast) * step  # Decoding takes about as long as the usual steps.
 
-    def finish(self, state: State, size: PublicSize) -> Result:
-        encoder, recipe, samples = self._encoder, self.recipe, self.matching.samples()
-        found, public = list(filter(self.screen.passes, found_terms(state))), ordinary_words(encoder, self.screen)
-        if self._fast:
-            with bar("Decoding", recipe.spc * recipe.tokens, self.setup.progress) as progress:
-                texts = fitting_words(encoder, samples, len(self.setup.schema.classes), found, public, progress.update)
-        else:
-            texts = nearest_words(encoder, samples, public)
-        advice = "logistic regression on the encoder's pooled features" if self._fast else "a text CNN, from scratch"
-        texts = [self.screen.cleaned(text) for text in texts]
-        made = Result(
-            recipe.in_use() | encoder.settings() | {"terms": found}, encoder.framed(samples), self.labels, texts
+    def _seconds_per_step(self, plan: TextPlanT, record: Tensor, max_records: int) -> float:
+        batch_size = math.ceil(plan.expected_batch_size)
+        records = min(batch_size, max_records)
+        loop = MatchingLoop(self.setup.stand_in(records, {STEPS: 2}, record), self._objective(plan), seed=0)
+        return loop.seconds_per_step() * batch_size / records
+
+
+class FastTextMatching(TextMatching[ProbePlan]):
+    """The `fast` preset, whose queries see each record's pooled features."""
+
+    plan_type = ProbePlan
+    default_max_tokens = READ_TOKENS
+    advice = "logistic regression on the encoder's pooled features"
+
+    def _rows_of(self, texts: list[str]) -> Tensor:
+        return self._model.features(texts, self._max_tokens)
+
+    def plan(self, size: PublicSize, eps: float, delta: float) -> ProbePlan:
+        batch_size = min(self.options.batch_size or PROBE_BATCH_SIZE, size.units)
+        steps = self.options.steps or PROBE_STEPS
+        counts = [max(count, size.noise) for count in size.by_class]
+        return ProbePlan(
+            preset="fast",
+            spc=self.options.spc,
+            steps=steps,
+            sample_rate=batch_size / size.units,
+            expected_batch_size=batch_size,
+            learning_rate=min(MAX_PROBE_LEARNING_RATE, PROBE_LEARNING_RATE_SCALE / steps),
+            bound=PROBE_BOUND,
+            prior="tokens",
+            tokens=self._sample_tokens,
+            temperature=PROBE_TEMPERATURE,
+            mean_weight=PROBE_MEAN_WEIGHT,
+            class_shares=tuple(count / sum(counts) for count in counts),
         )
-        made = replace(made, models=[encoder.label], max_tokens=self._read, advice=f"{advice}: README.md has the code")
-        return replace(made, public=OF_THE_RECORDS if found else {}, warnings=[NO_EVIDENCE])
+
+    def _objective(self, plan: ProbePlan) -> Objective:
+        class_names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
+        return ProbeMatching(plan, self._model, class_names)
+
+    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
+        with bar("Decoding", self.options.spc * self._sample_tokens, self.setup.progress) as progress:
+            decoder = GreedyDecoder(self._model, samples, len(self.setup.schema.classes), terms, public_words)
+            return decoder.decode(on_word=progress.update)
+
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
+        plan = self.plan(size, self.setup.budget.epsilon, self.setup.budget.delta)
+        seconds_per_step = self._seconds_per_step(plan, torch.ones(self._model.width), PROBE_BATCH_SIZE)
+        # Decoding takes about as long as the usual number of steps.
+        return estimate_for(plan, self.setup, (plan.steps + PROBE_STEPS) * seconds_per_step)
+
+
+class PaperTextMatching(TextMatching[CnnPlan]):
+    """The `paper` preset, whose queries see each record's token ids."""
+
+    plan_type = CnnPlan
+    needs_class_sizes = False
+    default_max_tokens = CNN_TOKENS
+    advice = "a text CNN, from scratch"
+
+    def _rows_of(self, texts: list[str]) -> Tensor:
+        return self._model.tokens(texts, self._max_tokens)
+
+    def plan(self, size: PublicSize, eps: float, delta: float) -> CnnPlan:
+        published = replace(paper_plan(self.options, size), prior="tokens")
+        return CnnPlan(**vars(published), tokens=self._sample_tokens)
+
+    def _objective(self, plan: CnnPlan) -> Objective:
+        return CnnMatching(plan, self._model, len(self.setup.schema.classes))
+
+    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
+        return nearest_words(self._model, samples, public_words)
+
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
+        plan = self.plan(size, self.setup.budget.epsilon, self.setup.budget.delta)
+        word_ids, _ = self._model.words
+        seconds_per_step = self._seconds_per_step(plan, word_ids[: self._max_tokens].int(), MAX_REHEARSAL_RECORDS)
+        return estimate_for(plan, self.setup, plan.steps * seconds_per_step)

@@ -3,177 +3,293 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from privateset.methods.method import Result, Setup, apportion, spent
+from privateset.methods.auditing import CANARY_TEMPLATE, CANARY_WORDS, AuditCase, AuditKit
+from privateset.methods.labels import proportional_labels
+from privateset.methods.method import Estimate, MethodOutput, Setup, describe_spending
+from privateset.methods.plan import Count, PerClass, Plan
 from privateset.methods.state import State
 from privateset.methods.text.author import Author, Candidate
-from privateset.methods.text.calling import as_refusals, as_stops, called_models, calling_flags, encoder_for, writer_for
-from privateset.methods.text.writer import Writing
-from privateset.models.encoders.text import READ_TOKENS
+from privateset.methods.text.calling import CalledModels, as_refusals, as_stops
+from privateset.methods.text.writer import Writing, class_sizes_of
+from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
 from privateset.models.writing import Fragment
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Part, Query, Vectors, packed, unpacked
-from privateset.privacy.size import PublicSize, known_size
+from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Event
 from privateset.system.bar import bar
 from privateset.system.devices import seeded
 from privateset.system.method_options import EvolutionOptions
 
-VOTES = "votes"
+VOTES = "votes"  # The only phase.
+POOL = "texts"  # The name of the pool in the state.
 # Classes that share a prompt vote on each other's texts too, unless that makes more candidates than this.
-MAX_SHARED = 100_000
+MAX_SHARED_CANDIDATES = 100_000
+MICRO_BATCH_SIMILARITIES = 2**22
+# Room in a prompt for the words round an example, and for an instruction and a chat template.
+EXAMPLE_FRAME_TOKENS = 16
+INSTRUCTION_TOKENS = 64
+TRIAL_TEXTS = 16  # A local model is timed on this many.
+BATCH_SPEEDUP = 2  # A full batch takes under half as long per text as the trial does, since calls run side by side.
 
 _log = logging.getLogger("privateset")
 
 
 def vote_query(candidates: Tensor, labels: Tensor) -> Query:
-    """Each record's vote for the nearest candidate of its class. It is one query, as a person may be in several."""
-    precise = candidates.double()
+    """Each record's vote for the nearest candidate of its class, from the candidates' features.
+
+    One query covers all the classes, since a person may be in several.
+    """
+    # In float64 and rounded, so that round-off from the rest of the batch cannot decide between two near ties.
+    precise_candidates = candidates.double()
 
     def vectors(batch: Batch) -> list[Vectors]:
-        # In float64, so that round-off from the rest of the batch cannot decide between two near ties.
-        nearness = (batch.x.double() @ precise.T).masked_fill(batch.y[:, None] != labels, -torch.inf)
-        return [Vectors(nearness.round(decimals=9).argmax(1), batch.x.new_ones(len(batch.y), 1))]
+        similarity = batch.x.double() @ precise_candidates.T
+        similarity = similarity.masked_fill(batch.y[:, None] != labels, -torch.inf)
+        nearest = similarity.round(decimals=9).argmax(1)
+        return [Vectors(nearest, batch.x.new_ones(len(batch.y), 1))]
 
-    return Query((Part((len(labels), 1), 1.0),), vectors, micro_batch_size=max(1, 2**22 // len(labels)))
+    micro_batch_size = max(1, MICRO_BATCH_SIMILARITIES // len(labels))
+    return Query((Part((len(labels), 1), 1.0),), vectors, micro_batch_size=micro_batch_size)
 
 
-def choose(votes: Tensor, labels: Tensor, quotas: Sequence[int], selection: str) -> list[int]:
-    """Each class's quota of candidates: those with the most votes, or drawn in proportion to them."""
-    chosen = []
+def select(votes: Tensor, labels: Tensor, quotas: Sequence[int], selection: str) -> list[int]:
+    """The rows of each class's quota of candidates: those with the most votes, or drawn in proportion to the votes."""
+    selected = []
     for label, quota in enumerate(quotas):
         rows = (labels == label).nonzero()[:, 0]
         if selection == "top":
             rows = rows[torch.randperm(len(rows))]  # Without noise there are ties.
-            chosen += rows[votes[rows].argsort(descending=True, stable=True)[:quota]].tolist()
+            picks = votes[rows].argsort(descending=True, stable=True)[:quota]
         else:
-            chosen += rows[(votes[rows].clamp(min=0) + 1e-9).multinomial(quota, replacement=True)].tolist()
-    return chosen
+            picks = (votes[rows].clamp(min=0) + 1e-9).multinomial(quota, replacement=True)
+        selected += rows[picks].tolist()
+    return selected
 
 
-def calls(options: EvolutionOptions, samples: int, rounds: int) -> int:
+def _count_calls(options: EvolutionOptions, samples: int, rounds: int) -> int:
     """How many texts are asked of the model in so many rounds, if none comes back empty."""
-    return samples * (max(1, rounds) if options.selection == "resample" else 1 + options.variations * rounds)
+    if options.selection == "resample":
+        return samples * max(1, rounds)
+    return samples * (1 + options.variations * rounds)
 
 
-class Evolution(Writing[EvolutionOptions]):
-    """A checkpoint holds every text that has been written, so a resumed run asks only for the rest."""
+@dataclass
+class Pool:
+    """Every text that is still in the running, so that a resumed run asks the model only for the rest.
+
+    Attributes:
+        kept: The first texts, or those that the last vote selected.
+        young: The variations of those that have been written for the next vote.
+        voted: Whether any vote has been held.
+        cut: The texts that the model could not finish.
+    """
+
+    kept: list[Candidate] = field(default_factory=list)
+    young: list[Candidate] = field(default_factory=list)
+    voted: bool = False
+    cut: list[str] = field(default_factory=list)
+
+    @classmethod
+    def saved_in(cls, state: State) -> "Pool":
+        if not state:
+            return cls()
+        saved = unpacked(state[POOL])
+        return cls(saved["kept"], saved["young"], saved["voted"], saved["cut"])
+
+    def save_in(self, state: State) -> None:
+        """JSON loses the type that marks a fragment, so `cut` is brought up to date first."""
+        cut_before = set(self.cut)
+        texts = {text for _, text in self.kept + self.young if isinstance(text, Fragment) or text in cut_before}
+        self.cut = sorted(texts)
+        state[POOL] = packed(vars(self))
+
+
+class _FeatureCache:
+    """The candidates' features. Those that stay for another round are not encoded again."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder = encoder
+        self._features: dict[str, Tensor] = {}
+
+    def features(self, texts: Sequence[str]) -> Tensor:
+        new_texts = [text for text in dict.fromkeys(texts) if text not in self._features]
+        known = self._features | dict(zip(new_texts, self._encoder.features(new_texts), strict=True))
+        self._features = {text: known[text] for text in texts}
+        return torch.stack([known[text] for text in texts])
+
+
+@dataclass(frozen=True)
+class EvolutionPlan(Plan):
+    """Each round is one query of all the units. The texts are shared among the classes by `class_sizes`."""
+
+    rounds: Count
+    class_sizes: PerClass
+
+    def events(self, eps: float, delta: float) -> dict[str, Event]:
+        if not self.rounds:
+            return {}
+        return {VOTES: calibrate(eps, delta, 1.0, self.rounds)}
+
+
+class Evolution(Writing[EvolutionOptions, EvolutionPlan]):
+    """The state is the `Pool`. The model writes between the votes, and sees only its own texts."""
 
     name = "evolve"
+    plan_type = EvolutionPlan
 
     def __init__(self, setup: Setup, options: EvolutionOptions) -> None:
         super().__init__(setup, options)
-        self.prompts = self.prompts_for(options.template, needed=False)
-        self._encoder, self._writer = encoder_for(options, setup.device), writer_for(options, setup.device)
-        if isinstance(local := self._writer, LanguageModel):
-            longest = max(len(local.tokenizer(prompt)["input_ids"]) for prompt in self.prompts)
-            longest += max((len(local.tokenizer(text)["input_ids"]) + 16 for text in options.examples or ()), default=0)
-            local.check_room(longest + 3 * options.max_tokens + 64, "Lower --max-tokens, or shorten --template.")
-        self._author, self._features = Author(self._writer, self.prompts, options, self.screen), dict[str, Tensor]()
-        self._calls = calls(options, self.samples, options.rounds)
-        self.values = self.samples * (2 + options.variations) * options.max_tokens
+        self._prompts = self._class_prompts(options.template, needs_labels=False)
+        self._models = CalledModels(options, setup.device)
+        if isinstance(self._models.writer, LanguageModel):
+            self._check_room(self._models.writer)
+        self._author = Author(self._models.writer, self._prompts, options, self.screen)
+        self._calls = _count_calls(options, self.samples, options.rounds)
+        self.encoder = self._features_of
+        self.learnt_values = self.samples * (2 + options.variations) * options.max_tokens
+
+    def _check_room(self, model: LanguageModel) -> None:
+        def length(text: str) -> int:
+            return len(model.tokenizer(text)["input_ids"])
+
+        prompt_tokens = max(map(length, self._prompts))
+        if self.options.examples:
+            prompt_tokens += max(map(length, self.options.examples)) + EXAMPLE_FRAME_TOKENS
+        text_tokens = 3 * self.options.max_tokens  # For a parent, which may grow as it is read again, and its child.
+        model.check_room(prompt_tokens + text_tokens + INSTRUCTION_TOKENS, "Lower --max-tokens, or shorten --template.")
+
+    def _features_of(self, texts: list[str]) -> Tensor:
+        if not self.options.rounds:  # No query will look at them.
+            return torch.zeros(len(texts), 1)
+        return self._models.encoder.features(texts)
 
     def flags(self) -> dict[str, Any]:
-        return calling_flags(super().flags(), self._writer, self._encoder)
+        return self._models.in_flags(super().flags())
 
-    def encode(self, records: list[str]) -> Tensor:
-        return self._encoder.features(records) if self.options.rounds else torch.zeros(len(records), 1)
+    def plan(self, size: PublicSize, eps: float, delta: float) -> EvolutionPlan:
+        return EvolutionPlan(self.options.rounds, class_sizes_of(size))
 
-    def rehearse(self) -> tuple[float, str]:
+    def run(self, plan: EvolutionPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        pool = Pool.saved_in(state)
+        rounds_done = private_data.used(VOTES) if plan.rounds else 0
+        calls_done = _count_calls(self.options, len(pool.kept), rounds_done) + len(pool.young)
+        with bar("Writing", self._calls, self.setup.progress, calls_done) as progress, as_stops(state.is_resumable):
+            for texts_written in self._evolve(plan, private_data, pool):
+                pool.save_in(state)
+                yield VOTES
+                if plan.rounds:  # The figure covers the round that these texts are for.
+                    rounds = min(private_data.used(VOTES) + 1, plan.rounds)
+                    progress.set_postfix_str(describe_spending(private_data, VOTES, rounds), refresh=False)
+                progress.update(texts_written)
+
+    def _evolve(self, plan: EvolutionPlan, private_data: PrivateData, pool: Pool) -> Iterator[int]:
+        """Write and vote in turn. Each time that the pool has changed, yield how many texts were written."""
+        labels = proportional_labels(self.samples, plan.class_sizes)
+        quotas = labels.bincount().tolist()
+        cache = _FeatureCache(self._models.encoder)
+        yield from self._write_children(pool.kept, [(label, "") for label in labels.tolist()], round_number=-1)
+        while plan.rounds and private_data.remaining(VOTES):
+            yield from self._write_children(pool.young, self._parents(pool), private_data.used(VOTES))
+            pool.kept = self._vote(private_data, self._candidates(pool, quotas), quotas, cache)
+            pool.young = []
+            pool.voted = True
+            yield 0
+
+    def _write_children(
+        self, children: list[Candidate], parents: Sequence[Candidate], round_number: int
+    ) -> Iterator[int]:
+        """Add to `children`, a batch at a time, until each parent has one."""
+        while len(children) < len(parents):
+            done = len(children)
+            with seeded(self.setup.device, self.setup.seed, "write", round_number, done):
+                batch = self._author.write(parents[done : done + self._models.writer.batch])
+            children.extend(batch)
+            yield len(batch)
+
+    def _parents(self, pool: Pool) -> list[Candidate]:
+        if self.options.selection == "top":
+            return [candidate for candidate in pool.kept for _ in range(self.options.variations)]
+        # The older method votes first, and then replaces each selected text by one variation of it.
+        return list(pool.kept) if pool.voted else []
+
+    def _contenders(self, pool: Pool) -> list[Candidate]:
+        if self.options.selection == "top":
+            return pool.kept + pool.young
+        return pool.young or pool.kept
+
+    def _candidates(self, pool: Pool, quotas: Sequence[int]) -> list[Candidate]:
+        """The texts that each class votes on."""
+        candidates = self._contenders(pool)
+        classes = len(self._prompts)
+        shares_one_prompt = classes > 1 and len(set(self._prompts)) == 1
+        if not shares_one_prompt or len(candidates) * classes > MAX_SHARED_CANDIDATES:
+            return candidates
+        # No text is any class's own yet, so every class may vote for any of them.
+        texts = dict.fromkeys(text for _, text in candidates)
+        if len(texts) < max(quotas):
+            return candidates
+        return [(label, text) for label in range(classes) for text in texts]
+
+    def _vote(
+        self, private_data: PrivateData, candidates: Sequence[Candidate], quotas: Sequence[int], cache: _FeatureCache
+    ) -> list[Candidate]:
+        device = private_data.device
+        labels = torch.tensor([label for label, _ in candidates])
+        features = cache.features([text for _, text in candidates])
+        [votes] = private_data.release(vote_query(features.to(device), labels.to(device)), VOTES)
+        with seeded(device, self.setup.seed, VOTES, private_data.used(VOTES)):
+            rows = select(votes[:, 0].cpu(), labels, quotas, self.options.selection)
+        return [candidates[row] for row in rows]
+
+    def finish(self, plan: EvolutionPlan, state: State) -> MethodOutput:
+        pool = Pool.saved_in(state)
+        cut = set(pool.cut)
+        texts = [Fragment(text) if text in cut else text for _, text in pool.kept]
+        settings = self._settings() | self._models.settings()
+        if self.options.selection != "top":
+            del settings["variations"]
+        return self._output(texts, proportional_labels(self.samples, plan.class_sizes), settings, READ_TOKENS)
+
+    def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
         """Write a text of each class, to find a prompt or a model that fails and to time one that works. Then vote."""
-        setup, remote, classes = self.setup, self.options.endpoint is not None, len(self.prompts)
-        order, began = torch.arange(classes if remote else max(classes, min(16, self._calls))), time.perf_counter()
-        if remote:
+        device = self.setup.device
+        seconds = self._seconds_per_text() * self._calls / BATCH_SPEEDUP
+        candidates = self.samples * (1 + self.options.variations)
+        features = torch.ones(candidates, self._models.encoder.width, device=device)
+        labels = torch.arange(candidates, device=device) % len(self._prompts)
+        self.setup.stand_in(2, {VOTES: 1}, features[0]).release(vote_query(features, labels), VOTES)
+        return Estimate(seconds, f"the model to write {self._calls:,} texts")
+
+    def _seconds_per_text(self) -> float:
+        classes = len(self._prompts)
+        batch_size = self._models.writer.batch
+        if self._models.is_remote:
             _log.warning(
                 f"This run makes {self._calls:,} calls to the server, after {classes} to try it, and more if replies "
                 "are empty."
             )
-        with seeded(setup.device, setup.seed, "trial"), as_refusals():
-            # A server that fails is sent one call, and not a batch of them.
-            for part in (order[: int(remote)], *order[int(remote) :].split(self._writer.batch)):
-                self._author.write([(index % classes, "") for index in part.tolist()])
-        # Calls run side by side, and a full batch takes under half as long a text as this one.
-        seconds = (time.perf_counter() - began) / len(order) * self._calls / 2
-        rows = torch.ones(self.samples * (1 + self.options.variations), self._encoder.width, device=setup.device)
-        query = vote_query(rows, torch.arange(len(rows), device=setup.device) % classes)
-        setup.stand_in(2, rows[0], votes=1).release(query, VOTES)
-        return seconds, f"the model to write {self._calls:,} texts"
+            labels = torch.arange(classes)
+            batches = [labels[:1], *labels[1:].split(batch_size)]  # A server that fails gets one call, not a batch.
+        else:
+            labels = torch.arange(max(classes, min(TRIAL_TEXTS, self._calls))) % classes
+            batches = list(labels.split(batch_size))
+        began = time.perf_counter()
+        with seeded(self.setup.device, self.setup.seed, "trial"), as_refusals():
+            for batch in batches:
+                self._author.write([(label, "") for label in batch.tolist()])
+        return (time.perf_counter() - began) / len(labels)
 
-    def plan(self, size: PublicSize, eps: float, delta: float) -> dict[str, Event]:
-        return {VOTES: calibrate(eps, delta, 1.0, self.options.rounds)} if self.options.rounds else {}
-
-    def _fill(self, found: list[Candidate], parents: Sequence[Candidate], round_: int) -> Iterator[int]:
-        while len(found) < len(parents):
-            with seeded(self.setup.device, self.setup.seed, "write", round_, len(found)):
-                written = self._author.write(parents[len(found) : len(found) + self._writer.batch])
-            found += written
-            yield len(written)
-
-    def _embedded(self, texts: Sequence[str]) -> Tensor:
-        new = [text for text in dict.fromkeys(texts) if text not in self._features]
-        known = self._features | dict(zip(new, self._encoder.features(new), strict=True))
-        self._features = {text: known[text] for text in texts}
-        return torch.stack([known[text] for text in texts])
-
-    def _evolve(self, private_data: PrivateData, pool: dict[str, Any]) -> Iterator[int]:
-        """Yields how many texts were written, each time that the pool has changed."""
-        options, wanted = self.options, apportion(self.samples, known_size(private_data).by_class)
-        yield from self._fill(pool["kept"], [(label, "") for label in wanted.tolist()], -1)
-        while private_data.planned(VOTES) and private_data.remaining(VOTES):
-            top, kept = options.selection == "top", pool["kept"]
-            # The older method replaces each chosen text by one variation of it.
-            parents = [text for text in kept for _ in range(options.variations if top else pool["voted"])]
-            yield from self._fill(pool["young"], parents, private_data.used(VOTES))
-            candidates = kept + pool["young"] if top else pool["young"] or kept
-            if len(set(self.prompts)) == 1 < len(self.prompts) and len(candidates) * len(self.prompts) <= MAX_SHARED:
-                texts = dict.fromkeys(text for _, text in candidates)  # No text is any class's own yet.
-                if len(texts) >= wanted.bincount().max():
-                    candidates = [(label, text) for label in range(len(self.prompts)) for text in texts]
-            labels = torch.tensor([label for label, _ in candidates])
-            features = self._embedded([text for _, text in candidates])
-            [votes] = private_data.release(
-                vote_query(features.to(private_data.device), labels.to(private_data.device)), VOTES
-            )
-            with seeded(private_data.device, self.setup.seed, VOTES, private_data.used(VOTES)):
-                chosen = choose(votes[:, 0].cpu(), labels, wanted.bincount().tolist(), options.selection)
-            pool |= {"kept": [candidates[row] for row in chosen], "young": [], "voted": True}
-            yield 0
-
-    def run(self, private_data: PrivateData, state: State) -> Iterator[str]:
-        rounds, pool = self.options.rounds, _pool(state)
-        done = calls(self.options, len(pool["kept"]), private_data.used(VOTES) if rounds else 0) + len(pool["young"])
-        with (
-            bar("Writing", self._calls, self.setup.progress, done) as progress,
-            as_stops(bool(private_data.journal.path)),
-        ):
-            for count in self._evolve(private_data, pool):
-                pool["cut"] = sorted(_fragments(pool))
-                state["texts"] = packed(pool)
-                yield VOTES
-                if rounds:  # The figure covers the round that these texts are for.
-                    progress.set_postfix_str(
-                        spent(private_data, VOTES, min(private_data.used(VOTES) + 1, rounds)), refresh=False
-                    )
-                progress.update(count)
-
-    def finish(self, state: State, size: PublicSize) -> Result:
-        pool, unused = _pool(state), ["variations"] * (self.options.selection != "top")
-        texts = [Fragment(text) if text in pool.get("cut", ()) else text for _, text in pool["kept"]]
-        models = called_models(self._writer, self._encoder)
-        return self.result(texts, apportion(self.samples, size.by_class), READ_TOKENS, models, unused)
-
-
-def _pool(state: State) -> dict[str, Any]:
-    """The texts that are `kept`, this round's `young` ones, whether a vote has been held, and which are `cut`."""
-    return unpacked(state["texts"]) if state else {"kept": [], "young": [], "voted": False}
-
-
-def _fragments(pool: dict[str, Any]) -> set[str]:
-    before = set(pool.get("cut", ()))
-    return {text for _, text in pool["kept"] + pool["young"] if isinstance(text, Fragment) or text in before}
+    @classmethod
+    def audit_case(cls, kit: AuditKit) -> AuditCase:
+        writer, encoder = kit.text_models()
+        writing = {"samples": kit.canaries, "model": writer, "template": CANARY_TEMPLATE, "max_tokens": CANARY_WORDS}
+        return AuditCase(writing | {"encoder": encoder, "rounds": 2, "variations": 1})

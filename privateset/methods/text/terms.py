@@ -1,53 +1,51 @@
-"""A text's words and phrases, and finding those that many units share."""
+"""How a text is cut into terms. A *term* is a word, or a phrase of two words with a space between them."""
 
-import math
 import unicodedata
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Container, Mapping, Sequence
 
 import regex
 
-from privateset.methods.state import State
-from privateset.privacy.accounting import thresholded
-from privateset.privacy.private_data import PrivateData
-from privateset.privacy.query import KeyQuery, packed, unpacked
-from privateset.privacy.stages import Event
-from privateset.privacy.statement import SHARED_WORDS
+READ_CHARACTERS = 1000  # Only this many of a record's characters are searched for terms.
+MAX_WORD_LENGTH = 30
 
-COMMON_WORDS, WORDS, PHRASES = "common words", "words", "phrases"
-TERMS = "terms"
-# So many of a text's characters are read, and a unit counts towards so many terms in one histogram.
-READ_CHARACTERS, MAX_TERMS, LONGEST_WORD = 1000, 24, 30
-OF_THE_RECORDS = {SHARED_WORDS: "the terms in recipe.json are from the records, by a threshold whose δ is counted"}
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # In scripts that have no spaces, each character stands for a word.
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\W_{_UNSPACED}]+(?:'[^\W_{_UNSPACED}]+)?")
-# English words that tell nothing of a text's subject. Other languages' are found in the first round.
-_ENGLISH = """
+_SPACE_IN_UNSPACED = regex.compile(rf"(?<=[{_UNSPACED}]\p{{M}}*) (?=[{_UNSPACED}])")
+# English words that tell nothing of a text's subject. Those of other languages are found by the first histogram.
+_ENGLISH_FILLERS = """
     a an the i me my you your we our us he she his her him they them their it its is are was were be been being am do
     does did have has had can could will would should to of in on at for with by from as and or but if so that this
     these those there please i'm i've i'd i'll it's that's there's s t n't
 """
-FILLERS = frozenset(_ENGLISH.split())
+FILLERS = frozenset(_ENGLISH_FILLERS.split())
 
 
 def words_of(text: str) -> list[str]:
+    """All the words of a text, in lower case and in one Unicode form."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower().replace("’", "'"))
 
 
-def _read(text: str) -> list[str]:
+def first_words(text: str) -> list[str]:
+    """The words in the part of a record that is read."""
     return words_of(text[:READ_CHARACTERS])
 
 
+def _is_content_word(word: str) -> bool:
+    return word not in FILLERS and len(word) <= MAX_WORD_LENGTH and any(map(str.isalpha, word))
+
+
 def content_words(text: str) -> list[str]:
-    """Each once, in order. Numbers are left out."""
-    words = dict.fromkeys(_read(text))
-    return [w for w in words if w not in FILLERS and len(w) <= LONGEST_WORD and any(map(str.isalpha, w))]
+    """A record's words, each once and in order, without fillers and numbers."""
+    return [word for word in dict.fromkeys(first_words(text)) if _is_content_word(word)]
 
 
 def terms_in(text: str, terms: Container[str]) -> list[str]:
-    """Each once. Phrases are not counted: they would split their words' counts, and so hide them in the noise."""
-    return [word for word in dict.fromkeys(_read(text)) if word in terms]
+    """A record's words that are among `terms`, each once.
+
+    Phrases are not counted. They would split their words' counts, and so hide those in the noise.
+    """
+    return [word for word in dict.fromkeys(first_words(text)) if word in terms]
 
 
 def is_phrase(term: str) -> bool:
@@ -55,58 +53,35 @@ def is_phrase(term: str) -> bool:
 
 
 def as_written(term: str) -> str:
-    return regex.sub(rf"(?<=[{_UNSPACED}]\p{{M}}*) (?=[{_UNSPACED}])", "", term)
+    """The term without the spaces that its script does not have."""
+    return _SPACE_IN_UNSPACED.sub("", term)
 
 
 def joined(words: Sequence[str], phrases: Sequence[str]) -> list[str]:
     """The words, each once, with those that make phrases put together."""
     runs = [[word] for word in dict.fromkeys(words)]
-    for first, second in map(str.split, phrases):
+    for phrase in phrases:
+        first, second = phrase.split()
         left = next((run for run in runs if run[-1] == first), None)
-        if left and (right := next((run for run in runs if run[0] == second and run is not left), None)):
+        if left is None:
+            continue
+        right = next((run for run in runs if run[0] == second and run is not left), None)
+        if right is not None:
             runs.remove(right)
-            left += right
-    return list(map(" ".join, runs))
+            left.extend(right)
+    return [" ".join(run) for run in runs]
 
 
 def partners(phrases: Sequence[str], shares: Mapping[str, float]) -> dict[str, str]:
-    """In scripts that have no spaces, each character's neighbour with the largest share. One alone is seldom a word."""
-    pairs = [phrase.split() for phrase in phrases if " " not in as_written(phrase)]
-    ranked = sorted((shares.get(other, 0), one, other) for pair in pairs for one, other in (pair, pair[::-1]))
-    return {one: other for share, one, other in ranked if share}
+    """For each character of a script without spaces, the neighbour in `phrases` that has the largest share.
 
-
-def histograms(shares: Mapping[str, float], signal: float, delta: float) -> dict[str, Event]:
-    """An event for each phase, from its share of `signal`². Together their thresholds cost `delta`."""
-    return {
-        phase: thresholded(1 / signal / math.sqrt(share), MAX_TERMS, delta / len(shares))
-        for phase, share in shares.items()
-    }
-
-
-def found_terms(state: State) -> list[str]:
-    return unpacked(state[TERMS]) if TERMS in state else []
-
-
-def find_terms(
-    private_data: PrivateData, state: State, without_names: Callable[[str], str], allowed: Callable[[str], bool]
-) -> Iterator[str]:
-    """The rounds that are planned, over all the classes together. `without_names` must see each text alone.
-
-    A round leaves out the words that are found already, so that rarer ones get more weight (Swanberg and others, 2023).
+    One such character alone is seldom a word.
     """
-    for phase in (COMMON_WORDS, WORDS, PHRASES):
-        if not (private_data.planned(phase) and private_data.remaining(phase)):
-            continue
-        known = frozenset(found_terms(state))
-
-        def new_words(text: str, known: frozenset[str] = known) -> list[str]:
-            return [word for word in content_words(without_names(text[:READ_CHARACTERS])) if word not in known]
-
-        def phrases(text: str, known: frozenset[str] = known) -> list[str]:
-            pairs = pairwise(_read(without_names(text[:READ_CHARACTERS])))
-            return list(dict.fromkeys(" ".join(pair) for pair in pairs if known.issuperset(pair)))
-
-        keys, _ = private_data.release(KeyQuery(phrases if phase == PHRASES else new_words), phase)
-        state[TERMS] = packed(sorted(known.union(filter(allowed, unpacked(keys)))))
-        yield phase
+    candidates = []
+    for phrase in phrases:
+        if " " not in as_written(phrase):
+            first, second = phrase.split()
+            candidates.append((shares.get(second, 0), first, second))
+            candidates.append((shares.get(first, 0), second, first))
+    # In this order, a neighbour with a larger share replaces one with a smaller.
+    return {character: neighbour for share, character, neighbour in sorted(candidates) if share}

@@ -1,47 +1,67 @@
 """What the methods that write texts from prompts have in common."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
-from privateset.methods.method import Method, Result, Setup
-from privateset.methods.text.calling import NoTextError
+from privateset.methods.method import Method, MethodOutput, Settings, Setup
+from privateset.methods.plan import PlanT
 from privateset.methods.text.prompts import class_prompts
-from privateset.methods.text.screen import Screen, screen_for
+from privateset.methods.text.screen import Screen
 from privateset.models.hub import label_of
 from privateset.models.writing import Fragment
-from privateset.system.errors import check_whole, listed
+from privateset.privacy.size import PublicSize
+from privateset.system.errors import StoppedError, check_whole, listed
 from privateset.system.labelling import Modality
 from privateset.system.method_options import WritingOptions
 
-SAMPLES, MAX_SAMPLES = 200, 100_000
+DEFAULT_SAMPLES = 200
+MAX_SAMPLES = 100_000
 
-_Options = TypeVar("_Options", bound=WritingOptions)
+WritingOptionsT = TypeVar("WritingOptionsT", bound=WritingOptions)
 _log = logging.getLogger("privateset")
 
 
-class Writing(Method[_Options]):
-    """`samples` is how many texts to write."""
+def screen_for(options: WritingOptions, classes: Sequence[str], also_allowed: Iterable[str] = ()) -> Screen:
+    """The screen for these options, whose lists must have been read from their files."""
+    allowed = [*(options.allow or ()), *also_allowed]
+    return Screen(options.block or (), allowed, public=[*classes, *options.published_texts()])
+
+
+def class_sizes_of(size: PublicSize) -> tuple[float, ...]:
+    """The classes' noisy sizes. Text without labels has one class, whose size is not measured and does not matter."""
+    return size.by_class or (1.0,)
+
+
+def models_in(settings: Settings) -> list[str]:
+    """The writer and any encoder, as the privacy statement lists them."""
+    models = [settings["model"]]
+    if "encoder" in settings:
+        models.append(label_of(settings["encoder"], settings.get("encoder_revision")))
+    return models
+
+
+class Writing(Method[WritingOptionsT, PlanT]):
+    """A method that writes so many `samples` of text."""
 
     modality = Modality.TEXT
+    advice: ClassVar[str] = "as on any text; weight the classes, whose shares follow the records'"
     screen: Screen
-    advice = "as on any text; weight the classes, whose shares follow the records'"
 
-    def __init__(self, setup: Setup, options: _Options) -> None:
+    def __init__(self, setup: Setup, options: WritingOptionsT) -> None:
         super().__init__(setup, options)
         classes = len(setup.schema.classes)
-        self.samples = check_whole("--samples", options.samples or max(SAMPLES, classes), classes, MAX_SAMPLES)
-        self.by_class, self.screen = classes > 1, screen_for(options, setup.schema.classes)
+        self.samples = check_whole("--samples", options.samples or max(DEFAULT_SAMPLES, classes), classes, MAX_SAMPLES)
+        self.needs_class_sizes = classes > 1
+        self.screen = screen_for(options, setup.schema.classes)
 
     def flags(self) -> dict[str, Any]:
-        """The words to block and to allow may be names, and so are written nowhere."""
-        flags = {name: value for name, value in super().flags().items() if name not in ("block", "allow")}
-        return flags | {"samples": self.samples}
+        return {"method": self.name, **self.options.public_values(), "samples": self.samples}
 
-    def prompts_for(self, template: str | None, needed: bool) -> list[str]:
-        prompts = class_prompts(template, self.setup.schema.labelling, self.options.about, needed)
+    def _class_prompts(self, template: str | None, needs_labels: bool) -> list[str]:
+        prompts = class_prompts(template, self.setup.schema.labelling, self.options.about, needs_labels)
         if template is None and self.options.about is None:
             _log.warning(
                 f"The first prompt is {prompts[0]!r} Saying what the texts are, with --about or --template, does far "
@@ -49,45 +69,38 @@ class Writing(Method[_Options]):
             )
         return prompts
 
-    def result(
-        self, texts: Sequence[str], labels: Tensor, read: int, own: Mapping[str, Any], unused: Sequence[str] = ()
-    ) -> Result:
-        """`own` are further settings, which name the models. Texts that are empty or fail the screen are left out."""
-        settings = {name: value for name, value in self.flags().items() if name not in ("method", *unused)}
-        settings |= own
-        kept = [row for row, text in enumerate(texts) if text and self.screen.passes(text)]
-        classes = self.setup.schema.classes
-        written = set(labels[kept].tolist())
-        missing = [name for label, name in enumerate(classes) if label not in written]
-        if not kept:
-            raise NoTextError(missing)
-        warnings = cut_off(texts)
-        if missing:
-            warnings.append(f"No text that is fit to release was written for {listed(missing)}.")
-        if len(kept) < len(texts):
-            warnings.append(f"The model wrote only {len(kept):,} of the {len(texts):,} texts fit to release.")
-        return Result(
+    def _settings(self) -> dict[str, Any]:
+        """The options, for `recipe.json`."""
+        return {name: value for name, value in self.flags().items() if name != "method"}
+
+    def _output(self, texts: Sequence[str], labels: Tensor, settings: Settings, max_tokens: int) -> MethodOutput:
+        """The output without the texts that are empty or fail the screen. `settings` must name the models."""
+        rows = [row for row, text in enumerate(texts) if text and self.screen.passes(text)]
+        labels_written = set(labels[rows].tolist())
+        empty_classes = [name for label, name in enumerate(self.setup.schema.classes) if label not in labels_written]
+        if not rows:
+            raise StoppedError(
+                f"The run stopped, because no text that is fit to release was written for {listed(empty_classes)}. "
+                "What it spent stays spent. If it had --out, run the same command with --resume, which spends nothing "
+                "more. It may have a shorter --block list or an --allow list."
+            )
+
+        warnings = []
+        fragments = sum(isinstance(text, Fragment) for text in texts)
+        if fragments:
+            warnings.append(
+                f"The model could not finish {fragments:,} of the texts. Raise --max-tokens, or use another --model."
+            )
+        if empty_classes:
+            warnings.append(f"No text that is fit to release was written for {listed(empty_classes)}.")
+        if len(rows) < len(texts):
+            warnings.append(f"The model wrote only {len(rows):,} of the {len(texts):,} texts fit to release.")
+        return MethodOutput(
             settings,
-            y=labels[kept],
-            texts=[str(texts[row]) for row in kept],
-            models=writing_models(settings),
-            max_tokens=read,
+            y=labels[rows],
+            texts=[str(texts[row]) for row in rows],
+            models=models_in(settings),
+            max_tokens=max_tokens,
             advice=self.advice,
             warnings=warnings,
         )
-
-
-def writing_models(settings: Mapping[str, Any]) -> list[str]:
-    """The writer and any encoder, as the statement lists them."""
-    models = [settings["model"]]
-    if "encoder" in settings:
-        models.append(label_of(settings["encoder"], settings.get("encoder_revision")))
-    return models
-
-
-def cut_off(texts: Sequence[str]) -> list[str]:
-    """A warning, if the model could not finish some texts in any try."""
-    count = sum(isinstance(text, Fragment) for text in texts)
-    return [f"The model could not finish {count:,} of the texts. Raise --max-tokens, or use another --model."] * bool(
-        count
-    )

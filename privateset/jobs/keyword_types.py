@@ -13,6 +13,8 @@ from privateset.system.reading_flags import Classes, ReadingKeywords
 
 
 class CountKeywords(ReadingKeywords, total=False):
+    """For `count` and `histogram`: the reading, the unit and the ledger."""
+
     classes: Classes | None
     ledger: StrPath | None
     total_eps: float | None
@@ -22,6 +24,8 @@ class CountKeywords(ReadingKeywords, total=False):
 
 
 class RunKeywords(CountKeywords, total=False):
+    """For every call that writes a release."""
+
     delta: float
     records: int | None
     no_labels: bool
@@ -35,6 +39,8 @@ class RunKeywords(CountKeywords, total=False):
 
 
 class MatchingKeywords(RunKeywords, total=False):
+    """For `continual`, and for `distill` on images."""
+
     preset: str | None
     spc: int
     steps: int | None
@@ -48,6 +54,8 @@ class MatchingKeywords(RunKeywords, total=False):
 
 
 class DistillKeywords(MatchingKeywords, total=False):
+    """For `distill` and `inspect`."""
+
     model: StrPath | None
     tokens: int | None
     max_tokens: int | None
@@ -55,13 +63,17 @@ class DistillKeywords(MatchingKeywords, total=False):
     allow: Lines | None
 
 
-class TrainingKeywords(RunKeywords, total=False):
+class _TrainingKeywords(RunKeywords, total=False):
+    """What `publish` and `generate` share."""
+
     model: StrPath | None
     max_tokens: int | None
     batch_size: int | None
 
 
-class PublishKeywords(TrainingKeywords, total=False):
+class PublishKeywords(_TrainingKeywords, total=False):
+    """For `publish`."""
+
     arch: Arch | None
     batching: str
     schedule: str
@@ -74,6 +86,8 @@ class PublishKeywords(TrainingKeywords, total=False):
 
 
 class _WriterKeywords(TypedDict, total=False):
+    """What `generate` and `synthesise` share."""
+
     samples: int | None
     about: str | None
     examples: Lines | None
@@ -86,11 +100,15 @@ class _WriterKeywords(TypedDict, total=False):
 
 
 class RewritingKeywords(_WriterKeywords, total=False):
+    """For `synthesise` on a release of text."""
+
     model: StrPath | None
     max_tokens: int | None
 
 
-class GenerateKeywords(TrainingKeywords, _WriterKeywords, total=False):
+class GenerateKeywords(_TrainingKeywords, _WriterKeywords, total=False):
+    """For `generate`, with the options of all its methods."""
+
     template: str | None
     epochs: float | None
     prompt_variance: float | None

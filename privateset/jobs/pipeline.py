@@ -1,0 +1,50 @@
+"""One method's whole way from the records to its release."""
+
+from functools import partial
+from typing import TypeVar
+
+from privateset.datasets.findings import holder_log
+from privateset.datasets.reading import Data
+from privateset.datasets.result import ReadRecords
+from privateset.jobs.admission import tell_of_names
+from privateset.jobs.run import Run, Work
+from privateset.jobs.spending import Spending
+from privateset.methods.method import AnyMethod
+from privateset.methods.signal import release_warnings
+from privateset.releases.coreset import Coreset
+from privateset.releases.model import Model
+
+ReleaseT = TypeVar("ReleaseT", Coreset, Model)
+
+
+def _plan_run_finish(spending: Spending, method: AnyMethod) -> Coreset | Model:
+    size = spending.measure_size(method.needs_class_sizes)
+    plan = spending.fix_plan(method, size)
+    state = spending.drive(partial(method.run, plan), spending.private_data, method.titles)
+    output = method.finish(plan, state)
+
+    if method.screen and (dropped := method.screen.summary()):
+        holder_log.warning(dropped)
+    classes = len(method.setup.schema.classes)
+    warnings = release_warnings(size, classes, method.units_needed().per_class, spending.budget)
+    return spending.deliver(method.name, method.setup, output, warnings)
+
+
+def run_method(run: Run, data: Data, records: ReadRecords, method: AnyMethod, kind: type[ReleaseT]) -> ReleaseT:
+    """Spend the run's budget on the `records` of `data`. The release is of the given `kind`."""
+    run.check_size(records, method.units_needed())
+    if method.screen:
+        tell_of_names(records, method.screen)
+    work = Work(
+        name=method.name,
+        flags=method.flags(),
+        learnt_values=method.learnt_values,
+        rehearse=partial(method.rehearse, method.setup.assumed_size),
+        encoder=method.encoder,
+    )
+    with run.begin(work, records, data) as spending:
+        release = spending.finished_release()
+        if release is None:
+            release = _plan_run_finish(spending, method)
+    assert isinstance(release, kind)
+    return release
