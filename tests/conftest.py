@@ -32,7 +32,8 @@ class Outcome:
         return json.loads(self.out)
 
     def refused(self, *words):
-        assert (self.status, self.out) == (2, ""), self.err
+        assert self.status == 2, self.err
+        assert self.out == "", self.err
         assert sum(line.startswith("Error: ") for line in self.err.splitlines()) == 1
         for word in words:
             assert word in self.err

@@ -8,9 +8,10 @@ import torch
 
 import privateset
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
-from privateset.methods.dpsgd.queries import predictor_query
-from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import STEPS
+from privateset.methods.dpsgd.publication import classifier_trainee
+from privateset.methods.dpsgd.trainer import Trainer
+from privateset.methods.matching.images import image_loop
+from privateset.methods.matching.plans import STEPS
 from privateset.models.architecture import Architecture
 from privateset.models.predictors import Network, ScatteringHead
 from privateset.privacy.private_data import PrivateData
@@ -18,12 +19,12 @@ from privateset.privacy.query import Part
 from privateset.privacy.stages import Budget, Event
 from tests.support.data import CPU, SeededSource, random_records
 from tests.support.devices import GPU, META, Strict, needs_gpu, on_each
-from tests.support.oracles import FAST, PAPER, PEOPLE, SHAPE, with_unit
+from tests.support.oracles import FAST, PAPER, PEOPLE, SHAPE, slow_sum, with_unit
 from tests.support.queries import zeros_query
 
 MATCHING = {
     "fast": (FAST, "convnet"),
-    "fast, pupils": (replace(FAST, life=5, mlp_weight=1, blur=2), "convnet"),
+    "fast, proxies": (replace(FAST, life=5, mlp_weight=1, blur=2), "convnet"),
     "fast, many": (replace(FAST, trained=1, whitening=170, pooled=1, jitter=2, smoothing=0.1), "convnet"),
     "paper": (replace(PAPER, outer=2, batches=2, inner=1, shared_augment=True), "convnet-8"),
     "paper, generator": (replace(PAPER, prior="generator"), "lenet"),
@@ -32,20 +33,25 @@ METHODS = [*MATCHING, "publish", "publish, shuffled network"]
 
 
 def method(name, records, device, multiplier=1.0, rate=0.7):
-    """A door, and the steps of a method behind it."""
+    """A `PrivateData`, and the steps of a method that asks it."""
     torch.manual_seed(0)
-    learner = None if name in MATCHING else ScatteringHead(SHAPE, 3, CPU)
     if name == "publish":
-        records, learner = replace(records, x=learner.convert(records.x)), ScatteringHead(SHAPE, 3, device)
+        records = replace(records, x=ScatteringHead(SHAPE, 3, CPU).convert(records.x))
     data = PrivateData(records, Budget(math.inf, 1e-5), device, source=SeededSource())
     if name in MATCHING:
-        recipe, arch = MATCHING[name]
+        plan, arch = MATCHING[name]
         data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", multiplier, rate, 9)})
-        return data, Matching(data, recipe, for_images(data, recipe, [Architecture(arch)]), seed=0).run()
-    learner = learner if name == "publish" else Network(Architecture("convnet-8"), SHAPE, 3, device)
-    timetable = EpochPlan("uniform", "poisson" if name == "publish" else "shuffle", 1 + (rate < 1), 9, multiplier, 0.01)
-    data.plan(math.inf, 1e-5, timetable.events(math.inf, 1e-5))
-    return data, Epochs(data, timetable, learner.network, lambda: predictor_query(learner), None, {}).run()
+        return data, image_loop(plan, data, [Architecture(arch)]).run()
+
+    if name == "publish":
+        predictor = ScatteringHead(SHAPE, 3, device)
+        batching = "poisson"
+    else:
+        predictor = Network(Architecture("convnet-8"), SHAPE, 3, device)
+        batching = "shuffle"
+    plan = EpochPlan("uniform", batching, 2 if rate < 1 else 1, 9, multiplier, 0.01)
+    data.plan(math.inf, 1e-5, plan.events(math.inf, 1e-5))
+    return data, Trainer(data, classifier_trainee(predictor, plan, device), Epochs(data, plan, None, {}), {}).run()
 
 
 @pytest.mark.parametrize("owner", [None, PEOPLE], ids=["records", "people"])
@@ -67,23 +73,47 @@ def test_the_check_of_devices_can_fail(fault):
 
 
 def first_sums(name, records, device):
+    """The parts of a method's first query, and its noiseless sums."""
     data, steps = method(name, records, device, multiplier=0.0, rate=1.0)
-    found, release = [], data.release
-    data.release = lambda query, phase: found.append((query, release(query, phase))) or found[0][1]
+    release = data.release
+    asked = []
+
+    def watched(query, phase):
+        sums = release(query, phase)
+        asked.append((query.parts, [total.cpu() for total in sums]))
+        return sums
+
+    data.release = watched
     next(steps)
-    return found[0][0].parts, [value.cpu() for value in found[0][1]]
+    return asked[0]
 
 
 @on_each
 @pytest.mark.parametrize("name", METHODS)
-def test_the_sums_agree_with_the_cpus_and_a_neighbour_moves_them_by_at_most_the_bound(name, device):
+def test_the_sums_agree_with_those_of_each_person_alone_on_the_cpu(name, device):
+    """On a CPU this once compared a computation with itself. A batch of one person is another computation there too."""
     records = random_records(12, PEOPLE)
-    (parts, ours), (_, theirs) = (first_sums(name, records, place) for place in (device, CPU))
-    for a, b in zip(ours, theirs, strict=True):
-        assert (a - b).norm() <= 0.03 * b.norm()  # Convolutions on a GPU keep only 10 bits.
+    parts, together = first_sums(name, records, device)
+    alone = []
+    for person in PEOPLE.unique():
+        rows = person == PEOPLE
+        own_records = replace(records, x=records.x[rows], y=records.y[rows], owner=PEOPLE[rows] - person)
+        alone.append(first_sums(name, own_records, CPU)[1])
+    for part, total, by_person in zip(parts, together, zip(*alone, strict=True), strict=True):
+        expected = slow_sum(by_person, range(len(by_person)), part.bound)
+        tolerance = 1e-3 if device == CPU else 0.03  # Convolutions on a GPU keep only 10 bits.
+        assert (total - expected).norm() <= tolerance * expected.norm()
+
+
+@on_each
+@pytest.mark.parametrize("name", METHODS)
+def test_a_neighbour_moves_the_sums_by_at_most_the_bound(name, device):
+    records = random_records(12, PEOPLE)
+    parts, before = first_sums(name, records, device)
     for pixel, copies in ((1e3, 1), (math.nan, 5), (1, 300)):
-        for part, a, b in zip(parts, ours, first_sums(name, with_unit(records, pixel, copies), device)[1], strict=True):
-            assert (a - b).norm() <= part.bound
+        _, after = first_sums(name, with_unit(records, pixel, copies), device)
+        for part, old, new in zip(parts, before, after, strict=True):
+            assert (new - old).norm() <= part.bound
 
 
 @needs_gpu
@@ -92,7 +122,9 @@ def test_noise_on_a_gpu_has_the_right_deviation_and_is_fresh():
     data.plan(math.inf, 1e-5, {"query": Event("gaussian", 2.0, 1.0, 2)})
     query = zeros_query((Part((1, 2_000_000), 3.0),), "gaussian")
     [first], [second] = data.release(query, "query"), data.release(query, "query")
-    assert (first.device, first.dtype, first.std().item()) == (GPU, torch.float64, pytest.approx(6, rel=0.005))
+    assert first.device == GPU
+    assert first.dtype == torch.float64
+    assert first.std().item() == pytest.approx(6, rel=0.005)
     assert abs((first * second).mean()) < 0.2
 
 

@@ -35,12 +35,12 @@ def test_the_lower_bound_has_the_reference_values(outcome, expected):
 def test_each_method_passes_and_its_control_is_seen_through(audit, method):
     fewer = ["--canaries", 100] * (method in ("finetune", "evolve"))
     found, control = (audit(method, eps, *fewer).json for eps in (1, "inf"))
-    assert (found["epsilon_claimed"], found["verdict"], found["epsilon_lower_bound"] < 1) == (1, "passed", True)
-    assert (control["epsilon_claimed"], control["verdict"], control["epsilon_lower_bound"] > 2) == (
-        None,
-        "no power",
-        True,
-    )
+    assert found["epsilon_claimed"] == 1
+    assert found["verdict"] == "passed"
+    assert found["epsilon_lower_bound"] < 1
+    assert control["epsilon_claimed"] is None
+    assert control["verdict"] == "no power"
+    assert control["epsilon_lower_bound"] > 2
 
 
 @pytest.mark.slow
@@ -49,12 +49,15 @@ def test_each_method_passes_and_its_control_is_seen_through(audit, method):
 def test_a_planted_fault_fails_the_audit(audit, method, fault):
     with planted(fault):
         outcome = audit(method, 1)
-    assert (outcome.status, "FAILED" in outcome.err, '"verdict": "failed"' in outcome.out) == (1, True, True)
+    assert outcome.status == 1
+    assert "FAILED" in outcome.err
+    assert '"verdict": "failed"' in outcome.out
 
 
 def test_a_claim_beyond_perfect_guesses_is_not_passed(audit):
     found = audit("merf", 8).json
-    assert (found["verdict"], found["best_possible"]) == ("no power", pytest.approx(5.78, abs=0.005))
+    assert found["verdict"] == "no power"
+    assert found["best_possible"] == pytest.approx(5.78, abs=0.005)
 
 
 @pytest.mark.parametrize(

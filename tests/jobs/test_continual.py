@@ -55,7 +55,9 @@ def test_replay_remembers_the_first_task_and_dp_sgd_forgets_it(monkeypatch, tmp_
 
 def test_records_tasks_are_branches_that_each_spend_the_whole_budget(cli, four, tmp_path):
     found = cli("continual", four, "--test", four, "--eps", 2, "--out", tmp_path / "out", "--json", *QUICK).json
-    assert (len(found["accuracy"]), found["epsilon"], found["plot"]) == (2, 2, f"{tmp_path}/out.accuracy.png")
+    assert len(found["accuracy"]) == 2
+    assert found["epsilon"] == 2
+    assert found["plot"] == f"{tmp_path}/out.accuracy.png"
     assert cli("verify", tmp_path / "out", "--json").json["epsilon"] == pytest.approx(2)
     spent = [
         accounting.epsilon([Event(**e) for e in branch], 1e-5) for branch in stages(tmp_path / "out")[1]["branches"]
@@ -83,7 +85,8 @@ def test_each_baseline_is_charged_to_the_ledger_and_not_to_the_release(cli, four
     assert {name: len(curve) for name, curve in run.json["baselines"].items()} == {"dpsgd": 2, "merf": 2}
     assert "spends ε = 0.3" in run.err
     [entry] = json.loads(ledger.read_text())["releases"]
-    assert (entry["epsilon"], entry["delta"]) == (0.3, pytest.approx(3e-5))
+    assert entry["epsilon"] == 0.3
+    assert entry["delta"] == pytest.approx(3e-5)
     assert cli("verify", out, "--json").json["epsilon"] == pytest.approx(0.1)
 
 
@@ -108,7 +111,8 @@ def test_without_noise_a_resumed_course_equals_an_unbroken_one(
         privateset.continual(four, four, out=tmp_path / "out", **options)
     resumed = privateset.continual(four, four, out=tmp_path / "out", resume=True, **options)
     assert torch.equal(resumed.coreset.x, unbroken.coreset.x)
-    assert (resumed.accuracy, resumed.baselines) == (unbroken.accuracy, unbroken.baselines)
+    assert resumed.accuracy == unbroken.accuracy
+    assert resumed.baselines == unbroken.baselines
 
 
 NORMED = """
@@ -154,7 +158,9 @@ def test_bad_input_is_refused_with_nothing_spent(cli, four, tmp_path, monkeypatc
 def test_the_paper_preset_a_generator_and_a_users_learner_work_together(four):
     options = {"preset": "paper", "prior": "generator", "arch": "mlp", "eval_arch": ROOT / "models" / "small_cnn.py"}
     course = privateset.continual(four, four, 5, tasks=2, spc=1, steps=2, batch_size=8, baselines="dpsgd", **options)
-    assert (len(course.baselines["dpsgd"]), course.coreset.x.shape, course.plot) == (2, (4, 1, 8, 8), None)
+    assert len(course.baselines["dpsgd"]) == 2
+    assert course.coreset.x.shape == (4, 1, 8, 8)
+    assert course.plot is None
 
 
 def test_a_stopped_course_of_format_1_resumes_with_its_samples(four, tmp_path, monkeypatch):
@@ -167,7 +173,8 @@ def test_a_stopped_course_of_format_1_resumes_with_its_samples(four, tmp_path, m
     )
     options = {"tasks": 2, "spc": 2, "steps": 3, "eval_arch": "convnet-2", "baselines": "dpsgd,merf"}
     course = privateset.continual(four, four, 2, out=tmp_path / "out", resume=True, **options)
-    assert (stages(tmp_path / "out"), source.draws) == (planned[:2], ["gaussian"] * (6 + 8))
+    assert stages(tmp_path / "out") == planned[:2]
+    assert source.draws == ["gaussian"] * (6 + 8)
     assert np.array_equal(course.coreset.x, np.concatenate([saved[f"replay/{task}/prior/values"] for task in (0, 1)]))
 
 

@@ -51,11 +51,17 @@ def test_counts_and_releases_share_one_ledger(cli, data, tmp_path, source):
     ("data", "options", "words"),
     [
         (["a"] * 30 + ["Jo Smith"], {}, "--classes"),
-        (["a", "b"], {"out": "x"}, "out does not"),
         ((["a"], None), {}, "labels"),
     ],
 )
 def test_a_histogram_refuses_what_it_cannot_protect(source, data, options, words):
     with pytest.raises(privateset.InputError, match=words):
         privateset.histogram(data, 1, **options)
+    assert source.draws == []
+
+
+@pytest.mark.parametrize("call", ["count", "histogram"])
+def test_a_keyword_of_another_call_is_a_type_error_as_it_is_for_every_call(source, call):
+    with pytest.raises(TypeError, match=rf"{call}\(\) got an unexpected keyword argument 'out'"):
+        getattr(privateset, call)(["a", "b"], 1, out="x")
     assert source.draws == []

@@ -16,7 +16,7 @@ import torch
 import privateset
 from privateset.methods import merf
 from privateset.methods.matching import kmeans
-from privateset.methods.matching.loop import Matching
+from privateset.methods.matching.loop import MatchingLoop
 from privateset.privacy import private_data
 from privateset.system import files, memory
 from tests.support.data import ROOT, SMALL, contents
@@ -40,9 +40,9 @@ def command(data, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "owner", "name"),
     [
-        ("distill", Matching, "_step"),
+        ("distill", MatchingLoop, "_step"),
         ("distill", kmeans, "cluster_query"),
-        ("generate --method merf", merf.Merf, "sample"),
+        ("generate --method merf", merf.Merf, "_draw"),
         ("publish --arch mlp", private_data.PrivateData, "_in_tiles"),
     ],
 )
@@ -55,7 +55,7 @@ def test_too_little_memory_is_found_in_the_rehearsal(cli, data, tmp_path, monkey
 
 def test_what_cannot_fit_is_refused_at_once_with_its_size(cli, command, data, tmp_path, monkeypatch):
     large = ["--size", 256, "--channels", 3]
-    monkeypatch.setattr(Matching, "run", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(MatchingLoop, "run", Mock(side_effect=AssertionError))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**10))
     cli(*command, *large, "--preset", "fast", "--spc", 3000).refused(
         "needs 56.6 GB", "10.0 GB are free"
@@ -78,13 +78,13 @@ def test_what_cannot_fit_is_refused_at_once_with_its_size(cli, command, data, tm
     ],
 )
 def test_any_failure_after_spending_is_exit_3_and_resumes(cli, command, tmp_path, monkeypatch, fault, words):
-    step = Matching._step
+    step = MatchingLoop._step
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Matching, "_step", lambda self, prior, number: (fault if number == 3 else step)(self, prior, number)
-        )
+        patch.setattr(MatchingLoop, "_step", lambda *arguments: (fault if arguments[-1] == 3 else step)(*arguments))
         stopped = cli(*command)
-        assert (stopped.status, words in stopped.err, "--resume" in stopped.err) == (3, True, True)
+        assert stopped.status == 3
+        assert words in stopped.err
+        assert "--resume" in stopped.err
     assert cli(*command, "--resume").status == 0
     assert len(json.loads((tmp_path / "l.json").read_text())["releases"]) == 1
 
@@ -109,11 +109,9 @@ def mounted(monkeypatch, folder, told):
 def test_a_mount_point_is_filled_and_overwritten(cli, command, release, tmp_path, monkeypatch, told):
     mounted(monkeypatch, out := tmp_path / "out", told)
     assert cli(*command, "--overwrite").status == 0
-    assert (listed(out), cli("verify", out).status, (tmp_path / "out.unfinished").exists()) == (
-        RELEASE,
-        0,
-        False,
-    )
+    assert listed(out) == RELEASE
+    assert cli("verify", out).status == 0
+    assert not (tmp_path / "out.unfinished").exists()
     privateset.load(release).save(out, overwrite=True)
     assert contents(out)["coreset.npz"] == contents(release)["coreset.npz"]
 
@@ -125,7 +123,8 @@ def test_a_run_stopped_while_it_fills_a_mount_point_resumes(cli, command, tmp_pa
         patch.setattr(files, "_rename", lambda a, b: exhaust() if b.name == "recipe.json" else rename(a, b))
         assert cli(*command).status == 3
     cli("verify", out).refused("not a release")
-    assert (cli(*command, "--resume").status, listed(out)) == (0, RELEASE)
+    assert cli(*command, "--resume").status == 0
+    assert listed(out) == RELEASE
 
 
 def can_mount():
@@ -148,8 +147,10 @@ def test_a_real_mount_point_gets_a_release_and_a_read_only_one_is_refused_first(
     if done.returncode == 77:
         pytest.skip("cannot mount")
     refused, report, *names = done.stdout.splitlines()
-    assert (refused, "Read-only" in done.stderr) == ("status 2 out", True)
-    assert (json.loads(report)["samples"], names) == (6, RELEASE)
+    assert refused == "status 2 out"
+    assert "Read-only" in done.stderr
+    assert json.loads(report)["samples"] == 6
+    assert names == RELEASE
 
 
 def test_a_rename_that_fails_for_a_moment_is_tried_again(cli, command, monkeypatch):
@@ -162,4 +163,5 @@ def test_a_rename_that_fails_for_a_moment_is_tried_again(cli, command, monkeypat
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", held_open)
-    assert (cli(*command).status, len(failed) > 10) == (0, True)
+    assert cli(*command).status == 0
+    assert len(failed) > 10

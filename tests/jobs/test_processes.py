@@ -24,7 +24,7 @@ from privateset.system.processes import joined
 from tests.support.crash import FORKS, started
 from tests.support.data import ROOT, SeededSource, picture, stripes, write_files
 from tests.support.stopping import assert_covered
-from tests.support.tickets import ENCODER, write_tickets
+from tests.support.tickets import write_tickets
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ def environments():
 
 
 def watched(environment, report, arguments):
-    """Run the command line with an injected source, and save what went through the door."""
+    """Run the command line with an injected source, and save what `PrivateData` released."""
     os.environ.update(environment)
     torch.set_num_threads(1)
     source, release, read_image = SeededSource(), private_data.PrivateData.release, decoding.read_image
@@ -92,12 +92,14 @@ def scans(tmp_path):
     [
         ("distill --spc 2 --steps 3 --unit folder", "scans"),
         ("publish --arch mlp --epochs 2 --schedule time --batching shuffle", "arrays"),
-        (f"publish --epochs 2 --model {ENCODER} --unit seat --label-column label --label-column mood", "table"),
+        ("publish --epochs 2 --unit seat --label-column label --label-column mood", "table"),
     ],
 )
-def test_two_processes_release_what_one_would(scans, data, tmp_path, command, kind):
+def test_two_processes_release_what_one_would(scans, data, tiny_encoder, tmp_path, command, kind):
     path = {"scans": scans, "arrays": data, "table": write_tickets(tmp_path / "tickets.csv", 160)}[kind]
     name, *flags = command.split()
+    if kind == "table":
+        flags += ["--model", tiny_encoder]
     [one], two = (
         run(tmp_path, [name, path, "--eps", 8, "--batch-size", 10**4, "--out", tmp_path / out, "--json", *flags], given)
         for out, given in (("one", [{}]), ("two", environments()))
@@ -105,7 +107,10 @@ def test_two_processes_release_what_one_would(scans, data, tmp_path, command, ki
     assert [found["status"] for found in (one, *two)] == [0, 0, 0], two[0]["log"]
     torch.testing.assert_close(two[0]["answers"], one["answers"], rtol=0, atol=0.02)  # The grid is a thousandth of σ.
     torch.testing.assert_close(two[1]["answers"], two[0]["answers"], rtol=0, atol=0)
-    assert (two[0]["draws"], two[1]["draws"], two[1]["out"], two[1]["log"]) == (one["draws"], [], "", "")
+    assert two[0]["draws"] == one["draws"]
+    assert two[1]["draws"] == []
+    assert two[1]["out"] == ""
+    assert two[1]["log"] == ""
     assert tuple(np.add(two[0]["held"], two[1]["held"])) == one["held"]
     assert min(two[0]["held"][0], two[1]["held"][0]) > one["held"][0] / 4
     assert sorted(two[0]["opened"] + two[1]["opened"]) == sorted(one["opened"])
@@ -133,9 +138,14 @@ def test_a_refusal_in_one_process_is_one_message_and_spends_nothing(scans, tmp_p
     write_files(scans, broken)
     flags = ["--out", tmp_path / "out", "--ledger", tmp_path / "l.json", "--total-eps", 9 if broken else 1]
     first, second = run(tmp_path, ["publish", scans, "--eps", 2, *flags], environments())
-    assert (first["status"], second["status"], first["log"].count("Error: "), second["log"]) == (2, 2, 1, "")
+    assert first["status"] == 2
+    assert second["status"] == 2
+    assert first["log"].count("Error: ") == 1
+    assert second["log"] == ""
     assert all(words in first["log"] for words in broken or ["cannot pay"])
-    assert (first["draws"], list(tmp_path.glob("out*")), (tmp_path / "l.json").exists()) == ([], [], False)
+    assert first["draws"] == []
+    assert list(tmp_path.glob("out*")) == []
+    assert not (tmp_path / "l.json").exists()
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -147,8 +157,11 @@ def test_a_killed_process_stops_the_other_and_the_run_resumes(cli, data, tmp_pat
         for rank, environment in enumerate(environments())
     ]
     ended = [finish() for finish in running]
-    assert (ended[victim].returncode, ended[1 - victim].returncode, out.exists()) == (-signal.SIGKILL, 3, False)
-    assert ("--resume" in ended[1 - victim].stderr, "Traceback" in ended[1 - victim].stderr) == (True, False)
+    assert ended[victim].returncode == -signal.SIGKILL
+    assert ended[1 - victim].returncode == 3
+    assert not out.exists()
+    assert "--resume" in ended[1 - victim].stderr
+    assert "Traceback" not in ended[1 - victim].stderr
     leader, _ = run(tmp_path, [*command, "--resume"], environments())
     assert 0 <= assert_covered(cli, out, (tmp_path / "draws").read_text().split() + leader["draws"], 2) <= 1
     # Whichever dies, the other notices as they exchange the samples, before a further step is charged.
@@ -178,7 +191,8 @@ def test_torchrun_starts_a_run(data, tmp_path):
         "--json",
     ]
     done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, json.loads(done.stdout)["epsilon"]) == (0, 8), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["epsilon"] == 8, done.stderr
     assert privateset.evaluate(tmp_path / "out", data)[0].accuracy > 95
 
 
@@ -216,7 +230,11 @@ def test_a_records_process_follows_from_the_record_and_not_from_the_order(tmp_pa
     fewer, more = (
         [set(found["records"]) for found in shards(rows, rows[::-1])] for rows in (np.arange(1, 61), np.arange(61))
     )
-    assert (len(fewer[0] | fewer[1]), fewer[0] & fewer[1]) == (60, set())
-    assert (fewer[0] - more[0], fewer[1] - more[1]) == (set(), set())
+    assert len(fewer[0] | fewer[1]) == 60
+    assert fewer[0] & fewer[1] == set()
+    assert fewer[0] - more[0] == set()
+    assert fewer[1] - more[1] == set()
     first, second = shards(np.arange(61), np.arange(1, 61))
-    assert (first["status"], second["status"], "same records" in first["log"]) == (2, 2, True)
+    assert first["status"] == 2
+    assert second["status"] == 2
+    assert "same records" in first["log"]

@@ -52,7 +52,8 @@ def test_kill_9_then_resume(cli, data, tmp_path, source, flags, kills, lost):
     cli(*command).refused("--resume")
     cli(*command, "--overwrite").refused("--resume")
     cli(*command, "--resume", "--seed", 1).refused("--seed was 0 and is 1")
-    assert (contents(tmp_path), source.draws) == (before, [])
+    assert contents(tmp_path) == before
+    assert source.draws == []
 
     assert cli(*command, "--resume").status == 0
     draws = (tmp_path / "draws").read_text().split() + source.draws
@@ -96,7 +97,9 @@ def test_ctrl_c_leaves_no_half_written_release(cli, data, tmp_path, release, poi
     out = shutil.copytree(release, tmp_path / "release")
     command = ["distill", data, "--eps", 2, "--out", out, "--overwrite", *SMALL]
     stopped = crash(tmp_path, signal.SIGINT, point, count, command)
-    assert (stopped.returncode, "Traceback" in stopped.stderr, "--resume" in stopped.stderr) == (130, False, True)
+    assert stopped.returncode == 130
+    assert "Traceback" not in stopped.stderr
+    assert "--resume" in stopped.stderr
     assert contents(out) == contents(release)
     assert not list(tmp_path.rglob("*.partial"))
     assert cli(*command, "--resume", "--json").json["epsilon"] == privateset.load(out).epsilon == 2
@@ -137,7 +140,8 @@ def test_too_little_room_is_found_before_anything_is_spent(cli, data, tmp_path, 
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     stopped.refused("Free some space")
-    assert (list(tmp_path.iterdir()), source.draws) == ([], [])
+    assert list(tmp_path.iterdir()) == []
+    assert source.draws == []
 
 
 @pytest.mark.parametrize(("checkpoint", "prior"), [(4, "pixels"), (10, "pixels"), (13, "pixels"), (13, "generator")])
@@ -183,7 +187,8 @@ def test_a_run_stopped_while_clearing_up_keeps_its_release(cli, stopped, tmp_pat
         assert cli(*stopped[1]).status == 0
     before = contents(tmp_path / "out")
     assert cli(*stopped[1]).status == 0
-    assert (contents(tmp_path / "out"), stopped[0].exists()) == (before, False)
+    assert contents(tmp_path / "out") == before
+    assert not stopped[0].exists()
 
 
 def test_a_second_run_cannot_join_one_that_is_going(cli, stopped):
@@ -279,7 +284,9 @@ def test_what_a_finished_run_left_is_explained_or_cleared(cli, stopped, tmp_path
     source.draws.clear()
     cli(*command[:-1]).refused("as it wrote its release", "spends nothing more")
     assert "--resume finishes and clears it" in cli("verify", tmp_path / "out").err
-    assert (cli(*command).status, folder.exists(), source.draws) == (0, False, [])
+    assert cli(*command).status == 0
+    assert not folder.exists()
+    assert source.draws == []
     folder.mkdir()
     cli(*command[:-1]).refused("already exists")
     assert not folder.exists()

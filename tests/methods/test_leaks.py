@@ -1,4 +1,4 @@
-"""Tests 1 and 5 of docs/privacy.md: nothing goes round the door."""
+"""Tests 1 and 5 of docs/privacy.md: nothing goes round `PrivateData.release`."""
 
 import json
 

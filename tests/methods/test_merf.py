@@ -4,7 +4,7 @@ import torch
 
 import privateset
 from privateset.methods import merf
-from privateset.methods.method import apportion
+from privateset.methods.labels import proportional_labels
 from privateset.privacy import private_data
 from tests.support.data import SeededSource, stripes
 
@@ -19,8 +19,8 @@ def test_the_features_are_unit_vectors_that_estimate_the_gaussian_kernel():
 
 
 def test_samples_follow_the_shares_and_no_class_is_left_out():
-    assert apportion(103, [900, 100, 1e-3]).bincount().tolist() == [91, 11, 1]
-    assert apportion(3, [900, 100, 1]).tolist() == [0, 1, 2]
+    assert proportional_labels(103, [900, 100, 1e-3]).bincount().tolist() == [91, 11, 1]
+    assert proportional_labels(3, [900, 100, 1]).tolist() == [0, 1, 2]
 
 
 @pytest.mark.slow

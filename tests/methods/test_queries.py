@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from privateset.methods import merf
-from privateset.methods.dpsgd.descent import Descent, DpSgd
+from privateset.methods.dpsgd.baseline import Baseline
 from privateset.methods.dpsgd.queries import predictor_query
 from privateset.methods.matching import kmeans
 from privateset.methods.matching.fast import LastLayerMatching
@@ -58,17 +58,19 @@ class Branching(Tied):
 
 
 def fast_query(arch, **changes):
-    return LastLayerMatching(replace(FAST, **changes), [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+    return LastLayerMatching(replace(FAST, **changes), [arch], SHAPE, 3, CPU).query_and_loss(torch.rand(6, *SHAPE), 0)[
+        0
+    ]
 
 
 def paper_query(arch, **changes):
-    return WholeGradientMatching(replace(PAPER, **changes), [arch], SHAPE, 3, CPU).pose(torch.rand(6, *SHAPE), 0)[0]
+    return WholeGradientMatching(replace(PAPER, **changes), [arch], SHAPE, 3, CPU).query_and_loss(
+        torch.rand(6, *SHAPE), 0
+    )[0]
 
 
-def descent_query(arch):
-    return DpSgd(
-        private_data(random_records(3)), Descent(1), arch.build(SHAPE, 5), not arch.factory, [4, 0, 2], {}
-    ).query()
+def baseline_query(arch):
+    return Baseline(arch.build(SHAPE, 5), not arch.factory).query(private_data(random_records(3)), [4, 0, 2])
 
 
 def plain(shape, classes):
@@ -90,7 +92,7 @@ def published_query(name, factory=None):
 QUERIES = {
     "count": lambda: histogram_query(1, 64),
     "histogram": lambda: histogram_query(3, 64),
-    "k-means": lambda: kmeans.cluster_query(torch.rand(3, 2, *SHAPE), SHAPE, first=False),
+    "k-means": lambda: kmeans.cluster_query(torch.rand(3, 2, *SHAPE), SHAPE, is_first=False),
     "textures": lambda: Textures.guessed(torch.rand(3, *SHAPE), torch.ones(3)).query(SHAPE),
     "fast": lambda: fast_query(Architecture("convnet")),
     "fast, pupils": lambda: fast_query(Architecture("convnet"), life=5, mlp_weight=1, blur=2),
@@ -107,8 +109,8 @@ QUERIES = {
     "merf": lambda: merf.embedding_query(torch.randn(64, 16), SHAPE, 3),
     "publish, ghost": lambda: published_query("mlp"),
     "publish, plain": lambda: published_query("plain", plain),
-    "dp-sgd": lambda: descent_query(Architecture("convnet-8")),
-    "dp-sgd, branching": lambda: descent_query(Architecture("branching", Branching)),
+    "dp-sgd": lambda: baseline_query(Architecture("convnet-8")),
+    "dp-sgd, branching": lambda: baseline_query(Architecture("branching", Branching)),
 }
 
 
@@ -238,20 +240,22 @@ def test_last_layer_sums_equal_autograd_on_one_record_at_a_time(owner, micro_bat
     records, means = random_records(12, owner), 0.1 * torch.randn(3, 10)
     people = owners(records)
     weights = [FAST.class_weights[y] / math.sqrt(people.count(p)) for y, p in zip(records.y, people, strict=True)]
-    bodies = [nn.Sequential(nn.Flatten(), nn.Linear(64, width)).requires_grad_(False) for width in (10, 7)]
-    readouts = [LinearHead(body, None, 0.3 * torch.randn(body[1].out_features + 1, 3)) for body in bodies]
-    gaps, *heads = noiseless(records, last_layer_query(readouts, means, FAST, micro_batch_size))
+    backbones = [nn.Sequential(nn.Flatten(), nn.Linear(64, width)).requires_grad_(False) for width in (10, 7)]
+    linear_heads = [
+        LinearHead(backbone, None, 0.3 * torch.randn(backbone[1].out_features + 1, 3)) for backbone in backbones
+    ]
+    gaps, *heads = noiseless(records, last_layer_query(linear_heads, means, FAST, micro_batch_size))
 
     residuals = []
     for x, y, weight in zip(records.x, records.y, weights, strict=True):
         centres = means.clone().requires_grad_()
-        [pull] = torch.autograd.grad(-(bodies[0](x[None])[0] - centres[y]).square().sum() / 2, centres)
+        [pull] = torch.autograd.grad(-(backbones[0](x[None])[0] - centres[y]).square().sum() / 2, centres)
         residuals.append(weight * pull * min(1, 1 / pull.norm()))
     assert_close(gaps, slow_sum(residuals, people, 1.0))
-    for readout, fast in zip(readouts, heads, strict=True):
+    for head, fast in zip(linear_heads, heads, strict=True):
         gradients = []
         for x, y, weight in zip(records.x, records.y, weights, strict=True):
-            layer, z = (FAST.temperature * readout.head).requires_grad_(), readout.features(x[None])[0]
+            layer, z = (FAST.temperature * head.weights).requires_grad_(), head.features(x[None])[0]
             logits = torch.cat([z, torch.tensor([BIAS])]) @ layer + torch.tensor(FAST.class_shares).log()
             [gradient] = torch.autograd.grad(F.cross_entropy(logits, y), layer)
             gradients.append(weight * gradient.T * min(1, FAST.bound / gradient.norm()))
@@ -262,7 +266,7 @@ def test_last_layer_sums_equal_autograd_on_one_record_at_a_time(owner, micro_bat
 def test_cluster_sums_equal_a_loop_over_the_records(owner, micro_batch_size):
     records, centres = random_records(12, owner), torch.rand(3, 2, *SHAPE)
     query, people = (
-        replace(kmeans.cluster_query(centres, SHAPE, first=False), micro_batch_size=micro_batch_size),
+        replace(kmeans.cluster_query(centres, SHAPE, is_first=False), micro_batch_size=micro_batch_size),
         owners(records),
     )
     sums, counts = torch.zeros(12, 3, 2, *SHAPE), torch.zeros(12, 3, 2)

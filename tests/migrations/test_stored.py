@@ -45,4 +45,6 @@ def test_a_stopped_run_of_format_2_takes_the_steps_that_were_left(cli, tmp_path,
 
 def test_a_split_of_format_1_keeps_its_unit_and_its_small_class():
     found = privateset.inspect(FIXTURES / "split-1")
-    assert (found["unit"], found["classes"], found["questions"]) == ("customer", {"a": 21, "b": 15}, [])
+    assert found["unit"] == "customer"
+    assert found["classes"] == {"a": 21, "b": 15}
+    assert found["questions"] == []

@@ -91,7 +91,8 @@ def test_a_stopped_table_goes_on_and_measures_nothing_twice(brief, four, tmp_pat
     assert list(tmp_path.glob("results.runs/*.unfinished"))
     assert run(*flags) == 0
     results = json.loads(path.read_text())
-    assert (results[CELL.key][0], [len(rows) for rows in results.values()]) == (first, [1, 2])
+    assert results[CELL.key][0] == first
+    assert [len(rows) for rows in results.values()] == [1, 2]
     assert not list(tmp_path.glob("results.runs/*.unfinished"))
     assert "Not measured: 1 figure for “large”," in capsys.readouterr().out
     assert Image.open(tmp_path / "small.png").width > 300

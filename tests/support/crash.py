@@ -14,23 +14,14 @@ from types import SimpleNamespace
 import torch
 
 from privateset.cli.main import main
-from privateset.jobs import checkpoint
-from privateset.jobs import run as spending
+from privateset.jobs import checkpoint, spending
 from privateset.privacy import journal, ledger, private_data
 from privateset.releases import release
 from tests.support.data import shorten
 
 # Importing takes far longer than a short run, so the processes are forked from one that has done it.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "tests.support.crash",
-        "privateset.jobs.continual.course",
-        "privateset.rendering.pictures",
-        "torch._dynamo",
-        "peft",
-    ]
-)
+FORKS.set_forkserver_preload(["tests.support.crash", "tests.support.warm_up"])
 
 
 def started(folder, number, point, count, arguments, environment=None):

@@ -1,4 +1,4 @@
-"""Invented data, and doors with their randomness replaced."""
+"""Invented data, and `PrivateData` with their randomness replaced."""
 
 import csv
 import io

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 import privateset
-from privateset.methods.dpsgd.epochs import stalled
+from privateset.methods.dpsgd.epochs import has_stalled
 from privateset.models.encoders.scattering import Scattering
 from privateset.models.predictors import Predictor
 from privateset.releases.release import Manifest, seal
@@ -51,7 +51,9 @@ def test_a_model_is_published_verified_and_scored(cli, published, data, tmp_path
     assert sorted(contents(published)) == ["README.md", "model.safetensors", "privacy.json", "recipe.json"]
     assert cli("verify", published, "--json").json["epsilon"] == pytest.approx(3)
     [found] = cli("evaluate", published, "--test", data, "--confusion", tmp_path / "c.png", "--json").json["results"]
-    assert (found["arch"], found["accuracy"] > 95, (tmp_path / "c.png").exists()) == ("scattering", True, True)
+    assert found["arch"] == "scattering"
+    assert found["accuracy"] > 95
+    assert (tmp_path / "c.png").exists()
     x, y = stripes(30, seed=9)
     assert np.mean(np.array(privateset.load_model(published).predict(x[:, None])) == y.astype(str)) > 0.9
 
@@ -128,8 +130,10 @@ def test_one_seed_gives_two_noises(data):
 
 def test_accuracy_stalls_when_it_gains_under_a_point_between_looks():
     rising = [0.5 + 0.004 * epoch for epoch in range(20)]
-    assert [stalled(rising[:10]), stalled(rising), stalled([0.9] * 9), stalled([0.9] * 10)] == [False] * 3 + [True]
-    assert [stalled(rising[:10] + [rising[7] + gain] * 10) for gain in (0.009, 0.011)] == [True, False]
+    assert [has_stalled(rising[:10]), has_stalled(rising), has_stalled([0.9] * 9), has_stalled([0.9] * 10)] == [
+        False
+    ] * 3 + [True]
+    assert [has_stalled(rising[:10] + [rising[7] + gain] * 10) for gain in (0.009, 0.011)] == [True, False]
 
 
 @pytest.mark.slow
@@ -148,10 +152,12 @@ def test_the_validation_schedule_follows_the_public_data_under_a_filter(
         source.draws.clear()
         flags = ["--schedule", "validation", "--public-validation", public, "--batching", batching, "--epochs", 22]
         done = cli("publish", data, "--eps", 2, "--out", tmp_path / name, *flags, "--records", 600, "--batch-size", 300)
-        assert (done.status, cli("verify", tmp_path / name, "--json").json["epsilon"]) == (0, 2)
+        assert done.status == 0
+        assert cli("verify", tmp_path / name, "--json").json["epsilon"] == 2
         stage, events = plan_of(tmp_path / name)
         epochs = [event["count"] // (1 if batching == "shuffle" else 2) for event in events]
-        assert (stage["accountant"], len(source.draws)) == (accountant, 2 * sum(epochs))
+        assert stage["accountant"] == accountant
+        assert len(source.draws) == 2 * sum(epochs)
         return epochs, [event["noise_multiplier"] / events[0]["noise_multiplier"] for event in events]
 
     assert run("stalled", 0) == ([10, 10, 2], pytest.approx([1, 0.8, 0.64]))
@@ -184,7 +190,8 @@ def test_a_refusal_spends_nothing(cli, data, public, tmp_path, source, flags, wo
     paths = {"DATA": data, "PUBLIC": public, "LINK": tmp_path / "link.npz", "COPY": tmp_path / "copy.npz"}
     before, flags = sorted(tmp_path.iterdir()), [paths.get(flag, flag) for flag in flags.split()]
     cli("publish", data, "--eps", 2, "--out", tmp_path / "m", "--ledger", tmp_path / "l.json", *flags).refused(words)
-    assert (sorted(tmp_path.iterdir()), source.draws) == (before, [])
+    assert sorted(tmp_path.iterdir()) == before
+    assert source.draws == []
 
 
 @pytest.mark.slow
@@ -204,7 +211,8 @@ def test_kill_9_then_resume_forfeits_what_was_paid_for(cli, data, public, tmp_pa
     cli(*command, *flags.split(), "--resume", "--epochs", 9).refused("--epochs was")
     assert cli(*command, *flags.split(), "--resume").status == 0
     assert len((tmp_path / "draws").read_text().split() + source.draws) == draws
-    assert (sum(event["count"] for event in plan_of(out)[1]), cli("verify", out).status) == (charged, 0)
+    assert sum(event["count"] for event in plan_of(out)[1]) == charged
+    assert cli("verify", out).status == 0
 
 
 def test_without_noise_a_resumed_run_equals_an_unbroken_one_and_says_it_is_not_private(data, tmp_path, monkeypatch):
@@ -246,7 +254,8 @@ def test_a_model_and_a_stopped_run_of_format_1_still_open(cli, four, tmp_path, m
     shutil.copytree(FIXTURES / "publish-1.unfinished", tmp_path / "out.unfinished")
     flags = ["--batching", "shuffle", "--schedule", "time", "--epochs", 6, "--records", 400, "--resume"]
     assert cli("publish", four, "--eps", 8, "--out", tmp_path / "out", *flags).status == 0
-    assert (source.draws, len(plan_of(tmp_path / "out")[1])) == (["gaussian"] * 2, 6)
+    assert source.draws == ["gaussian"] * 2
+    assert len(plan_of(tmp_path / "out")[1]) == 6
 
 
 @pytest.mark.parametrize("public", [slice(0, 150), slice(0, 30)], ids=["holds them", "is part of them"])

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from privateset.methods.dpsgd.descent import Descent, DpSgd
-from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import STEPS, choose_recipe
+from privateset.methods.dpsgd.baseline import Baseline, BaselinePlan
+from privateset.methods.matching.images import image_loop
+from privateset.methods.matching.planning import image_paper_plan
+from privateset.methods.matching.plans import STEPS
+from privateset.methods.state import State
 from privateset.models.architecture import Architecture
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize
@@ -56,10 +58,11 @@ def paper_error(monkeypatch, steps, seed):
     network = CONVNET.build(RECORDS.shape, 3)
     same = copy.deepcopy(network)
     monkeypatch.setattr(Architecture, "build", lambda *_: same)
-    recipe = choose_recipe(MatchingOptions("paper", spc=2), PublicSize(12), RECORDS.shape, 3, math.inf, 1e-5)
-    untouched = Matching(idle := without_noise(0), recipe, for_images(idle, recipe, [CONVNET]), seed=0)
-    matching = Matching(data := without_noise(steps), recipe, for_images(data, recipe, [CONVNET]), seed=0)
-    assert (list(untouched.run()), len(list(matching.run()))) == ([], steps)
+    plan = image_paper_plan(MatchingOptions("paper", spc=2), PublicSize(12))
+    untouched = image_loop(plan, without_noise(0), [CONVNET])
+    matching = image_loop(plan, without_noise(steps), [CONVNET])
+    assert list(untouched.run()) == []
+    assert len(list(matching.run())) == steps
 
     start = (untouched.samples() - GREY) / GREY
     samples, labels, velocity = start.clone(), torch.tensor([0, 0, 1, 1, 2, 2]), 0
@@ -96,14 +99,15 @@ def test_paper_steps_equal_the_published_algorithm(monkeypatch, float64, seed):
 
 def test_dp_sgd_equals_momentum_on_the_clipped_mean():
     torch.manual_seed(0)
-    network, descent = CONVNET.build(RECORDS.shape, 5), Descent(12)
+    network = CONVNET.build(RECORDS.shape, 5)
     slow, start = copy.deepcopy(network), torch.nn.utils.parameters_to_vector(network.parameters())
-    assert len(list(DpSgd(without_noise(3), descent, network, True, [4, 2, 3], {}).run())) == 3
+    steps = Baseline(network, is_built_in=True).train(BaselinePlan(units=12), [4, 2, 3], without_noise(3), State())
+    assert len(list(steps)) == 3
     velocities = [0] * len(list(slow.parameters()))
     for _ in range(3):
-        mean = clipped_mean(slow, torch.tensor([4, 2, 3])[RECORDS.y], descent.bound)
-        velocities = [descent.momentum * velocity + slope for velocity, slope in zip(velocities, mean, strict=True)]
+        mean = clipped_mean(slow, torch.tensor([4, 2, 3])[RECORDS.y], bound=0.1)
+        velocities = [0.9 * velocity + slope for velocity, slope in zip(velocities, mean, strict=True)]
         for weight, velocity in zip(slow.parameters(), velocities, strict=True):
-            weight.data -= descent.learning_rate * velocity
+            weight.data -= 0.25 * velocity
     found, expected = (torch.nn.utils.parameters_to_vector(n.parameters()) for n in (network, slow))
     assert (found - expected).norm() < 2e-3 * (expected - start).norm()

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from privateset.methods.matching import backbones, fast, last_layer, proxies
-from privateset.methods.matching.recipes import Recipe
 from privateset.methods.text import objectives
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import mlp
@@ -18,13 +17,13 @@ from privateset.models.features import random_kernels
 from privateset.models.probe import Probe
 from privateset.privacy.records import Records
 from tests.support.data import CPU, noiseless, random_records
+from tests.support.oracles import FAST, PROBE
 
 SHAPE, LABELS = (2, 16, 16), torch.tensor([0, 0, 1, 1, 2, 2])
 # No record reaches the bound, since clipping has its own tests. The expected batch is not the 12 that are drawn.
-RECIPE = Recipe(
-    "fast", 2, 1, 1.0, 10.0, 0.01, 1e3, temperature=3.0, class_weights=(1.0, 0.5, 0.25), class_shares=(0.2, 0.3, 0.5)
-)
-SHARES = torch.tensor(RECIPE.class_shares)
+UNCLIPPED = {"expected_batch_size": 10.0, "bound": 1e3, "temperature": 3.0}
+PLAN = replace(FAST, augmented=0, **UNCLIPPED)
+SHARES = torch.tensor(PLAN.class_shares)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +32,7 @@ def _seeded():
 
 
 def assert_same_gradient(objective, samples, records, expected):
-    query, loss = objective.pose(samples, 0)
+    query, loss = objective.query_and_loss(samples, 0)
     [found], [slow] = (torch.autograd.grad(value, samples) for value in (loss(noiseless(records, query)), expected))
     assert (found - slow).norm() < 2e-3 * slow.norm()
 
@@ -57,9 +56,9 @@ def scaled(ours, theirs):
 def misfit(ours, labels, theirs, y):
     """Each record's cross-entropy under the ridge regression on the samples, over the temperature."""
     z, targets = with_bias(ours).double(), torch.eye(3).double()[labels] - 1 / 3
-    head = torch.linalg.solve(z.T @ z + RECIPE.ridge * torch.eye(z.shape[1]), z.T @ targets).float()
-    logits = RECIPE.temperature * with_bias(theirs) @ head + SHARES.log()
-    return F.cross_entropy(logits, y, reduction="none") / RECIPE.temperature
+    head = torch.linalg.solve(z.T @ z + PLAN.ridge * torch.eye(z.shape[1]), z.T @ targets).float()
+    logits = PLAN.temperature * with_bias(theirs) @ head + SHARES.log()
+    return F.cross_entropy(logits, y, reduction="none") / PLAN.temperature
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def misfit(ours, labels, theirs, y):
     ids=["both terms", "the means", "the head, with copies", "with the MLP", "whitened"],
 )
 def test_images_descend_the_records_loss_at_the_samples_head_and_the_gap_between_class_means(monkeypatch, changes):
-    recipe, records = replace(RECIPE, **changes), random_records(12, shape=SHAPE)
+    plan, records = replace(PLAN, **changes), random_records(12, shape=SHAPE)
     kernels, network = random_kernels(SHAPE[0], CPU), mlp(SHAPE, 3)
     monkeypatch.setattr(backbones, "random_kernels", lambda *_: kernels)
     monkeypatch.setattr(proxies, "mlp", Mock(return_value=copy.deepcopy(network)))
@@ -85,20 +84,20 @@ def test_images_descend_the_records_loss_at_the_samples_head_and_the_gap_between
     samples = (torch.rand(6, *SHAPE) * torch.tensor([1, 0.6]).view(2, 1, 1)).requires_grad_()
     deviation, mean = torch.std_mean(samples.detach(), (0, 2, 3), correction=0, keepdim=True)
     x, real, y = (samples - mean) / deviation, (records.x - mean) / deviation, records.y
-    seen, labels = (torch.cat([x, x.flip(3)]), LABELS.repeat(2)) if recipe.augmented else (x, LABELS)
-    ours, theirs = scaled(*(convnet(images, kernels, recipe.blur + recipe.pooled) for images in (seen, real)))
+    seen, labels = (torch.cat([x, x.flip(3)]), LABELS.repeat(2)) if plan.augmented else (x, LABELS)
+    ours, theirs = scaled(*(convnet(images, kernels, plan.blur + plan.pooled) for images in (seen, real)))
     means = torch.stack([ours[:6][label == LABELS].mean(0) for label in range(3)])
-    losses = recipe.mean_weight * (theirs - means[y]).square().sum(1) / 2 / (3 * SHARES[y])
-    losses = losses + recipe.head_weight * misfit(ours, labels, theirs, y)
+    losses = plan.mean_weight * (theirs - means[y]).square().sum(1) / 2 / (3 * SHARES[y])
+    losses = losses + plan.head_weight * misfit(ours, labels, theirs, y)
 
     F.cross_entropy(network(x.detach().flip(3)), LABELS).backward()
     torch.optim.SGD(network.parameters(), 0.05).step()
     hidden = torch.nn.Sequential(*list(network.children())[:-1])
     ours, theirs = scaled(hidden(x.flip(3)), hidden(real))
-    losses = losses + recipe.mlp_weight * misfit(ours, LABELS, theirs, y)
+    losses = losses + plan.mlp_weight * misfit(ours, LABELS, theirs, y)
 
-    expected = torch.tensor(recipe.class_weights)[y] @ losses / recipe.expected_batch_size
-    objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], SHAPE, 3, CPU)
+    expected = torch.tensor(plan.class_weights)[y] @ losses / plan.expected_batch_size
+    objective = fast.LastLayerMatching(plan, [Architecture("convnet")], SHAPE, 3, CPU)
     assert_same_gradient(objective, samples, records, expected)
 
 
@@ -108,7 +107,7 @@ def test_texts_turn_the_samples_gradient_to_the_records_and_close_the_gap_betwee
     monkeypatch, mean_weight, most_tokens
 ):
     monkeypatch.setattr(objectives, "MAX_TOKENS", most_tokens)
-    recipe, mixing = replace(RECIPE, mean_weight=mean_weight), torch.randn(5, 8)
+    plan, mixing = replace(PROBE, mean_weight=mean_weight, **UNCLIPPED), torch.randn(5, 8)
     encoder = SimpleNamespace(device=CPU, pooled=lambda x, quick=False: F.normalize((x @ mixing).tanh().mean(1)))
     samples = torch.randn(6, 4, 5, requires_grad=True)
     ours = encoder.pooled(samples)
@@ -122,6 +121,6 @@ def test_texts_turn_the_samples_gradient_to_the_records_and_close_the_gap_betwee
 
     agreement = gradient(ours, LABELS, probe.head, 0) * gradient(theirs, y, 3 * probe.head, SHARES.log())
     gap = (theirs - ours.mean(0)).square().sum() / 2
-    expected = (mean_weight * gap - 10 * agreement.sum()) / recipe.expected_batch_size
-    objective = objectives.ProbeMatching(recipe, encoder, "abc")
+    expected = (mean_weight * gap - 10 * agreement.sum()) / plan.expected_batch_size
+    objective = objectives.ProbeMatching(plan, encoder, "abc")
     assert_same_gradient(objective, samples, Records(theirs, y, tuple("abc")), expected)

@@ -8,11 +8,12 @@ import torch
 
 import privateset
 from privateset.methods.matching import fast, kmeans, last_layer, paper, proxies
-from privateset.methods.matching.loop import Matching, for_images
+from privateset.methods.matching.images import image_loop
 from privateset.methods.matching.paper import WholeGradientMatching
+from privateset.methods.matching.planning import image_paper_plan
+from privateset.methods.matching.plans import STEPS
 from privateset.methods.matching.priors import Pixels
-from privateset.methods.matching.recipes import STEPS, Recipe, cautions, choose_recipe
-from privateset.methods.signal import units_needed
+from privateset.methods.signal import WEAK_PIXEL_SIGNAL, release_warnings, units_for_signal
 from privateset.models.architecture import Architecture
 from privateset.privacy import private_data
 from privateset.privacy.size import PublicSize
@@ -20,6 +21,7 @@ from privateset.privacy.stages import Budget, Event
 from privateset.system.method_options import MatchingOptions
 from tests.support.data import CPU, SeededSource, noiseless, random_records, stripes
 from tests.support.expected import read_as
+from tests.support.oracles import PAPER, planned_fast
 
 
 @pytest.fixture(autouse=True)
@@ -90,14 +92,15 @@ def test_blank_images_an_absent_class_and_the_least_epsilon_give_finite_samples(
 def test_the_samples_side_never_mixes_devices(preset):
     """The meta device has no data, so only shapes and placement are checked. It stands in for a GPU."""
     meta, shape = torch.device("meta"), (1, 16, 16)
-    recipe = choose_recipe(
-        MatchingOptions(preset, spc=2, shared_augment=preset == "paper"), PublicSize(60_000), shape, 3, 1, 1e-5
-    )
+    if preset == "fast":
+        plan = planned_fast(MatchingOptions(spc=2), PublicSize(60_000), shape, 3, 1)
+    else:
+        plan = image_paper_plan(MatchingOptions(preset, spc=2, shared_augment=True), PublicSize(60_000))
     archs, samples = [Architecture("convnet")], torch.empty(6, *shape, device=meta, requires_grad=True)
-    objective = {"fast": fast.LastLayerMatching, "paper": WholeGradientMatching}[preset](recipe, archs, shape, 3, meta)
+    objective = {"fast": fast.LastLayerMatching, "paper": WholeGradientMatching}[preset](plan, archs, shape, 3, meta)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fast.Normaliser, "of", lambda _: fast.Normaliser((0.5,), (0.2,)))
-        query, loss = objective.pose(samples, 0)
+        query, loss = objective.query_and_loss(samples, 0)
     sums = [torch.empty(part.shape, dtype=torch.float64, device=meta) for part in query.parts]
     assert torch.autograd.grad(loss(sums), samples)[0].device == meta
 
@@ -127,15 +130,15 @@ def test_a_pools_networks_take_turns_learn_and_are_replaced_one_by_one(monkeypat
 
 
 def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
-    recipe, samples = (
-        choose_recipe(MatchingOptions(spc=2), PublicSize(12), (1, 8, 8), 3, 1, 1e-5),
+    plan, samples = (
+        planned_fast(MatchingOptions(spc=2), PublicSize(12), (1, 8, 8), 3, 1),
         torch.rand(6, 1, 8, 8),
     )
 
     def gradient():
         torch.manual_seed(1)
-        objective = fast.LastLayerMatching(recipe, [Architecture("lenet")], (1, 8, 8), 3, CPU)
-        query, loss = objective.pose(samples.requires_grad_(), 0)
+        objective = fast.LastLayerMatching(plan, [Architecture("lenet")], (1, 8, 8), 3, CPU)
+        query, loss = objective.query_and_loss(samples.requires_grad_(), 0)
         return torch.autograd.grad(loss(noiseless(random_records(12), query)), samples)[0]
 
     monkeypatch.setattr(fast, "checkpoint", recomputed := Mock(wraps=fast.checkpoint))
@@ -149,7 +152,7 @@ def test_recomputing_activations_gives_the_same_gradient(monkeypatch):
 def test_a_noiseless_lloyd_round_moves_each_centre_to_its_clusters_mean():
     records = random_records(30)
     centres = torch.full((3, 1, 1, 8, 8), 0.5)
-    sums, counts = noiseless(records, kmeans.cluster_query(centres, (1, 8, 8), first=True))
+    sums, counts = noiseless(records, kmeans.cluster_query(centres, (1, 8, 8), is_first=True))
     expected = torch.stack([records.x[records.y == label].mean(0) for label in range(3)])
     torch.testing.assert_close(kmeans.move(centres, sums, counts, 0.0, True)[:, 0], expected, atol=1e-3, rtol=0)
 
@@ -163,21 +166,28 @@ def test_the_distances_by_hand():
 
 @pytest.mark.parametrize(("spc", "outer", "inner"), [(1, 1, 1), (10, 10, 50), (20, 20, 25), (50, 50, 10)])
 def test_the_paper_preset_has_the_published_settings(spc, outer, inner):
-    recipe = choose_recipe(MatchingOptions("paper", spc), PublicSize(60_000), (1, 28, 28), 10, 10, 1e-5)
-    assert (recipe.outer, recipe.inner, recipe.steps) == (outer, inner, 1000 * outer * 10)
-    assert (recipe.sample_rate, recipe.bound, recipe.learning_rate) == (256 / 60_000, 0.1, 0.1)
+    plan = image_paper_plan(MatchingOptions("paper", spc), PublicSize(60_000))
+    assert plan.outer == outer
+    assert plan.inner == inner
+    assert plan.steps == 1000 * outer * 10
+    assert plan.sample_rate == 256 / 60_000
+    assert plan.bound == 0.1
+    assert plan.learning_rate == 0.1
 
 
 def test_the_paper_presets_generator_has_the_published_settings():
-    recipe = choose_recipe(MatchingOptions("paper", prior="generator"), PublicSize(60_000), (1, 28, 28), 10, 10, 1e-5)
-    assert (recipe.outer, recipe.inner, recipe.steps, recipe.learning_rate) == (2, 10, 20_000, 0.01)
+    plan = image_paper_plan(MatchingOptions("paper", prior="generator"), PublicSize(60_000))
+    assert plan.outer == 2
+    assert plan.inner == 10
+    assert plan.steps == 20_000
+    assert plan.learning_rate == 0.01
 
 
 def test_a_strong_signal_adds_the_mlps_sum_to_every_second_event_at_no_further_cost():
-    recipe = choose_recipe(MatchingOptions(), PublicSize(60_000), (1, 8, 8), 10, 10, 1e-5)
-    objective = fast.LastLayerMatching(recipe, [Architecture("convnet")], (1, 8, 8), 10, CPU)
+    plan = planned_fast(MatchingOptions(), PublicSize(60_000), (1, 8, 8), 10, 10)
+    objective = fast.LastLayerMatching(plan, [Architecture("convnet")], (1, 8, 8), 10, CPU)
     samples = torch.rand(100, 1, 8, 8, requires_grad=True)
-    (odd, _), (even, loss) = (objective.pose(samples, step) for step in (1, 2))
+    (odd, _), (even, loss) = (objective.query_and_loss(samples, step) for step in (1, 2))
     assert [(len(query.parts), sum(part.share for part in query.parts)) for query in (odd, even)] == [(2, 1), (3, 1)]
     sums = [torch.randn(part.shape) * (index == 2) for index, part in enumerate(even.parts)]
     assert torch.autograd.grad(loss(sums), samples)[0].flatten(1).norm(dim=1).min() > 0
@@ -187,10 +197,10 @@ def test_the_paper_preset_restarts_and_trains_on_schedule(monkeypatch):
     events, build = [], Architecture.build
     monkeypatch.setattr(Architecture, "build", lambda *a, **k: (events.append("new "), build(*a, **k))[1])
     monkeypatch.setattr(paper.WholeGradientMatching, "_train", lambda *a: events.append(f"train{a[-1]} "))
-    recipe = replace(Recipe("paper", 1, 8, 1.0, 6, 0.1, 0.1), outer=2, batches=3, inner=7)
+    plan = replace(PAPER, spc=1, steps=8, expected_batch_size=6, outer=2, batches=3, inner=7)
     data = private_data.PrivateData(random_records(6), Budget(math.inf, 1e-5), CPU)
     data.plan(math.inf, 1e-5, {STEPS: Event("gaussian", 0, 1, 8)})
-    for _ in Matching(data, recipe, for_images(data, recipe, [Architecture("mlp")]), 0).run():
+    for _ in image_loop(plan, data, [Architecture("mlp")]).run():
         events.append(". ")
     assert "".join(events) == "new . . . train7 . . . new . . "
 
@@ -201,48 +211,48 @@ def test_the_paper_preset_restarts_and_trains_on_schedule(monkeypatch):
 def test_defaults_are_usable_for_any_public_values(eps, units, classes):
     counts = np.geomspace(1, 20, classes)
     size = PublicSize(units, tuple(np.maximum(1, counts / counts.sum() * units)), 50 / eps)
-    recipe = choose_recipe(MatchingOptions(), size, (3, 128, 16), classes, eps, 1e-5)
-    assert 0 < recipe.sample_rate <= 1
-    assert recipe.sample_rate * units == pytest.approx(recipe.expected_batch_size)
-    assert 200 <= recipe.steps <= 1500
-    assert 0 < min(recipe.class_weights) <= max(recipe.class_weights) == 1
-    assert sum(recipe.class_shares) == pytest.approx(1)
+    plan = planned_fast(MatchingOptions(), size, (3, 128, 16), classes, eps)
+    assert 0 < plan.sample_rate <= 1
+    assert plan.sample_rate * units == pytest.approx(plan.expected_batch_size)
+    assert 200 <= plan.steps <= 1500
+    assert 0 < min(plan.class_weights) <= max(plan.class_weights) == 1
+    assert sum(plan.class_shares) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("shape", "spc"), [((1, 28, 28), 10), ((1, 64, 64), 10), ((3, 32, 32), 10), ((3, 32, 32), 1)])
 def test_a_hundredth_more_units_never_changes_a_setting_by_much(shape, spc):
     sizes = 2000 * 1.01 ** np.arange(600)
-    recipes = [choose_recipe(MatchingOptions(spc=spc), PublicSize(units), shape, 10, 1, 1e-5) for units in sizes]
+    plans = [planned_fast(MatchingOptions(spc=spc), PublicSize(units), shape, 10, 1) for units in sizes]
     for name in ("steps", "expected_batch_size", "start_share", "augmented", "blur", "mlp_weight", "ridge", "colour"):
-        values = np.array([getattr(recipe, name) for recipe in recipes])
+        values = np.array([getattr(plan, name) for plan in plans])
         least = values.dtype.kind == "i"  # A whole number cannot change by less than 1.
         assert np.abs(np.diff(values)).max() <= max(least, 0.05 * values.max()), name
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
 def test_settings_change_smoothly_with_the_samples_and_work_grows_no_faster_than_they_do(shape):
-    recipes = {
-        spc: choose_recipe(MatchingOptions(spc=spc), PublicSize(60_000), shape, 10, 4, 1e-5) for spc in range(10, 200)
-    }
+    plans = {spc: planned_fast(MatchingOptions(spc=spc), PublicSize(60_000), shape, 10, 4) for spc in range(10, 200)}
     for name in ("steps", "ridge", "temperature", "bound", "whitening", "head_weight", "learning_rate"):
-        values = np.array([getattr(recipe, name) for recipe in recipes.values()])
+        values = np.array([getattr(plan, name) for plan in plans.values()])
         assert np.abs(np.diff(values)).max() <= 0.07 * values.max(), name
-    work = np.array([recipe.steps * recipe.images_a_step(10) / spc for spc, recipe in recipes.items()])
+    work = np.array([plan.steps * plan.images_per_step(10) / spc for spc, plan in plans.items()])
     assert work.max() == work[0]
-    assert (recipes[10].whitening, recipes[50].whitening) == (0, 170)
+    assert plans[10].whitening == 0
+    assert plans[50].whitening == 170
 
 
 def test_only_a_cpu_cuts_the_steps_for_large_images():
-    given = MatchingOptions(), PublicSize(60_000), (3, 224, 224), 10, 10, 1e-5
-    on_cpu, on_gpu = choose_recipe(*given), choose_recipe(*given, on_cpu=False)
-    assert (on_cpu.steps, on_gpu.steps) == (200, 1300)
+    given = MatchingOptions(), PublicSize(60_000), (3, 224, 224), 10, 10
+    on_cpu, on_gpu = planned_fast(*given), planned_fast(*given, device="cuda")
+    assert on_cpu.steps == 200
+    assert on_gpu.steps == 1300
     assert on_gpu.steps * on_gpu.learning_rate == pytest.approx(18)
 
 
 def test_the_epsilon_that_a_warning_suggests_ends_it():
     def warnings(eps):
         budget = Budget(eps, 1e-5)
-        return cautions(PublicSize(2000), 10, units_needed(budget, text=False, pretrained=False), budget)
+        return release_warnings(PublicSize(2000), 10, units_for_signal(WEAK_PIXEL_SIGNAL, budget), budget)
 
     [warning] = warnings(0.5)
     assert "such as 2." in warning

@@ -10,8 +10,8 @@ import torch
 from scipy.fft import dctn, idctn
 
 import privateset
-from privateset.methods.matching.loop import Matching, for_images
-from privateset.methods.matching.recipes import START, STEPS, choose_recipe
+from privateset.methods.matching.images import image_loop
+from privateset.methods.matching.plans import START, STEPS
 from privateset.methods.matching.textures import Textures, describe, lack_layout
 from privateset.models.architecture import CONVNET
 from privateset.models.spectra import image_of, spectrum_of
@@ -22,7 +22,7 @@ from privateset.privacy.stages import Budget, Event
 from privateset.system.method_options import MatchingOptions
 from privateset.system.processes import Team
 from tests.support.data import CPU, FIXTURES, SeededSource, grains, noiseless, random_records, stripes
-from tests.support.oracles import assert_close, by_record_and_person, owners, slow_sum
+from tests.support.oracles import assert_close, by_record_and_person, owners, planned_fast, slow_sum
 
 
 @pytest.fixture(autouse=True)
@@ -75,8 +75,8 @@ def started(images, labels, state=None, rounds=6):
     x = torch.from_numpy(images).view(*images.shape[:3], -1).permute(0, 3, 1, 2)
     data = private_data.PrivateData(Records(x, torch.from_numpy(labels), ("a", "b", "c")), Budget(math.inf, 1e-5), CPU)
     data.plan(math.inf, 1e-5, {START: Event("gaussian", 0, 1, rounds), STEPS: Event("gaussian", 0, 0.01, 1)})
-    recipe = choose_recipe(MatchingOptions(spc=4, steps=1), PublicSize(len(x)), data.shape, 3, 1, 1e-5)
-    return Matching(data, recipe, for_images(data, recipe, [CONVNET]), 0, state), x / 255
+    plan = planned_fast(MatchingOptions(spc=4, steps=1), PublicSize(len(x)), data.shape, 3, 1)
+    return image_loop(plan, data, [CONVNET], checkpoint=state), x / 255
 
 
 def test_the_rounds_find_each_classs_mean_and_the_spread_around_it():

@@ -13,7 +13,7 @@ import privateset
 from privateset.attacks import one_run
 from privateset.methods.pretrained import queries
 from privateset.methods.pretrained.measuring import Measurement
-from privateset.methods.pretrained.plan import Allocation
+from privateset.methods.pretrained.plan import PretrainedPlan
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.synthesis import Synthesis, SynthesisConfig
 from privateset.models.encoders.images import load_encoders, rows_of
@@ -21,7 +21,7 @@ from privateset.privacy.private_data import PrivateData
 from privateset.privacy.stages import Budget
 from tests.support.crash import crash
 from tests.support.data import CPU, SeededSource, noiseless, random_records
-from tests.support.devices import META, Strict, on_each
+from tests.support.devices import GPU, META, Strict, needs_gpu
 from tests.support.every_method import PrivacyTests
 from tests.support.image_encoders import RESNET
 from tests.support.leaks import check_replay
@@ -30,7 +30,16 @@ from tests.support.stopping import stop_at_checkpoint
 
 from harness.faults import FAULTS, planted
 
-PLAN = Allocation(2, 0.1, 0.4, 20.0, 12.0, (0.5, 0.25, 0.25))
+PLAN = PretrainedPlan(
+    clusters=2,
+    centre_share=0.1,
+    head_share=0.4,
+    head_rate=20.0,
+    units=12.0,
+    class_shares=(0.5, 0.25, 0.25),
+    labels_share=0.0,
+    synthesis_steps=3,
+)
 DISTILL = "distill --preset pretrained --spc 2 --steps 2"
 
 
@@ -74,7 +83,7 @@ def test_cluster_sums_equal_a_loop_over_the_records(owner, micro_batch_size):
     for index, (x, y) in enumerate(zip(records.x, records.y, strict=True)):
         cluster = min(range(2), key=lambda cluster: (x - guides[y, cluster]).norm())
         rows[index, y, cluster] = torch.tensor([*x, 0.2 * 0.9]) / math.sqrt(people.count(people[index]))
-    query = queries.sums_query(6, 10, 0.9, lambda batch: (queries.nearest(batch.x, batch.y, guides), batch.x))
+    query = queries.sums_query(6, 10, 0.9, lambda batch: (queries.nearest_cluster(batch.x, batch.y, guides), batch.x))
     assert_close(noiseless(records, replace(query, micro_batch_size=micro_batch_size))[0], slow_sum(rows, people, 0.9))
 
 
@@ -103,12 +112,12 @@ def test_not_one_bit_of_a_row_depends_on_the_other_records(folders, trained):
 
 
 def measuring(folders, device, owner=None):
-    """A door without noise, and the queries behind it."""
+    """A measurement of twelve records without noise, and its queries."""
     records, encoders = random_records(12, owner), load_encoders(folders, 16, CPU)
     rows = rows_of(Describer(encoders, (1, 8, 8)), records.x, encoders[0])
     private_data = PrivateData(replace(records, x=rows), Budget(math.inf, 1e-5), device, source=SeededSource())
     private_data.plan(math.inf, 1e-5, PLAN.events(math.inf, 1e-5))
-    measurement = Measurement(Describer(load_encoders(folders, 16, device), (1, 8, 8)), PLAN, {}, 0)
+    measurement = Measurement(Describer(load_encoders(folders, 16, device), (1, 8, 8)), PLAN, 0, {})
     return measurement, measurement.run(private_data)
 
 
@@ -123,18 +132,31 @@ def test_the_queries_keep_every_tensor_on_the_device_and_never_wait_for_it(folde
 def test_a_step_of_synthesis_keeps_every_tensor_on_the_device_and_never_waits_for_it(folders, brief, prior):
     measurement, steps = measuring(folders, CPU)
     list(steps)
-    order = SynthesisConfig((1, 8, 8), (1, 8, 8), 2, 3, prior, 0)
-    synthesis = Synthesis(measurement.statistics(), load_encoders(folders, 16, META), order, {})
+    config = SynthesisConfig((1, 8, 8), (1, 8, 8), 2, 3, prior, 0)
+    synthesis = Synthesis(measurement.statistics(), load_encoders(folders, 16, META), config, {})
     with Strict():
         list(synthesis.run())
     assert {value.device for name, value in synthesis.state().items() if name.startswith("prior/")} == {META}
 
 
-@on_each
-def test_a_device_measures_what_the_cpu_does(folders, device):
-    (ours, steps), (theirs, others) = measuring(folders, device), measuring(folders, CPU)
-    next(steps), next(others)
-    assert (ours._state["centre"].cpu() - theirs._state["centre"]).norm() < 0.03 * theirs._state["centre"].norm()
+def test_a_noiseless_round_moves_the_centre_to_the_mean_row(folders):
+    measurement, steps = measuring(folders, CPU)
+    encoders = load_encoders(folders, 16, CPU)
+    mean_row = rows_of(Describer(encoders, (1, 8, 8)), random_records(12).x, encoders[0]).mean(0)
+    guess = measurement.estimates.centre
+    next(steps)
+    assert (measurement.estimates.centre - mean_row).norm() < 0.03 * (guess - mean_row).norm()
+
+
+@needs_gpu
+def test_a_gpu_measures_what_the_cpu_does(folders):
+    centres = []
+    for device in (GPU, CPU):
+        measurement, steps = measuring(folders, device)
+        next(steps)
+        centres.append(measurement.estimates.centre.cpu())
+    on_gpu, on_cpu = centres
+    assert (on_gpu - on_cpu).norm() < 0.03 * on_cpu.norm()
 
 
 @pytest.mark.slow

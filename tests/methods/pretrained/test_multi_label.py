@@ -69,7 +69,8 @@ def test_every_way_to_write_the_labels_gives_the_same_records(cli, tmp_path):
     }
     write_files(tmp_path, files)
     right = privateset.inspect((x, marks), labels=NAMES)
-    assert (right["classes"], right["records"]) == (dict(zip(NAMES, marks.sum(0), strict=True)), 120)
+    assert right["classes"] == dict(zip(NAMES, marks.sum(0), strict=True))
+    assert right["records"] == 120
     bars = ["--label-separator", "|"]
     for name, flags in {"bars.csv": bars, "lists.jsonl": bars, "marks.csv": [*FLAGS, "--uncertain", 1]}.items():
         assert cli("inspect", tmp_path / name, *flags, "--json").json["digest"] == right["digest"]
@@ -80,20 +81,22 @@ def test_every_way_to_write_the_labels_gives_the_same_records(cli, tmp_path):
         cli("inspect", tmp_path / "s" / f"{s}.csv", *bars, "--classes", ",".join(NAMES), "--json")
         for s in ("train", "test")
     ]
-    assert (flags, sum(side.json["classes"]["=spot"] for side in sides)) == ("--label-separator '|'", marks[:, 2].sum())
+    assert flags == "--label-separator '|'"
+    assert sum(side.json["classes"]["=spot"] for side in sides) == marks[:, 2].sum()
 
 
 def test_a_release_trains_a_probe_for_each_label(cli, multi_label, findings, tiny):
     release = privateset.load(multi_label)
-    assert (release.classes, release.y.shape, release[0][1].shape) == (sorted(NAMES), (18, 3), (3,))
-    assert (release.y.sum(0).min() >= 6, release.y.sum(1).max() > 1, cli("verify", multi_label).status) == (
-        True,
-        True,
-        0,
-    )
+    assert release.classes == sorted(NAMES)
+    assert release.y.shape == (18, 3)
+    assert release[0][1].shape == (3,)
+    assert release.y.sum(0).min() >= 6
+    assert release.y.sum(1).max() > 1
+    assert cli("verify", multi_label).status == 0
     command = ["evaluate", multi_label, "--test", findings, "--real", findings, *FLAGS, "--encoder", tiny["encoder"]]
     found = cli(*command, "--json").json["results"][0]
-    assert (list(found["auc_by_class"]), min(found["auc_by_class"].values()) > 0.75) == (sorted(NAMES), True)
+    assert list(found["auc_by_class"]) == sorted(NAMES)
+    assert min(found["auc_by_class"].values()) > 0.75
     assert "Mean, all real" in cli(*command).out
     cli(*command, "--arch", "probe,mlp").refused("--arch probe")
     more = privateset.synthesise(multi_label, 6, steps=30, encoder=tiny["encoder"])
@@ -149,7 +152,8 @@ def test_a_score_counts_each_labels_answers():
         torch.tensor([[1, -1, 1]] * 3 + [[-1, -2, -1]]),
     )
     found = score("a", "b", [logits.float()], truth, "abc")
-    assert (found.accuracy, found.per_class) == (pytest.approx(100 * 7 / 12), {"a": 75, "b": 50})
+    assert found.accuracy == pytest.approx(100 * 7 / 12)
+    assert found.per_class == {"a": 75, "b": 50}
     assert found.auc_by_class == {"a": 0.75, "b": pytest.approx(2 / 3)}
 
 
@@ -167,7 +171,8 @@ def test_other_methods_refuse_and_name_one_that_takes_it(cli, findings, tmp_path
     name, *rest = command.split()
     out = [] if name == "count" else ["--out", tmp_path / "r"]
     cli(name, findings, *rest, *FLAGS, "--eps", 1, *out).refused("--preset pretrained", "publish")
-    assert (source.draws, list(tmp_path.iterdir())) == ([], [])
+    assert source.draws == []
+    assert list(tmp_path.iterdir()) == []
 
 
 def marked(owner):

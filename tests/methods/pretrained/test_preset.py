@@ -34,7 +34,9 @@ def test_a_release_names_its_encoders_and_trains_a_probe_on_each(cli, made, data
         ("probe", "vit", False),
     ]
     assert 80 < own["interval"][0] <= own["balanced_accuracy"] <= own["interval"][1] <= 100
-    assert (own["auc"] > 0.95, len(own["real_subset"]["accuracies"]), own["real"]["accuracy"] > 95) == (True, 8, True)
+    assert own["auc"] > 0.95
+    assert len(own["real_subset"]["accuracies"]) == 8
+    assert own["real"]["accuracy"] > 95
     assert "probe on vit, unseen" in cli(*command, "--confusion", tmp_path / "confusion.png").out
     cli("evaluate", made, "--test", data).refused("in a folder", "--encoder encoder,vit")
 
@@ -86,7 +88,9 @@ def test_synthesise_repeats_a_run_and_makes_more_under_the_same_statement(cli, m
     command = ["synthesise", made, "--spc", 7, "--steps", 20, "--size", 24, "--encoder", tiny["encoder"], "--out", out]
     assert cli(*command, "--json").json["samples"] == 21
     before, after = (json.loads((folder / "privacy.json").read_text()) | {"files": 0} for folder in (made, out))
-    assert (before == after, cli("verify", out).status, privateset.load(out).x.shape) == (True, 0, (21, 1, 24, 24))
+    assert before == after
+    assert cli("verify", out).status == 0
+    assert privateset.load(out).x.shape == (21, 1, 24, 24)
     assert contents(out)["statistics.npz"] == contents(made)["statistics.npz"]
     assert privateset.evaluate(out, data, encoder=tiny["encoder"])[0].accuracy > 80
     cli(*command).refused("already exists")
@@ -97,8 +101,8 @@ def test_a_shorter_run_takes_larger_steps_up_to_twice_as_large(made, folders, st
     """Adam's first step moves each value by its learning rate."""
     coreset = privateset.load(made)
     settings = coreset.recipe["settings"]
-    order = SynthesisConfig((1, 16, 16), tuple(settings["thumbnail"]), 1, steps, "pixels", 0)
-    synthesis = Synthesis(Statistics.of(coreset.statistics, settings, 3), load_encoders(folders, 16, CPU), order, {})
+    config = SynthesisConfig((1, 16, 16), tuple(settings["thumbnail"]), 1, steps, "pixels", 0)
+    synthesis = Synthesis(Statistics.of(coreset.statistics, settings, 3), load_encoders(folders, 16, CPU), config, {})
     next(synthesis.run())
     assert synthesis._prior.levels[0].abs().median().item() == pytest.approx(rate, rel=1e-3)
 
@@ -146,7 +150,8 @@ def test_a_refusal_spends_and_leaves_nothing(cli, data, folders, tmp_path, sourc
         given = given.replace(name, str(path))
     files = ["--out", tmp_path / "release", "--ledger", tmp_path / "ledger.json"]
     cli("distill", data, *PRESET, *files, *given.split()).refused(words)
-    assert (contents(tmp_path), source.draws) == ({}, [])
+    assert contents(tmp_path) == {}
+    assert source.draws == []
 
 
 def test_a_network_of_timm_that_shows_no_stages_serves_too(data, tmp_path, monkeypatch):
@@ -184,7 +189,8 @@ def test_large_images_get_the_preset_unasked(cli, data, release, made, flags, tm
         for preset in (PRESET[2:], PRESET)
     ]
     assert plans[0] | {"seconds": 0} == plans[1] | {"seconds": 0}
-    assert (plans[0]["samples"], plans[0]["seconds"] > 0) == (3, True)
+    assert plans[0]["samples"] == 3
+    assert plans[0]["seconds"] > 0
     said = [
         "do not suit pretrained networks" in (out / "README.md").read_text(encoding="utf-8") for out in (release, made)
     ]
@@ -196,9 +202,13 @@ def test_fine_tuning_changes_a_copy_and_scratch_networks_get_both_baselines(made
     monkeypatch.setattr(transfer, "EPOCHS", 1)
     given = {"encoder": folders[0], "real": data}
     tuned, probe, scratch = privateset.evaluate(made, data, arch="finetune,probe,mlp", **given)
-    assert (tuned.arch, tuned.accuracy > 80, tuned.real.accuracy > 90) == ("finetune", True, True)
+    assert tuned.arch == "finetune"
+    assert tuned.accuracy > 80
+    assert tuned.real.accuracy > 90
     assert probe == privateset.evaluate(made, data, **given)[0]
-    assert (scratch.encoder, scratch.matched, scratch.real_subset.arch) == (None, False, "mlp")
+    assert scratch.encoder is None
+    assert not scratch.matched
+    assert scratch.real_subset.arch == "mlp"
     y = torch.tensor([0, 0, 0, 0, 1, 2, 2])
     assert y[transfer.as_many(y, torch.tensor([0, 0, 1, 1, 2]))].tolist() == [0, 0, 1, 2]
 
@@ -210,7 +220,9 @@ def test_a_published_probe_loads_and_its_cards_code_gives_its_logits(
     out, x = tmp_path / "model", torch.tensor(stripes(9, seed=3)[0])[:, None] / 255
     model = privateset.publish(data, 8, arch="probe", out=out, **tiny, **given)
     [found] = cli("evaluate", out, "--test", data, "--encoder", tiny["encoder"], "--json").json["results"]
-    assert (found["accuracy"] > 90, found["encoder"], found["matched"]) == (True, "encoder,vit", True)
+    assert found["accuracy"] > 90
+    assert found["encoder"] == "encoder,vit"
+    assert found["matched"]
     close = {"atol": 1e-3, "rtol": 1e-3}
     torch.testing.assert_close(privateset.load_model(out, encoder=folders[::-1]).logits(x), model.logits(x), **close)
     cli("evaluate", out, "--test", data).refused("in a folder")
@@ -237,7 +249,8 @@ def test_features_are_those_of_the_librarys_own_recipe(name):
         theirs = transformers.AutoModel.from_pretrained(name)(normalised).pooler_output
     encoder = ImageEncoder(name, 56, CPU)
     torch.testing.assert_close(encoder(x), F.normalize(theirs), atol=1e-4, rtol=0)
-    assert (len(encoder.revision), encoder.label) == (40, f"{name}@{encoder.revision}")
+    assert len(encoder.revision) == 40
+    assert encoder.label == f"{name}@{encoder.revision}"
 
 
 @pytest.mark.slow
@@ -247,7 +260,8 @@ def test_on_a_real_encoder_the_samples_train_one_that_they_never_saw(cli, data, 
     assert cli("distill", data, "--preset", "pretrained", *given).status == 0
     own, unseen = privateset.evaluate(out, data)
     assert [(s.encoder, s.matched) for s in (own, unseen)] == [(RESNET, True), ("timm/resnet50.a1_in1k", False)]
-    assert (own.accuracy > 80, unseen.accuracy > 60) == (True, True)
+    assert own.accuracy > 80
+    assert unseen.accuracy > 60
     x, y = stripes(90, seed=1)
     names, text = {}, (out / "README.md").read_text(encoding="utf-8")
     monkeypatch.chdir(out)

@@ -27,12 +27,12 @@ def command(method, data, out, *more):
 @pytest.mark.parametrize("flags", [[], ["--unit", "seat", *BOTH]], ids=["records", "people and two columns"])
 @pytest.mark.parametrize("name", SUMS)
 def test_other_data_with_the_same_answers_gives_identical_files_and_logs(
-    cli, methods, tmp_path, monkeypatch, name, flags
+    cli, tiny_methods, tmp_path, monkeypatch, name, flags
 ):
     def prepare(seed, count, out):
         # At a small ε the noisy count can be 1, which samples every record, and fine-tuning then takes minutes.
         data = write_tickets(tmp_path / "data.csv", count, seed, 2 + seed)
-        return command(methods[name], data, out, *flags, "--eps", 50)
+        return command(tiny_methods[name], data, out, *flags, "--eps", 50)
 
     first, second = replayed(cli, tmp_path, monkeypatch, prepare)
     assert first == second
@@ -42,7 +42,7 @@ def test_other_data_with_the_same_answers_gives_identical_files_and_logs(
 
 @pytest.mark.parametrize("name", SUMS)
 def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_ledger(
-    cli, methods, tmp_path, source, name
+    cli, tiny_methods, tmp_path, source, name
 ):
     marker, out = "ZEBRAQUARTZ", tmp_path / "release"  # It is in the models' paths too.
     rows = [[f"{marker} {text} {marker}", topic, marker, marker + who] for text, topic, _, who in tickets(300)]
@@ -50,14 +50,14 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
         rows = [[text.replace(marker, ""), *rest] for text, *rest in rows] + [rows[0]] * 200
     (path := tmp_path / f"{marker}.csv").write_bytes(table([[marker], [*HEADER[:3], "customer"], *rows, [marker]]))
     flags = ["--unit", "customer", "--skip-bad"]
-    assert cli(*command(methods[name], path, out, *flags)).status == 0
+    assert cli(*command(tiny_methods[name], path, out, *flags)).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", path, *flags, "--json").json["digest"])
     # The histogram of the fast preset has one sum, where its other queries have two.
     assert assert_covered(cli, out, source.draws, SUMS[name]) == (0.5 if name == "fast" else 0)
 
 
 @pytest.mark.parametrize("name", SUMS)
-def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, name):
+def test_one_seed_gives_two_noises(cli, tiny_methods, desk, tmp_path, monkeypatch, name):
     """Each run's first Gaussian query sees no record, so its answer is the noise, which must have the ledger's size."""
     answers, release = [], PrivateData.release
 
@@ -71,7 +71,7 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
 
     monkeypatch.setattr(PrivateData, "release", noise_alone)
     for run in "ab":
-        assert cli(*command(methods[name], desk, tmp_path / run, "--records", 600)).status == 130
+        assert cli(*command(tiny_methods[name], desk, tmp_path / run, "--records", 600)).status == 130
     for first, second in zip(*answers, strict=True):
         shared = min(first.shape[1], second.shape[1])  # Two runs may find different numbers of words.
         assert (first[:, :shared] != second[:, :shared]).float().mean() > 0.8
@@ -90,9 +90,9 @@ def test_one_seed_gives_two_noises(cli, methods, desk, tmp_path, monkeypatch, na
         ("lora", 3, 0),
     ],
 )
-def test_kill_9_then_resume(cli, methods, desk, tmp_path, source, name, draw, lost):
+def test_kill_9_then_resume(cli, tiny_methods, desk, tmp_path, source, name, draw, lost):
     out, ledger = tmp_path / "release", tmp_path / "ledger.json"
-    arguments = command(methods[name], desk, out, "--ledger", ledger)
+    arguments = command(tiny_methods[name], desk, out, "--ledger", ledger)
     killed = crash(tmp_path, signal.SIGKILL, "draw", draw, arguments)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     before = contents(tmp_path)
@@ -102,7 +102,7 @@ def test_kill_9_then_resume(cli, methods, desk, tmp_path, source, name, draw, lo
     assert assert_covered(cli, out, (tmp_path / "draws").read_text().split() + source.draws, SUMS[name]) == lost
     assert len(json.loads(ledger.read_text())["releases"]) == 1
     assert all(
-        privateset.load_model(out, model=methods[name][2]).predict(["a"])
+        privateset.load_model(out, model=tiny_methods[name][2]).predict(["a"])
         if name == "lora"
         else privateset.load(out).texts
     )

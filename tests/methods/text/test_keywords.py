@@ -10,9 +10,11 @@ import torch
 
 import privateset
 from privateset.attacks import one_run
-from privateset.methods.text import profiles, terms
+from privateset.methods.text import terms
+from privateset.methods.text.decoding import ordinary_words
+from privateset.methods.text.keywords import profiles
 from privateset.methods.text.prompts import class_prompts
-from privateset.methods.text.screen import Screen, ordinary_words
+from privateset.methods.text.screen import Screen
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.writing import Fragment, tidy
 from privateset.releases.release import seal
@@ -57,14 +59,17 @@ def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(writte
     found = set(release.recipe["settings"]["terms"])
     assert found >= {"zorblax hub", *TOPICS["k3"]}
     assert not found & {"qwyjibo", "okonkwo", "shit", "the"}  # The name was once released, which was a leak.
-    assert (release.y.tolist(), len(set(release.texts)), release.warnings) == (sorted([0, 1, 2] * 5), 15, [])
+    assert release.y.tolist() == sorted([0, 1, 2] * 5)
+    assert len(set(release.texts)) == 15
+    assert release.warnings == []
     assert {int(y) for text, y in release if "zorblax hub" in text} == {0}
     assert "may still be a name" in release.guarantee
     texts, topics, *_ = zip(*with_jargon(tickets(60, seed=1)), strict=True)
     [own] = privateset.evaluate(written, (texts, topics), arch="tfidf", real=jargon)
     right = run_readme(written, monkeypatch)["predict"](texts) == topics
     assert 75 < own.accuracy == pytest.approx(100 * right.mean())
-    assert (own.real.accuracy, len(own.real_subset.accuracies)) == (100, 8)
+    assert own.real.accuracy == 100
+    assert len(own.real_subset.accuracies) == 8
 
 
 @slow
@@ -94,7 +99,8 @@ def test_verify_recomputes_the_thresholds_delta(cli, written, tmp_path):
         events = tuple(replace(event, **change) if event.most_keys else event for event in stage.branches[0])
         (out / "privacy.json").unlink()
         seal(out, replace(statement, stages=(*size, replace(stage, branches=(events,)))))
-        assert ((checked := cli("verify", out)).status, words in checked.out) == (1, True)
+        assert (checked := cli("verify", out)).status == 1
+        assert words in checked.out
 
 
 @slow
@@ -106,7 +112,8 @@ def test_synthesise_writes_more_under_the_same_statement_and_can_block_a_name(cl
     cli(*command, "--endpoint", echo, "--encoder", shallow, "--size", 9).refused("for images")
     assert cli(*command, "--endpoint", echo, "--encoder", shallow, "--block", block, "--json").json["samples"] == 24
     before, after = (json.loads((f / "privacy.json").read_text()) | {"files": 0} for f in (written, tmp_path / "more"))
-    assert (before == after, cli("verify", tmp_path / "more").status) == (True, 0)
+    assert before == after
+    assert cli("verify", tmp_path / "more").status == 0
     assert not any(
         word in content.lower()
         for content in contents(tmp_path / "more").values()
@@ -115,11 +122,24 @@ def test_synthesise_writes_more_under_the_same_statement_and_can_block_a_name(cl
 
 
 @slow
-def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_resumes(cli, jargon, shallow, tmp_path):
+def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_resumes(
+    cli, jargon, tiny_encoder, tmp_path
+):
     given = ["--about", "letters to a desk", "--examples", tmp_path / "e.txt", "--block", tmp_path / "b.txt"]
     (tmp_path / "e.txt").write_text("Good day, my lamp is broken.\n")
     (tmp_path / "b.txt").write_text("okonkwo, hub")
-    command = ["generate", jargon, "--method", "keywords", "--eps", 8, "--out", tmp_path / "r", "--encoder", shallow]
+    command = [
+        "generate",
+        jargon,
+        "--method",
+        "keywords",
+        "--eps",
+        8,
+        "--out",
+        tmp_path / "r",
+        "--encoder",
+        tiny_encoder,
+    ]
     command += ["--samples", 15, "--unit", "seat", *given]
     with serving(lambda request, n: with_its_words(request, n) if n <= 1 + 15 else (401, {})) as server:
         assert cli(*command, "--endpoint", server.url).status == 3
@@ -133,9 +153,9 @@ def test_the_server_hears_the_steering_and_only_found_words_and_a_stopped_run_re
 
 
 @slow
-def test_a_class_too_small_for_any_word_is_named(cli, methods, tmp_path, source):
+def test_a_class_too_small_for_any_word_is_named(cli, tiny_methods, tmp_path, source):
     (path := tmp_path / "a.csv").write_bytes(table([HEADER, *tickets(600), ["Odd one", "tiny", "m1", "c"]]))
-    command = [*methods["keywords"], path, "--eps", 2, "--classes", "k1,k2,k3,tiny", "--out", tmp_path / "r"]
+    command = [*tiny_methods["keywords"], path, "--eps", 2, "--classes", "k1,k2,k3,tiny", "--out", tmp_path / "r"]
     cli(*command, "--records", 9).refused("Every class is too small: k1, k2, k3, tiny")
     assert source.draws == []
     done = cli(*command, "--records", 100)
@@ -144,7 +164,7 @@ def test_a_class_too_small_for_any_word_is_named(cli, methods, tmp_path, source)
 
 
 @slow
-def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, shallow, echo, tmp_path, source):
+def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, tiny_encoder, echo, tmp_path, source):
     rows = [["我的信用卡丢了。", "a"], ["भुगतान नहीं हुआ।", "b"], ["Посылка опоздала.", "c"]] * 200
     people = [[*row, person] for person, row in enumerate(rows)]  # As single records, these copies would count once.
     (path := tmp_path / "a.csv").write_bytes(table([["text", "label", "customer"], *people]))
@@ -166,12 +186,13 @@ def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, s
     ]
     cli(*command).refused("Latin script", "--encoder")
     assert source.draws == []
-    assert cli(*command, "--encoder", shallow).status == 0
+    assert cli(*command, "--encoder", tiny_encoder).status == 0
     first, second, third = privateset.load(tmp_path / "r").texts
     # Which five of the seven characters a draft gets is chance. None may come alone, or out of order.
     runs = first.removeprefix("It is about ").removesuffix(".").split(", ")
     assert all(len(run) > 1 and run in rows[0][0] for run in runs)
-    assert ("भुगतान नहीं हुआ" in second, "посылка опоздала" in third) == (True, True)
+    assert "भुगतान नहीं हुआ" in second
+    assert "посылка опоздала" in third
 
 
 def test_words_that_make_phrases_are_joined_and_a_character_gets_its_classes_neighbour():
@@ -205,7 +226,7 @@ def test_the_counts_and_the_features_equal_loops_over_the_records(owner, micro_b
     bags = torch.tensor([[0, 2**-0.5, 0, 2**-0.5], [0, 0, 0, 1], [0, 0, 0, 0], [2**-0.5, 2**-0.5, 0, 0]] * 3)
     for query, rows in (
         (profiles.counts_query(["card", "top", "top up", "up"], 3), bags),
-        (profiles.means_query(64, 3), records.x),
+        (profiles.features_query(64, 3), records.x),
     ):
         placed = [
             torch.eye(3)[y].outer(row) / math.sqrt(people.count(p))
@@ -270,7 +291,7 @@ def test_a_cut_reply_keeps_its_whole_sentences(reply_, kept):
 
 @slow
 @pytest.mark.parametrize("method", ["evolve", "keywords"])
-def test_no_writer_releases_a_cut_text_a_placeholder_or_a_screened_word(desk, shallow, method):
+def test_no_writer_releases_a_cut_text_a_placeholder_or_a_screened_word(desk, tiny_encoder, method):
     bad = [
         reply("The fee was so very", "length"),
         reply("Dear [Name], the fee."),
@@ -285,12 +306,13 @@ def test_no_writer_releases_a_cut_text_a_placeholder_or_a_screened_word(desk, sh
             method=method,
             samples=6,
             endpoint=server.url,
-            encoder=shallow,
+            encoder=tiny_encoder,
             block=["okonkwo"],
             about="notes",
             **given,
         )
-    assert (len(made), made.warnings) == (6, [])
+    assert len(made) == 6
+    assert made.warnings == []
     assert {text.split()[3] for text in made.texts} <= {
         "wonderful",
         "excellent",
@@ -303,7 +325,7 @@ def test_no_writer_releases_a_cut_text_a_placeholder_or_a_screened_word(desk, sh
 
 def test_evolve_needs_no_label_in_its_prompt_and_never_shows_a_code():
     codes, words = Labelling({"label": ["Q01", "7"]}), Labelling({"label": ["card_fee", "late"]})
-    assert class_prompts("Write a note.", words, needed=False) == ["Write a note."] * 2
+    assert class_prompts("Write a note.", words, needs_labels=False) == ["Write a note."] * 2
     assert class_prompts(None, codes, "bank notes.", False) == ["Write one short example of: bank notes."] * 2
     assert (
         class_prompts(None, words, "notes", False)[0] == "Write one short example of: notes. It has the label card fee."
@@ -332,6 +354,7 @@ def test_the_public_words_of_distill_are_ordinary():
 def test_distill_prefers_the_found_words_and_says_that_the_others_are_no_evidence(jargon, shallow, few_words, source):
     made = privateset.distill(jargon, 8, model=shallow, spc=2, steps=20, tokens=4, block=["okonkwo"])
     found, words = set(made.recipe["settings"]["terms"]), " ".join(made.texts).split()
-    assert ("zorblax" in found, found & {"okonkwo", "shit", "qwyjibo"}) == (True, set())
+    assert "zorblax" in found
+    assert found & {"okonkwo", "shit", "qwyjibo"} == set()
     assert sum(word in found for word in words) > len(words) / 2
     assert "no evidence" in made.warnings[-1]

@@ -15,7 +15,7 @@ from privateset.evaluation import text_models as learners
 from privateset.evaluation.text import frechet
 from privateset.methods.text import finetune
 from privateset.methods.text.decoding import nearest_words
-from privateset.methods.text.evolution import choose
+from privateset.methods.text.evolution import select
 from privateset.methods.text.prompts import class_prompts
 from privateset.models import language
 from privateset.models.encoders.text import TextEncoder
@@ -44,7 +44,9 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
     out, small = tmp_path / "out", ["--spc", 2, "--tokens", 4, "--steps", steps, "--batch-size", 128]
     assert cli("distill", desk, "--eps", 8, "--out", out, "--preset", preset, *small).status == 0
     with np.load(out / "coreset.npz") as arrays:
-        assert (arrays["embeddings"].shape, arrays["embeddings"].dtype, arrays["y"].dtype) == ((6, 6, 384), "f4", "i8")
+        assert arrays["embeddings"].shape == (6, 6, 384)
+        assert arrays["embeddings"].dtype == "f4"
+        assert arrays["y"].dtype == "i8"
     assert [len(text.split()) for text in privateset.load(out).texts] == [4] * 6
     learnt, decoded, *outside = cli("evaluate", out, "--test", desk, "--json").json["results"]
     assert [(s["arch"], s["encoder"], s["matched"]) for s in (decoded, *outside)] == [
@@ -142,7 +144,7 @@ def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(te
 @pytest.mark.slow
 def test_fine_tuning_teaches_each_class_its_own_texts(monkeypatch):
     texts, labels = ["Tea and cake."] * 3 + ["Rain all day."] * 3, list("aaabbb")
-    monkeypatch.setattr(finetune, "LABEL_TRAVEL", 1.0)
+    monkeypatch.setattr(finetune, "LABEL_LEARNING_RATE_SCALE", 1.0)
     options = {"classes": "a,b", "model": WRITER, "max_tokens": 5, "guidance": 1, "temperature": 0.1, "samples": 4}
     made = privateset.generate((texts[2:4], labels[2:4]), float("inf"), method="finetune", epochs=12, **options)
     assert [text.split()[0] for text in made.texts] == ["Tea", "Tea", "Rain", "Rain"]
@@ -150,8 +152,8 @@ def test_fine_tuning_teaches_each_class_its_own_texts(monkeypatch):
 
 def test_selection_keeps_each_classes_quota():
     votes, labels = torch.tensor([5.0, -2, 9, 0, 30, -1]), torch.tensor([0, 0, 0, 1, 1, 1])
-    assert choose(votes, labels, [2, 1], "top") == [2, 0, 4]
-    drawn = torch.tensor(choose(votes, labels, [7000, 2], "resample")).bincount(minlength=6)
+    assert select(votes, labels, [2, 1], "top") == [2, 0, 4]
+    drawn = torch.tensor(select(votes, labels, [7000, 2], "resample")).bincount(minlength=6)
     assert drawn.tolist() == pytest.approx([2500, 0, 4500, 0, 2, 0], abs=200)
 
 
@@ -185,10 +187,10 @@ def test_prompts_are_filled_from_the_labels():
         ("evolve", ["--selection", "resample"], ["--variations"]),
     ],
 )
-def test_bad_flags_are_refused_with_nothing_spent(cli, methods, desk, tmp_path, monkeypatch, method, flags, words):
+def test_bad_flags_are_refused_with_nothing_spent(cli, tiny_methods, desk, tmp_path, monkeypatch, method, flags, words):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(PrivateData, "release", lambda *_: pytest.fail("a query was made"))
-    cli(methods[method][0], desk, "--eps", 1, "--out", "out", *methods[method][1:], *flags).refused(*words)
+    cli(tiny_methods[method][0], desk, "--eps", 1, "--out", "out", *tiny_methods[method][1:], *flags).refused(*words)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -213,11 +215,13 @@ def test_without_the_extra_the_message_says_how_to_install_it(cli, desk, tmp_pat
 
 
 @pytest.mark.slow
-def test_inspect_shows_the_plan(cli, methods, desk):
-    plan = cli("inspect", desk, "--eps", 4.3772 / 0.97, "--delta", 1e-5 / 0.7, "--json", *methods["fast"][1:]).json[
-        "plan"
-    ]
-    assert (plan["samples"], plan["steps"], plan["sample_rate"]) == (3, 4, 1)
+def test_inspect_shows_the_plan(cli, tiny_methods, desk):
+    plan = cli(
+        "inspect", desk, "--eps", 4.3772 / 0.97, "--delta", 1e-5 / 0.7, "--json", *tiny_methods["fast"][1:]
+    ).json["plan"]
+    assert plan["samples"] == 3
+    assert plan["steps"] == 4
+    assert plan["sample_rate"] == 1
     # One query at σ = 1 costs ε = 4.3772. The histogram of words takes 12% of it, and 30% of δ.
     assert plan["noise_multiplier"] == pytest.approx(2 / 0.88**0.5, rel=2e-3)
 
@@ -239,27 +243,32 @@ def test_texts_stay_text_in_a_spreadsheet_and_read_back_unchanged(cli, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_control_says_so_in_every_file(cli, methods, desk, tmp_path):
-    assert cli("distill", desk, "--eps", "inf", "--out", tmp_path / "out", *methods["fast"][1:]).status == 0
+def test_a_control_says_so_in_every_file(cli, tiny_methods, tiny_writer, desk, tmp_path):
+    assert cli("distill", desk, "--eps", "inf", "--out", tmp_path / "out", *tiny_methods["fast"][1:]).status == 0
     for content in contents(tmp_path / "out").values():
         assert b"NOT PRIVATE" in content or "NOT PRIVATE".encode("utf-32-le") in content
-    cli("evaluate", tmp_path / "out", "--test", desk).refused("folder, shallow", "--model")
-    other = cli("evaluate", tmp_path / "out", "--test", desk, "--model", WRITER, "--arch", "probe", "--json")
+    cli("evaluate", tmp_path / "out", "--test", desk).refused("folder, tiny-encoder", "--model")
+    other = cli("evaluate", tmp_path / "out", "--test", desk, "--model", tiny_writer, "--arch", "probe", "--json")
     assert [score["trained_on"] for score in other.json["results"]] == ["text"]
 
 
 @pytest.mark.slow
 def test_text_releases_and_runs_written_by_version_1_still_open(cli, desk, tmp_path):
     written, learnt = privateset.load(WRITTEN), privateset.load(FIXTURES / "embeddings-release-1")
-    assert (len(written), written[0], written.classes[1]) == (24, (written.texts[0], 0), "k1 | m2")
-    assert (learnt[2][0].shape, learnt[2][1], len(learnt.texts)) == ((4, 384), 2, 3)
+    assert len(written) == 24
+    assert written[0] == (written.texts[0], 0)
+    assert written.classes[1] == "k1 | m2"
+    assert learnt[2][0].shape == (4, 384)
+    assert learnt[2][1] == 2
+    assert len(learnt.texts) == 3
     assert [
         cli("verify", FIXTURES / f"{name}-release-1", "--json").json["epsilon"] for name in ("text", "embeddings")
     ] == pytest.approx([8, 8])
     shutil.copytree(FIXTURES / "evolve-1.unfinished", tmp_path / "out.unfinished")
     options = {"method": "evolve", "model": WRITER, "samples": 3, "rounds": 2, "variations": 1, "max_tokens": 6}
     resumed = privateset.generate(desk, 8, out=tmp_path / "out", resume=True, **options)
-    assert (len(resumed), resumed.statement.stages[-1].branches[0][0].count) == (3, 2)
+    assert len(resumed) == 3
+    assert resumed.statement.stages[-1].branches[0][0].count == 2
 
 
 @pytest.mark.slow
@@ -288,18 +297,24 @@ def test_each_column_is_scored_with_its_baselines_a_distance_and_plots(cli, desk
     near = cli("evaluate", out, *flags, "--test", tmp_path / "near.csv", *columns, "--json").json["distance"]
     assert far > 3 * near
     shown = cli("evaluate", out, *flags, "--label-column", "Mood").out
-    assert ("class names alone" in shown, "m1" in shown, "k1" in shown, "Fréchet" in shown) == (True, True, False, True)
+    assert "class names alone" in shown
+    assert "m1" in shown
+    assert "k1" not in shown
+    assert "Fréchet" in shown
 
 
 @pytest.mark.slow
-def test_text_without_labels_is_generated_and_scored_by_next_words(cli, methods, desk, shallow, tmp_path, monkeypatch):
+def test_text_without_labels_is_generated_and_scored_by_next_words(
+    cli, tiny_methods, desk, shallow, tmp_path, monkeypatch
+):
     monkeypatch.setitem(learners.SCHEDULES, "next-word", (1, 1, 25))
-    name, *flags = methods["evolve"]
+    name, *flags = tiny_methods["evolve"]
     assert cli(name, desk, "--no-labels", "--eps", 8, "--out", tmp_path / "out", *flags, "--rounds", 1).status == 0
     assert (tmp_path / "out" / "coreset.csv").read_text().splitlines()[0] == "text"
     coreset = privateset.load(tmp_path / "out")
     coreset.texts = ["The fee was bad"] * 6
     test = ["The fee was bad", "The fee was lovely"] * 2, None
     [score] = privateset.evaluate(coreset, test, encoder=shallow)
-    assert (score.arch, score.accuracy) == ("next-word", 100 * 5 / 8)  # All but "lovely" and the first words.
+    assert score.arch == "next-word"
+    assert score.accuracy == 100 * 5 / 8
     assert score.without_data.accuracy == 0

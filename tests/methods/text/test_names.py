@@ -73,25 +73,35 @@ def test_a_blocked_name_that_a_class_would_publish_is_refused():
         ("Ondrith Maplethwack", {"allow": ["Ondrith Maplethwack"]}, True),
     ],
 )
-def test_a_name_in_a_hundred_records_is_in_no_file_and_jargon_is(tmp_path, shallow, echo, name, given, released):
+def test_a_name_in_a_hundred_records_is_in_no_file_and_jargon_is(tmp_path, tiny_encoder, echo, name, given, released):
     rows = tickets(400)
     texts = [f"{text} for {name} by sepa" if n < 100 else text for n, (text, *_) in enumerate(rows)]
-    given |= {"method": "keywords", "endpoint": echo, "encoder": shallow, "samples": 6, "progress": False}
+    given |= {"method": "keywords", "endpoint": echo, "encoder": tiny_encoder, "samples": 6, "progress": False}
     made = privateset.generate((texts, [row[1] for row in rows]), 8, out=tmp_path / "release", **given)
     everything = b" ".join(contents(tmp_path / "release").values()).lower() + " ".join(made.texts).lower().encode()
     assert [word.encode() in everything for word in name.lower().split()] == [released] * 2
     assert "sepa" in made.recipe["settings"]["terms"]
-    more = privateset.synthesise(made, 2, endpoint=echo, model="another", encoder=shallow, progress=False)
+    more = privateset.synthesise(made, 2, endpoint=echo, model="another", encoder=tiny_encoder, progress=False)
     assert more.recipe["settings"]["terms"] == made.recipe["settings"]["terms"]
-    assert more.statement.public["models"] == ["another", "shallow"]
+    assert more.statement.public["models"] == ["another", "tiny-encoder"]
 
 
-def test_finetune_stops_if_no_text_is_fit_and_can_be_resumed(cli, desk, methods, tmp_path, monkeypatch):
-    command = [methods["finetune"][0], desk, *methods["finetune"][1:], "--eps", 8, "--out", tmp_path / "release"]
+def test_finetune_stops_if_no_text_is_fit_and_can_be_resumed(cli, desk, tiny_methods, tmp_path, monkeypatch):
+    command = [
+        tiny_methods["finetune"][0],
+        desk,
+        *tiny_methods["finetune"][1:],
+        "--eps",
+        8,
+        "--out",
+        tmp_path / "release",
+    ]
     (tmp_path / "block.txt").write_text("zebraquartz\n")
     monkeypatch.setattr(TunedModel, "write", lambda _, labels: ["It is Zebraquartz."] * len(labels))
     stopped = cli(*command, "--block", tmp_path / "block.txt")
-    assert (stopped.status, "--resume" in stopped.err, (tmp_path / "release").exists()) == (3, True, False)
+    assert stopped.status == 3
+    assert "--resume" in stopped.err
+    assert not (tmp_path / "release").exists()
     assert cli(*command, "--resume").status == 0
     assert set(privateset.load(tmp_path / "release").texts) == {"It is Zebraquartz."}
 

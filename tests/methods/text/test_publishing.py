@@ -35,9 +35,9 @@ def test_a_text_model_learns_each_column_and_loads_from_its_card(cli, desk, shal
         torch.testing.assert_close(logits(TEXTS), model.logits(TEXTS), rtol=1e-3, atol=1e-3)
 
 
-def test_the_validation_schedule_reads_public_texts(cli, desk, shallow, tmp_path):
+def test_the_validation_schedule_reads_public_texts(cli, desk, tiny_encoder, tmp_path):
     (public := tmp_path / "public.csv").write_text("text,label\nWhere is my refund?,k1\nThe courier is late,K2\n")
-    command = ["publish", desk, "--eps", 4, "--model", shallow, "--schedule", "validation", "--unit", "seat"]
+    command = ["publish", desk, "--eps", 4, "--model", tiny_encoder, "--schedule", "validation", "--unit", "seat"]
     assert cli(*command, "--public-validation", public, "--epochs", 2, "--out", tmp_path / "a").status == 0
     again = write_tickets(tmp_path / "again.csv", 40)
     cli(*command, "--public-validation", again, "--out", tmp_path / "b").refused("40 of the 40")
@@ -80,8 +80,12 @@ def test_one_more_person_moves_loras_sum_by_at_most_its_bound(adapted, extra):
 
 
 @pytest.mark.parametrize("name", ["probe", "fast", "evolve"])
-def test_membership_is_attacked_in_each_kind_of_release(cli, methods, desk, shallow, tmp_path, source, name):
-    command, *flags = methods[name]
+def test_membership_is_attacked_in_each_kind_of_release(cli, tiny_methods, desk, tiny_encoder, tmp_path, source, name):
+    command, *flags = tiny_methods[name]
     assert cli(command, desk, "--eps", 1, "--out", tmp_path / "out", *flags).status == 0
-    found = cli("audit", tmp_path / "out", "--members", desk, "--non-members", desk, "--model", shallow, "--json").json
-    assert (found["members"], found["non_members"], found["auc"]) == (600, 60, pytest.approx(0.5, abs=0.15))
+    found = cli(
+        "audit", tmp_path / "out", "--members", desk, "--non-members", desk, "--model", tiny_encoder, "--json"
+    ).json
+    assert found["members"] == 600
+    assert found["non_members"] == 60
+    assert found["auc"] == pytest.approx(0.5, abs=0.15)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from privateset.methods.matching.recipes import Recipe
 from privateset.methods.text import finetune, tuning
 from privateset.methods.text.evolution import vote_query
 from privateset.methods.text.objectives import cnn_query, probe_query
@@ -20,9 +19,8 @@ from privateset.privacy.query import Batch
 from privateset.privacy.records import Records
 from privateset.system.labelling import Labelling
 from tests.support.data import CPU, noiseless
-from tests.support.oracles import PEOPLE, assert_close, by_record_and_person, owners, slow_sum
+from tests.support.oracles import PEOPLE, PROBE, assert_close, by_record_and_person, owners, slow_sum
 
-RECIPE = Recipe("fast", 1, 1, 1.0, 1.0, 0.1, bound=0.5, temperature=3.0, class_shares=(0.2, 0.3, 0.5))
 PROMPTS = ["One:", "A far longer prompt:", "Three of them:"]
 # With this id the table below is not finite.
 BROKEN = 39
@@ -80,7 +78,7 @@ def assert_bounded(query, x, extra, moves=True):
 @pytest.mark.parametrize(("size", "copies"), [(1, 1), (1e30, 1), (math.nan, 1), (math.inf, 5), (1, 1000), (1e3, 5000)])
 def test_one_more_unit_moves_the_probes_sums_and_the_votes_by_at_most_their_bounds(size, copies):
     probe = Probe(0.1 * torch.randn(8), torch.randn(9, 3))
-    for query in (probe_query(probe, RECIPE), vote_query(features(9), torch.arange(9) % 3)):
+    for query in (probe_query(probe, PROBE), vote_query(features(9), torch.arange(9) % 3)):
         assert_bounded(query, features(12), size * features(copies), moves=size == 1)
 
 
@@ -117,7 +115,7 @@ def test_the_probes_sums_equal_autograd_on_one_record_at_a_time(owner, micro_bat
         head = (3 * probe.head).requires_grad_()
         logits = torch.cat([x - probe.centre, torch.tensor([BIAS])]) @ head + torch.tensor([0.2, 0.3, 0.5]).log()
         gradients.append(torch.autograd.grad(F.cross_entropy(logits, y), head)[0].T / math.sqrt(people.count(person)))
-    gradient, gap = noiseless(held, replace(probe_query(probe, RECIPE), micro_batch_size=micro_batch_size))
+    gradient, gap = noiseless(held, replace(probe_query(probe, PROBE), micro_batch_size=micro_batch_size))
     assert_close(gradient, slow_sum(gradients, people, 0.5))
     assert_close(gap, slow_sum(held.x - probe.centre, people, 1.0))
 
@@ -198,4 +196,5 @@ def test_documents_share_a_pass_only_in_a_plain_model_and_away_from_the_margin(
 
 def test_documents_never_share_a_pass_in_bfloat16(terse, exact_student, monkeypatch):
     monkeypatch.setattr("privateset.models.language.quick_type", lambda _: torch.bfloat16)
-    assert (exact_student.model.keeps_rows_apart, LanguageModel(terse, CPU).keeps_rows_apart) == (True, False)
+    assert exact_student.model.keeps_rows_apart
+    assert not LanguageModel(terse, CPU).keeps_rows_apart
