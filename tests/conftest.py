@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 import privateset
 from privateset.cli.main import main
 from privateset.privacy import private_data
-from tests.support.data import SeededSource, shorten, stripes
+from tests.support.data import SeededSource, hurry, shorten, stripes
 
 pytest_plugins = ["tests.support.text_models", "tests.support.image_encoders"]
 
@@ -77,6 +77,11 @@ def four(tmp_path_factory):
 @pytest.fixture
 def brief(monkeypatch):
     shorten(monkeypatch.setattr)
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    hurry(monkeypatch.setattr)
 
 
 @pytest.fixture

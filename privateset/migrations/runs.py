@@ -48,6 +48,7 @@ _PAPER_TEXT_FIELDS = ("tokens", "outer", "batches", "inner", "distance")
 def _matching_plan(recipe: Facts) -> Facts:
     """The flat recipe, with only the fields of its own preset and kind of data."""
     is_fast = recipe.get("preset") == "fast"
+    own_fields: tuple[str, ...]
     if recipe.get("tokens"):
         own_fields = _FAST_TEXT_FIELDS if is_fast else _PAPER_TEXT_FIELDS
     else:

@@ -87,7 +87,7 @@ def test_the_audit_runs_it_and_sees_through_its_control(monkeypatch):
     monkeypatch.setattr(one_run, "Source", SeededSource)
     finding = one_run.audit("means", math.inf, count=100)
     assert finding.answers == 2 + 4  # Two for the size, and one for each round.
-    assert finding.correct == finding.guesses
+    assert finding.epsilon_lower_bound > 2
 
 
 class TestPrivacy(PrivacyTests):

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from privateset.jobs import progress
 from privateset.methods import merf
-from privateset.methods.matching import priors
+from privateset.methods.dpsgd import publication
+from privateset.methods.matching import images, priors
+from privateset.methods.text import embeddings
 from privateset.models import training
 from privateset.privacy.noise import Source
 from privateset.privacy.private_data import PrivateData
@@ -117,3 +120,11 @@ def shorten(replace):
     replace(merf, "UPDATES", 3)
     replace(priors, "FITTING_UPDATES", 3)
     replace(training.Protocol, "updates", lambda *_: 3)
+
+
+def hurry(replace):
+    """Cut short the work that changes no release: a rehearsal's batch, and how often a bar's ε is worked out."""
+    replace(images, "MAX_REHEARSAL_RECORDS", 16)
+    replace(embeddings, "MAX_REHEARSAL_RECORDS", 16)
+    replace(progress, "SPENDING_UPDATES", 1)
+    replace(publication, "SPENDING_UPDATES", 1)

@@ -8,7 +8,7 @@ import torch
 
 import privateset
 from privateset.methods.text.screen import Screen
-from tests.support.data import stripes
+from tests.support.data import hurry, stripes
 
 SLOW_IMPORTS = (
     "privateset.jobs.continual.course",
@@ -24,6 +24,7 @@ SLOW_IMPORTS = (
 )
 
 torch.set_num_threads(1)  # A pool of threads would not survive a fork.
+hurry(setattr)
 for module in SLOW_IMPORTS:
     import_module(module)
 Screen().passes("Ask Jennifer Maplethwack about the parcel.")  # This loads the lists of names and the dictionary.

@@ -85,7 +85,7 @@ class PretrainedPlan(Plan):
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         """The head comes last, and its noise is fitted to exactly what the other phases leave."""
         whole_budget_multiplier = 1 / gaussian_signal(eps, delta)
-        events = {}
+        events: dict[str, Event] = {}
         for phase, (queries, share) in self.phases.items():
             if phase == HEAD:
                 events[phase] = calibrate(eps, delta, 1.0, queries, tuple(events.values()))

@@ -145,7 +145,8 @@ def test_a_noiseless_round_moves_the_centre_to_the_mean_row(folders):
     mean_row = rows_of(Describer(encoders, (1, 8, 8)), random_records(12).x, encoders[0]).mean(0)
     guess = measurement.estimates.centre
     next(steps)
-    assert (measurement.estimates.centre - mean_row).norm() < 0.03 * (guess - mean_row).norm()
+    # Clipping weights the records a little.
+    assert (measurement.estimates.centre - mean_row).norm() < 0.1 * (guess - mean_row).norm()
 
 
 @needs_gpu

@@ -158,7 +158,7 @@ def test_selection_keeps_each_classes_quota():
 
 
 def test_prompts_are_filled_from_the_labels():
-    labelling = Labelling({"Modality": ["card_fee", "{stars}"], "stars": ["1", "5"]})
+    labelling = Labelling({"Kind": ["card_fee", "{stars}"], "stars": ["1", "5"]})
     assert class_prompts("{{{ kind }}} at {STARS}", labelling)[1:3] == ["{card fee} at 5", "{{stars}} at 1"]
     assert class_prompts("A {label} film", Labelling({"mood": ["sad"]})) == ["A sad film"]
     assert class_prompts(None, Labelling({})) == ["Write a short text."]
