@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 import privateset
 from privateset.cli.main import main
 from privateset.privacy import private_data
-from tests.support.data import SeededSource, shorten, stripes
+from tests.support.data import SeededSource, hurry, shorten, stripes
 
 pytest_plugins = ["tests.support.text_models", "tests.support.image_encoders"]
 
@@ -32,7 +32,8 @@ class Outcome:
         return json.loads(self.out)
 
     def refused(self, *words):
-        assert (self.status, self.out) == (2, ""), self.err
+        assert self.status == 2, self.err
+        assert self.out == "", self.err
         assert sum(line.startswith("Error: ") for line in self.err.splitlines()) == 1
         for word in words:
             assert word in self.err
@@ -76,6 +77,11 @@ def four(tmp_path_factory):
 @pytest.fixture
 def brief(monkeypatch):
     shorten(monkeypatch.setattr)
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    hurry(monkeypatch.setattr)
 
 
 @pytest.fixture
