@@ -7,7 +7,8 @@ from pathlib import Path
 
 import privateset
 from privateset.cli import commands, flags
-from privateset.cli.console import Report, guarded, show
+from privateset.cli.console import Output, guarded, show
+from privateset.cli.declaration import method_flags, protocol_flag, spending_flags
 from privateset.cli.scores import scored
 from privateset.system.method_options import MatchingOptions
 
@@ -17,10 +18,8 @@ MNIST = Path(__file__).parent / "data" / "mnist"
 def main() -> int:
     began = time.perf_counter()
     parser = flags.Parser(description=__doc__)
-    flags.add_spending(parser, out_required=False)
-    flags.add_method(parser, MatchingOptions)
+    parser.add_flags([*spending_flags(out_required=False), *method_flags(MatchingOptions), protocol_flag()])
     parser.add_argument("--eval-arch", default="convnet", help="the networks to score, as in evaluate; none skips it")
-    flags.add_protocol(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     args = parser.parse(None)
     args.out = args.out or f"runs/mnist-eps{args.eps:g}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -37,9 +36,9 @@ def main() -> int:
         reports.append(scored(scores))
         summary = f"Accuracy {scores[0].accuracy:.1f}% ({scores[0].arch}, {args.protocol} protocol) at {summary}"
     seconds = time.perf_counter() - began
-    reports.append(Report({"seconds": seconds}, f"{summary}, in {seconds:.0f} s. The release is in {args.out}"))
+    reports.append(Output({"seconds": seconds}, f"{summary}, in {seconds:.0f} s. The release is in {args.out}"))
     data = {key: value for report in reports for key, value in report.data.items()}
-    show(Report(data, "\n\n".join(report.text for report in reports)), args.json)
+    show(Output(data, "\n\n".join(report.text for report in reports)), args.json)
     return 0
 
 

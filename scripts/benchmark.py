@@ -27,7 +27,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import privateset
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
-from privateset.evaluation.evaluate import Trial
+from privateset.evaluation.scratch import Trial
 from privateset.methods.dpsgd.epochs import EpochPlan, Epochs
 from privateset.methods.dpsgd.publication import classifier_trainee
 from privateset.methods.dpsgd.trainer import Trainer

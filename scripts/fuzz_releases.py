@@ -145,7 +145,7 @@ def _edited_array(array: Array, chance: random.Random) -> Array:
         lambda: array.take(range(chance.choice([0, 1])), axis),
         lambda: array.repeat(chance.choice([2, 30]), axis),
         lambda: array * chance.choice([0, -1, 1000, 1e30, np.nan]),
-        lambda: np.broadcast_to(array.ravel()[0], (*array.shape[:1], 3000, 3000)),
+        lambda: np.broadcast_to(array.ravel()[0], (min(array.size, 20), 3000, 3000)),
     ]
     edit = chance.choice(edits)
     try:

@@ -23,7 +23,7 @@ def rendered(page: str, tables: Sequence[Table], results: Results) -> str:
         found = re.search(f"<!-- {table.name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
         if found is None:
             raise InputError(f"{PAGE} has no place for a table. Add <!-- {table.name} --> and <!-- end --> to it.")
-        page = f"{page[: found.start(1)]}\n{table.markdown(results)}\n\n{page[found.end(1) :]}"
+        page = f"{page[: found.start(1)]}\n{table.markdown(results, for_manual=True)}\n\n{page[found.end(1) :]}"
     return page
 
 

@@ -128,8 +128,11 @@ class Table:
         count = f"{len(missing)} figure" + "s" * (len(missing) > 1)
         return f"Not measured: {count} for {' and '.join(labels)}, which `{command}` would add."
 
-    def markdown(self, results: Results) -> str:
-        """Rows and columns with no result are left out. A protocol that all the figures share is named once."""
+    def markdown(self, results: Results, for_manual: bool = False) -> str:
+        """Rows and columns with no result are left out. A protocol that all the figures share is named once.
+
+        The manual says once that the usual protocol is `quick`, and does not list what has not been measured.
+        """
         rows = [self._in_one_protocol(row, results) for row in self.rows]
         protocols = {cell.protocol for row in rows for cell in _cells(row) if not cell.figure and cell.values(results)}
         shown, heading = list[list[str]](), ""
@@ -143,4 +146,8 @@ class Table:
         lines = ["|" + "|".join(f" {row[i]} " if row[i] else " " for i in kept) + "|" for row in (self.header, *shown)]
         table = "\n".join([lines[0], "|" + "---|" * len(kept), *lines[1:]]) if shown else ""
         notes = [f"Bold figures use the `{protocol}` protocol." for protocol in protocols if len(protocols) == 1]
-        return "\n\n".join(filter(None, [table, " ".join([*notes, self._not_measured(rows, results)]).strip()]))
+        if not for_manual:
+            notes.append(self._not_measured(rows, results))
+        elif protocols == {"quick"}:
+            notes = []
+        return "\n\n".join(filter(None, [table, " ".join(notes).strip()]))

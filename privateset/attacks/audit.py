@@ -17,7 +17,7 @@ from privateset.models.encoders.images import Sources
 from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model, open_release
-from privateset.releases.release import free_picture, new_picture
+from privateset.releases.pictures import free_picture, new_picture
 from privateset.rendering.plots import save
 from privateset.system.command_options import MachineOptions, MethodAuditOptions, ReleaseAuditOptions
 from privateset.system.devices import choose_device, seeded

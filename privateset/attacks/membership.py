@@ -39,7 +39,7 @@ from privateset.system.files import StrPath
 from privateset.system.labelling import Modality
 
 # The fewest units that each side needs, members and non-members alike. Fewer would give no rate worth reporting.
-LEAST = 20
+MIN_UNITS = 20
 # No more records of each side are attacked, since each is compared with all the others.
 MAX_RECORDS_PER_SIDE = 5000
 # The false positive rates at which the attack is reported. Low ones show whether it is ever sure of a member.
@@ -88,7 +88,7 @@ class Exposure:
     curve: tuple[list[float], list[float]]
 
     @property
-    def passes_the_bound(self) -> bool:
+    def exceeds_bound(self) -> bool:
         """Whether the attack found more members than ε allows, at any of its points."""
         return any(point.exceeds_bound for point in self.points)
 
@@ -295,8 +295,8 @@ def _read_sides(
     members = read_for(release, member_data, replace(options, test=False), "--members")
     non_members = read_for(release, non_member_data, replace(options, test=True), "--non-members")
     non_members = without_overlap(members, non_members, "--members", "--non-members")
-    if min(members.units, non_members.units) < LEAST:
-        raise InputError(f"--members and --non-members need at least {LEAST} records or people each. Give more.")
+    if min(members.units, non_members.units) < MIN_UNITS:
+        raise InputError(f"--members and --non-members need at least {MIN_UNITS} records or people each. Give more.")
     return members, non_members
 
 

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import privateset
 from privateset.cli.budget import describe_budget
-from privateset.cli.console import Json, Report, paragraphs, table, warning_paragraphs
+from privateset.cli.console import Json, Output, paragraphs, table, warning_paragraphs
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
 from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.history import ADVICE
-from privateset.releases.release import Manifest, free_picture
+from privateset.releases.pictures import free_picture
+from privateset.releases.release import Manifest
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
 from privateset.system.labelling import Modality
@@ -37,7 +38,7 @@ def check_arch(arch: str) -> None:
     architectures(arch)
 
 
-def released(coreset: "Coreset", out: str) -> Report:
+def released(coreset: "Coreset", out: str) -> Output:
     """The output of a command that wrote `coreset` to the folder `out`."""
     data = {
         "out": out,
@@ -50,26 +51,26 @@ def released(coreset: "Coreset", out: str) -> Report:
     }
     preview = "coreset.csv" if coreset.modality == Modality.TEXT else "preview.png"
     text = _under_guarantee(coreset, f"Wrote {len(coreset)} samples to {out}. Its {preview} shows them.")
-    return Report(data, text)
+    return Output(data, text)
 
 
 def _under_guarantee(release: "Coreset | Model", what_was_written: str) -> str:
     return "\n\n".join([*warning_paragraphs(release.warnings), paragraphs(release.guarantee), what_was_written])
 
 
-def distill(args: Namespace) -> Report:
+def distill(args: Namespace) -> Output:
     return released(privateset.distill(**keywords(args)), args.out)
 
 
-def synthesise(args: Namespace) -> Report:
+def synthesise(args: Namespace) -> Output:
     return released(privateset.synthesise(**keywords(args)), args.out)
 
 
-def generate(args: Namespace) -> Report:
+def generate(args: Namespace) -> Output:
     return released(privateset.generate(**keywords(args)), args.out)
 
 
-def publish(args: Namespace) -> Report:
+def publish(args: Namespace) -> Output:
     model = privateset.publish(**keywords(args))
     data = {
         "out": args.out,
@@ -81,10 +82,10 @@ def publish(args: Namespace) -> Report:
         "warnings": model.warnings,
     }
     text = _under_guarantee(model, f"Wrote the model to {args.out}. Its README.md shows how to load it.")
-    return Report(data, text)
+    return Output(data, text)
 
 
-def continual(args: Namespace) -> Report:
+def continual(args: Namespace) -> Output:
     course = privateset.continual(**keywords(args))
     release = released(course.coreset, args.out)
     data = release.data | {
@@ -101,7 +102,7 @@ def continual(args: Namespace) -> Report:
         _accuracy_by_task(course),
         f"These figures come from real data without noise. They are not private, nor is {course.plot}.",
     ]
-    return Report(data, "\n\n".join(parts))
+    return Output(data, "\n\n".join(parts))
 
 
 def _accuracy_by_task(course: "Course") -> str:
@@ -114,7 +115,7 @@ def _accuracy_by_task(course: "Course") -> str:
     return table(rows)
 
 
-def combine(args: Namespace) -> Report:
+def combine(args: Namespace) -> Output:
     coreset = privateset.combine(args.releases, disjoint=args.disjoint)
     if resolve(args.out) in [resolve(release) for release in args.releases]:
         raise InputError(f"--out {args.out} is one of the releases to combine. Choose another.")
@@ -122,7 +123,7 @@ def combine(args: Namespace) -> Report:
     return released(coreset, args.out)
 
 
-def evaluate(args: Namespace) -> Report:
+def evaluate(args: Namespace) -> Output:
     from privateset.evaluation.text import is_generated_text
     from privateset.releases.model import open_release
 
@@ -134,17 +135,17 @@ def evaluate(args: Namespace) -> Report:
     output = scored(privateset.evaluate(release, lengths=lengths, **keywords(args, "release", "lengths")))
     if lengths is None:
         return output
-    return Report(output.data | {"lengths": str(lengths)}, f"{output.text} Nor is the plot of lengths, {lengths}.")
+    return Output(output.data | {"lengths": str(lengths)}, f"{output.text} Nor is the plot of lengths, {lengths}.")
 
 
-def inspect(args: Namespace) -> Report:
+def inspect(args: Namespace) -> Output:
     from privateset.cli.inspection import describe_inspection
 
     data = privateset.inspect(**keywords(args))
-    return Report(data, describe_inspection(data))
+    return Output(data, describe_inspection(data))
 
 
-def split(args: Namespace) -> Report:
+def split(args: Namespace) -> Output:
     data = privateset.split(**keywords(args))
     train = data["train"]
     test = data["test"]
@@ -159,20 +160,20 @@ def split(args: Namespace) -> Report:
         text += f" {data['dropped']:,} copies were left out."
     if data["flags"]:
         text += f" Every command will read them with {data['flags']}"
-    return Report(data, f"{table(rows)}\n\n{text}")
+    return Output(data, f"{table(rows)}\n\n{text}")
 
 
-def export(args: Namespace) -> Report:
+def export(args: Namespace) -> Output:
     coreset = privateset.load(args.release)
     privateset.export(coreset, args.to, args.out)
-    return Report({"out": args.out, "samples": len(coreset)}, f"Wrote {len(coreset)} samples to {args.out}.")
+    return Output({"out": args.out, "samples": len(coreset)}, f"Wrote {len(coreset)} samples to {args.out}.")
 
 
-def verify(args: Namespace) -> Report:
+def verify(args: Namespace) -> Output:
     data = privateset.verify(args.release, args.fingerprint)
     if data["faults"]:
         lines = [f"{args.release} FAILED verification:", *_bullets(data["faults"])]
-        return Report(data, "\n".join(lines), failed=True)
+        return Output(data, "\n".join(lines), failed=True)
 
     manifest = Manifest.read(args.release)
     checked = f"The hashes of {len(manifest.files)} files match"
@@ -182,14 +183,14 @@ def verify(args: Namespace) -> Report:
     if data["questions"]:
         parts.append(f"An earlier version of privateset read its records, so ask its maker these questions. {ADVICE}")
         parts += _bullets(data["questions"])
-    return Report(data, paragraphs("\n\n".join(parts)))
+    return Output(data, paragraphs("\n\n".join(parts)))
 
 
 def _bullets(items: Sequence[str]) -> list[str]:
     return [f"- {item}" for item in items]
 
 
-def report(args: Namespace) -> Report:
+def report(args: Namespace) -> Output:
     data = privateset.report(**keywords(args))
     if data["safe_to_send"]:
         advice = "That page holds nothing private, and can go with the release."
@@ -198,10 +199,10 @@ def report(args: Namespace) -> Report:
     else:
         advice = "It is PRIVATE: keep it with the data."
     parts = [data["verdict"], *_bullets(data["findings"]), f"Wrote {args.out}. {advice}"]
-    return Report(data, paragraphs("\n\n".join(parts)), failed=data["level"] == "stop")
+    return Output(data, paragraphs("\n\n".join(parts)), failed=data["level"] == "stop")
 
 
-def ledger(args: Namespace) -> Report:
+def ledger(args: Namespace) -> Output:
     data = privateset.ledger(**keywords(args))
     total = f"Spent for the unit {data['unit']}: ε = {data['epsilon']:g}, δ = {data['delta']:g}."
     if data["left"] is None:
@@ -209,7 +210,7 @@ def ledger(args: Namespace) -> Report:
     else:
         total += f" Of ε = {data['total_epsilon']:g}, {data['left']:g} is left."
     entries = [_ledger_entry(entry) for entry in data["releases"]]
-    return Report(data, "\n\n".join([*entries, total]))
+    return Output(data, "\n\n".join([*entries, total]))
 
 
 def _ledger_entry(entry: Json) -> str:
@@ -223,7 +224,7 @@ def _ledger_entry(entry: Json) -> str:
     return "\n".join(lines)
 
 
-def count(args: Namespace) -> Report:
+def count(args: Namespace) -> Output:
     data: Json
     if args.by_class:
         counts = privateset.histogram(**keywords(args, "by_class"))
@@ -239,19 +240,19 @@ def count(args: Namespace) -> Report:
     if math.isfinite(args.eps):
         text += f"\n\nThis is private with ε = {args.eps:g} and δ = 0. "
         text += f"A count is within {error:,.1f} of the truth, 19 times in 20."
-    return Report(data, text)
+    return Output(data, text)
 
 
-def budget(args: Namespace) -> Report:
+def budget(args: Namespace) -> Output:
     data = privateset.budget(**keywords(args))
-    return Report(data, describe_budget(data, args.schedule))
+    return Output(data, describe_budget(data, args.schedule))
 
 
-def audit(args: Namespace) -> Report:
+def audit(args: Namespace) -> Output:
     from privateset.cli.audit import describe_membership, describe_method_audit
 
     data = privateset.audit(**keywords(args))
     if args.release is None:
-        return Report(data, describe_method_audit(data), failed=data["verdict"] == "failed")
+        return Output(data, describe_method_audit(data), failed=data["verdict"] == "failed")
     unit = Manifest.read(args.release).statement.unit
-    return Report(data, describe_membership(data, unit))
+    return Output(data, describe_membership(data, unit))

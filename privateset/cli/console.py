@@ -30,7 +30,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Report:
+class Output:
     """What a command prints: `data` with `--json`, and `text` without. If it `failed`, the exit status is 1."""
 
     data: Json
@@ -65,7 +65,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def show(output: Report, as_json: bool) -> None:
+def show(output: Output, as_json: bool) -> None:
     """Print a command's output. With `as_json` only the JSON goes to standard output, and a failure is still told."""
     if not as_json:
         print(_printable(output.text))

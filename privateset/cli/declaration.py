@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from privateset.cli.console import Report
+from privateset.cli.console import Output
 from privateset.system.command_options import EvaluationOptions
 from privateset.system.method_options import GENERATORS
 from privateset.system.options import Options, flag_of
@@ -68,7 +68,7 @@ class Command:
     name: str
     summary: str
     flags: list[Flag]
-    run: Callable[[Namespace], Report]
+    run: Callable[[Namespace], Output]
 
 
 def switch(name: str, help: str) -> Flag:

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from privateset.cli.declaration import Flag, method_flags, protocol_flag, spending_flags
+from privateset.cli.declaration import Flag
 from privateset.system.errors import InputError
-from privateset.system.options import Options
 
 # These values steer the command line itself, and are no keywords of a call.
 _NOT_KEYWORDS = ("command", "json", "settings")
@@ -92,18 +91,3 @@ def _argparse_settings(flag: Flag) -> dict[str, Any]:
 def keywords(args: argparse.Namespace, *left_out: str) -> dict[str, Any]:
     """The parsed flags as keywords of the command's Python call, apart from those that are `left_out`."""
     return {name: value for name, value in vars(args).items() if name not in (*_NOT_KEYWORDS, *left_out)}
-
-
-def add_spending(parser: Parser, out_required: bool = True) -> None:
-    """Give a script's own parser the flags of a command that spends."""
-    parser.add_flags(spending_flags(out_required=out_required))
-
-
-def add_method(parser: Parser, kind: type[Options]) -> None:
-    """Give a script's own parser the flags of a method."""
-    parser.add_flags(method_flags(kind))
-
-
-def add_protocol(parser: Parser) -> None:
-    """Give a script's own parser `--protocol`."""
-    parser.add_flags([protocol_flag()])

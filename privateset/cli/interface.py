@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from privateset.cli import commands
-from privateset.cli.console import Report
+from privateset.cli.console import Output
 from privateset.cli.declaration import (
     Command,
     Flag,
@@ -66,7 +66,7 @@ def declared_commands() -> dict[str, Command]:
     return {command.name: command for command in declared}
 
 
-def _command(run: Callable[[Namespace], Report], summary: str, flags: list[Flag]) -> Command:
+def _command(run: Callable[[Namespace], Output], summary: str, flags: list[Flag]) -> Command:
     """Declare the command that has the name of the function `run`."""
     return Command(run.__name__, summary, [*_COMMAND_LINE_FLAGS, *flags], run)
 

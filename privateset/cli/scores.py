@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from privateset.cli.console import Json, Report, counted, paragraphs, table
+from privateset.cli.console import Json, Output, counted, paragraphs, table
 from privateset.system.options import TFIDF
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _SUMMARY_HEADER = ("", "Accuracy", "Balanced", "95% interval")
 Row = list[str]
 
 
-def scored(scores: Sequence["Score"]) -> Report:
+def scored(scores: Sequence["Score"]) -> Output:
     """The output for the scores of one call of `evaluate`."""
     first = scores[0]
     data: Json = {
@@ -43,7 +43,7 @@ def scored(scores: Sequence["Score"]) -> Report:
         parts.append(paragraphs(distances))
     data["private"] = False
     parts.append("These figures come from real data without noise. They are not private.")
-    return Report(data, "\n\n".join(parts))
+    return Output(data, "\n\n".join(parts))
 
 
 def _is_multi_label(score: "Score") -> bool:

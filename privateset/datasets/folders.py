@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from privateset.datasets.encodings import decoded, encoding_of, is_legacy
 from privateset.datasets.files import MASK, SeenFiles, matched
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.workers import Entry, add_entries
+from privateset.datasets.images.workers import PendingImage, add_entries
 from privateset.datasets.limits import MAX_CELL
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.collectors import ImageCollector, TextCollector
@@ -36,7 +36,7 @@ def _unit_of(name: str, place: str, options: ReadOptions) -> str | None:
     return None
 
 
-def _entries(folder: Folder, options: ReadOptions, findings: Findings) -> Iterator[Entry]:
+def _entries(folder: Folder, options: ReadOptions, findings: Findings) -> Iterator[PendingImage]:
     seen = SeenFiles(options, findings)
     for name in folder.files:
         place = folder.split + name
@@ -48,7 +48,7 @@ def _entries(folder: Folder, options: ReadOptions, findings: Findings) -> Iterat
             label = _label_of(name, place, options)
             unit = _unit_of(name, place, options)
             if seen.is_new(file, label, unit, place):
-                yield Entry(file, label, unit, place, Origin(path=name))
+                yield PendingImage(file, label, unit, place, Origin(path=name))
         except BadRecordError as error:
             findings.bad_record(error, place)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded, in_order
-from privateset.system.options import MAX_CLASSES, flag_of
+from privateset.system.options import MAX_CLASS_NAME, MAX_CLASSES, flag_of
 from privateset.system.people import PERSON, RECORD
 from privateset.system.processes import Team
 from privateset.system.reading_flags import Classes, ReadingFlags
@@ -170,6 +170,8 @@ def name_fault(name: str) -> str | None:
     """Why this text cannot name a class, if it cannot."""
     if not name.strip():
         return "is empty"
+    if len(name) > MAX_CLASS_NAME:
+        return f"has more than {MAX_CLASS_NAME:,} characters"
     if "\0" in name:
         return "is not valid Unicode text: it holds a NUL character (code 0)"
     if any(unicodedata.category(letter) == "Cs" for letter in name):

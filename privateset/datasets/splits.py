@@ -8,6 +8,7 @@ from typing import Any
 
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
+from privateset.migrations.splits import question_about_split_without_settings
 from privateset.system.files import to_json, versioned_json
 from privateset.system.labelling import folded
 
@@ -61,11 +62,7 @@ def with_split_settings(path: Path, options: ReadOptions, findings: Findings) ->
         return options
     folder = path if path.is_dir() else path.parent
     if not (folder / SPLIT_SETTINGS).is_file():
-        findings.ask(
-            f"{folder} has no {SPLIT_SETTINGS}, so it was split by version 0.2.0, in which one record could move "
-            "others between the tables. A release from it would have no guarantee. Run privateset split again on the "
-            "original files."
-        )
+        findings.ask(question_about_split_without_settings(folder, SPLIT_SETTINGS))
         return options
     with versioned_json(folder / SPLIT_SETTINGS, FORMAT, "Run privateset split again.") as content:
         options = _completed(options, ReadOptions.of(content["keywords"]))

@@ -33,7 +33,7 @@ def load_predictor(
     image_encoders: Sources | None = None,
 ) -> Predictor:
     """The release's classifier with its weights. The arguments locate the parts that a release cannot hold."""
-    return release._ready(arch, text_encoder, device, image_encoders)
+    return release.predictor(arch, text_encoder, device, image_encoders)
 
 
 class PublishedEvaluator(Evaluator[Model]):

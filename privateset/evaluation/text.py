@@ -19,10 +19,10 @@ from privateset.evaluation.scoring import Score
 from privateset.evaluation.text_models import NEXT_WORD, PROBE, TEXT_STUDENTS, TEXTCNN
 from privateset.evaluation.text_trials import EncoderTrial, NextWordTrial, TextSetup, UnseenTrial, has_embeddings
 from privateset.evaluation.unseen_models import UnseenProbe
-from privateset.models.encoders.pooling import pooling_of
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
 from privateset.releases.coreset import Coreset, labelling_of
-from privateset.releases.release import GET_ANOTHER, Release, new_picture
+from privateset.releases.pictures import new_picture
+from privateset.releases.release import GET_ANOTHER, Release
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath, staged, writing
@@ -54,8 +54,8 @@ def load_text_encoder(
 
     if has_embeddings(release) and encoder.is_like(settings):
         # The embeddings were optimised for the release's pooling, whatever the model declares now.
-        if encoder.pooling != pooling_of(settings):
-            encoder = TextEncoder(source, device, flag, pooling_of(settings))
+        if encoder.pooling != release.spec.settings.pooling:
+            encoder = TextEncoder(source, device, flag, release.spec.settings.pooling)
         _, length, width = release.x.shape
         if width != encoder.table.shape[1] or length <= encoder.specials:
             raise InputError(f"The release's embeddings do not fit its encoder. {GET_ANOTHER}")

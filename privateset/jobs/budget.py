@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 from privateset.privacy import accounting
 from privateset.privacy.schedules import PUBLISHED, Schedule
 from privateset.privacy.stages import Budget, Event, check_delta
-from privateset.releases.release import new_picture
+from privateset.releases.pictures import new_picture
 from privateset.system.command_options import BudgetOptions
 from privateset.system.errors import InputError, check_number, check_whole
 from privateset.system.files import StrPath

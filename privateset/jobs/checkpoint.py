@@ -139,7 +139,7 @@ class RunFolder:
         if not (journal.facts.get("writing") and is_release(self.out)):
             return False
         stages = Manifest.read(self.out).statement.stages
-        return stages == journal.ledger()[: len(stages)]
+        return stages == journal.charged_stages()[: len(stages)]
 
     def check_room(self, size: int) -> None:
         """Prove that so many bytes can be written for the checkpoints, and in `out` if that folder is there already."""

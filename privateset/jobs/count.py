@@ -29,7 +29,8 @@ def _laplace_event(budget: Budget) -> Event:
 def _noisy_counts(call: str, data: Data, eps: float, by_class: bool, options: CountKeywords) -> dict[str, float]:
     refuse_unknown(call, dict.fromkeys(options.keys() - CountKeywords.__annotations__.keys()))
     run = Run(COUNT, eps, RunOptions.of({**options, "device": "cpu"}), pure=True)
-    records = run.read(data, partial(read_labels, needed=by_class))
+    # Copies count once for the guarantee's sake. An exact count has no guarantee, and gives the records as they are.
+    records = run.read(data, partial(read_labels, needed=by_class), keep_copies=not run.budget.private)
     bins = records.classes if by_class else ("units",)
     labels_only = replace(records, x=torch.zeros(len(records.y), 1, 1, 1), texts=())
     with run.begin(Work(COUNT), labels_only, data) as spending:

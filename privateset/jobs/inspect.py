@@ -10,7 +10,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from privateset.datasets.copies import contents, count_copies, count_overlap, names_of, owners, without_copies
+from privateset.datasets.copies import (
+    contents,
+    count_copies,
+    count_overlap,
+    label_entries,
+    names_of,
+    owners,
+    units_by_class,
+    without_copies,
+)
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any, read_beside
 from privateset.jobs.admission import Census, questions
@@ -19,7 +28,6 @@ from privateset.jobs.keyword_types import DistillKeywords
 from privateset.jobs.run import CPU_MEMORY_PER_VALUE
 from privateset.methods.method import AnyMethod, Setup
 from privateset.methods.signal import small_classes
-from privateset.models.label_tasks import multi_hot
 from privateset.privacy.records import Records
 from privateset.privacy.size import PublicSize, size_share
 from privateset.privacy.stages import Budget, epsilon_to_json
@@ -59,17 +67,17 @@ def _content_summary(records: Records) -> dict[str, Any]:
 
 
 def _summary(records: Records) -> dict[str, Any]:
-    in_class = dict(zip(records.classes, multi_hot(records.y, len(records.classes)).T, strict=True))
-    owner = owners(records)
-    records_per_unit = owner.bincount().numpy()
+    _, labels = label_entries(records.y)
+    records_by_class = labels.bincount(minlength=len(records.classes)).tolist()
+    records_per_unit = owners(records).bincount().numpy()
     return {
         "records": len(records.y),
         "units": records.units,
-        "classes": {name: int(rows.sum()) for name, rows in in_class.items()},
+        "classes": dict(zip(records.classes, records_by_class, strict=True)),
         **_content_summary(records),
         "digest": digest(records),
         "multi_label": records.schema.multi_label,
-        "units_by_class": {name: len(owner[rows].unique()) for name, rows in in_class.items()},
+        "units_by_class": dict(zip(records.classes, units_by_class(records), strict=True)),
         "records_a_unit": {
             "least": int(records_per_unit.min()),
             "median": float(np.median(records_per_unit)),
@@ -81,11 +89,10 @@ def _summary(records: Records) -> dict[str, Any]:
 
 def _exact_class_sizes(records: Records) -> tuple[float, ...]:
     """What the noisy histogram estimates: each unit's weight of 1 is shared among the labels of its records."""
-    labels = multi_hot(records.y, len(records.classes))
-    owner = owners(records)
-    labels_per_unit = owner.bincount(labels.sum(1).double()).clamp(min=1)
-    weights = 1 / labels_per_unit[owner]
-    return tuple(max(1.0, float(weights[in_class].sum())) for in_class in labels.T)
+    rows, labels = label_entries(records.y)
+    units = owners(records)[rows]
+    weights = 1 / units.bincount().double()[units]
+    return tuple(labels.bincount(weights, minlength=len(records.classes)).clamp(min=1).tolist())
 
 
 def _encoding_seconds(method: AnyMethod, records: Records) -> float:

@@ -116,6 +116,4 @@ def release_of(output: MethodOutput, facts: RunFacts) -> Coreset | Model:
     recipe = _recipe(output, facts)
     if output.predictor is None:
         return coreset_of(output, facts.setup.schema.classes, statement, recipe)
-    model = Model(output.predictor.weights(), statement, recipe)
-    model._kept = output.predictor  # It can then predict without being told again where its encoders are.
-    return model
+    return Model(output.predictor.weights(), statement, recipe, output.predictor)

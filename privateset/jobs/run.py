@@ -134,7 +134,7 @@ class Run:
         if self.folder and (resolved.is_relative_to(self.folder.out) or resolved.is_relative_to(self.folder.path)):
             raise InputError(f"{flag} {path} is inside the release or its checkpoints. Keep it with the data.")
 
-    def read(self, data: Data, reader: Reader = read_any) -> ReadRecords:
+    def read(self, data: Data, reader: Reader = read_any, keep_copies: bool = False) -> ReadRecords:
         """The records, with each copy once, or a refusal that lists all that must be settled before any spending."""
         location = location_of(data)
         if self.folder and self._stopped and not self.options.data_moved:
@@ -143,7 +143,8 @@ class Run:
         stopped_classes = self.stopped_setting("classes")
         if isinstance(stopped_classes, list) and len(records.labelling.columns) <= 1:
             records = records.with_classes(tuple(map(str, stopped_classes)))  # Their spelling and order stay.
-        records = without_copies(records)
+        if not keep_copies:
+            records = without_copies(records)
 
         self._checked_ledger(self.command, records.options.unit or RECORD, location)
         if not (self._stopped_facts and predates_questions(self._stopped_facts)):

@@ -139,7 +139,7 @@ class Spending:
             method=method,
             setup=setup,
             reading=self.reading,
-            stages=journal.ledger() if stages is None else stages,
+            stages=journal.charged_stages() if stages is None else stages,
             units=journal.facts["size"]["units"],
             version_that_read=journal.facts["version"],
             provenance=self.provenance,

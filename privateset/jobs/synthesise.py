@@ -15,9 +15,10 @@ from privateset.jobs.metadata import coreset_of
 from privateset.methods.method import AnyMethod, MethodOutput
 from privateset.methods.resynthesis import KeepsStatistics, StatisticsMisfitError, StoredRun, SynthesisRequest
 from privateset.methods.state import under
+from privateset.migrations.releases import withheld_names
 from privateset.models.encoders.images import Sources
 from privateset.releases.coreset import Coreset, load
-from privateset.releases.history import remade, version_that_read
+from privateset.releases.history import remade
 from privateset.releases.release import GET_ANOTHER, STATISTICS, check_destination, check_outside_releases
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole, refuse_text_flags
@@ -25,10 +26,7 @@ from privateset.system.files import StrPath, check_room, check_writable, resolve
 from privateset.system.labelling import Modality
 from privateset.system.method_options import GENERATORS, PRESETS
 from privateset.system.options import refuse_unknown
-from privateset.system.version import is_before
 from privateset.system.workspaces import recover
-
-FIRST_VERSION_TO_SCREEN_NAMES = "0.3.0"
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -69,7 +67,7 @@ def _stored_runs(source: Coreset) -> list[StoredRun]:
         statistics=source.statistics,
         sample_shape=tuple(source.x.shape[1:]),
         warnings=source.spec.warnings,
-        screened_names=not is_before(version_that_read(source.recipe), FIRST_VERSION_TO_SCREEN_NAMES),
+        screened_names=withheld_names(source.spec.reader_version),
     )
     tasks = source.spec.settings.tasks
     if not tasks:

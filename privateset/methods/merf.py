@@ -15,7 +15,7 @@ from privateset.methods.method import Estimate, Method, MethodOutput, Setup
 from privateset.methods.plan import PerClass, Plan
 from privateset.methods.state import AnswersLostError, State
 from privateset.models.classifiers import Shape
-from privateset.models.generator import CODE, Generator
+from privateset.models.generator import CODE_LENGTH, Generator
 from privateset.privacy.accounting import calibrate
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Part, Query, Vectors
@@ -179,7 +179,7 @@ class Merf(Method[GeneratorOptions, MerfPlan]):
         with bar("Fitting the generator", updates, show_progress) as progress:
             for _ in range(updates):
                 labels = torch.randperm(classes)[: BATCH_SIZE // per_class].to(device)
-                codes = torch.randn(len(labels) * per_class, CODE).to(device)
+                codes = torch.randn(len(labels) * per_class, CODE_LENGTH).to(device)
                 x = generator(codes, labels.repeat_interleave(per_class))
                 means = fourier_features(x, frequencies).view(len(labels), per_class, -1).mean(1)
                 # The squared distance, less each image's product with itself, which would favour a collapsed generator.
@@ -194,7 +194,7 @@ class Merf(Method[GeneratorOptions, MerfPlan]):
     @torch.no_grad()
     def _draw(self, generator: Generator, labels: Tensor) -> Tensor:
         device = self.setup.device
-        codes = TRUNCATION * torch.randn(len(labels), CODE)
+        codes = TRUNCATION * torch.randn(len(labels), CODE_LENGTH)
         batches = zip(codes.split(SAMPLING_BATCH_SIZE), labels.split(SAMPLING_BATCH_SIZE), strict=True)
         images = torch.cat([generator(z.to(device), y.to(device)).cpu() for z, y in batches])
         return F.interpolate(images, self.setup.schema.shape[1:], mode="bilinear").clamp_(0, 1).contiguous()

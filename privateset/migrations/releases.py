@@ -146,7 +146,7 @@ def _meaning_as_attack(unit: str, attack_limit: str) -> str:
 
 
 @dataclass(frozen=True)
-class RunFacts:
+class KnownFacts:
     """What decides which of the known faults could have touched a release.
 
     Attributes:
@@ -169,7 +169,7 @@ def withheld_names(version: str) -> bool:
     return not is_before(version, "0.3.0")
 
 
-def questions_about_known_faults(run: RunFacts) -> list[str]:
+def questions_about_known_faults(run: KnownFacts) -> list[str]:
     """What to ask the maker of a private release about faults that could void its ε and that its files cannot show."""
     questions = []
     if is_before(run.version, "0.3.0"):
@@ -179,7 +179,7 @@ def questions_about_known_faults(run: RunFacts) -> list[str]:
     return questions
 
 
-def _questions_before_0_3(run: RunFacts) -> list[str]:
+def _questions_before_0_3(run: KnownFacts) -> list[str]:
     questions = ["Did its data come from `privateset split`? One record could then move others between the two tables."]
     if run.unit == RECORD:
         questions.append(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from privateset.models.classifiers import Shape
 
 # The length of the latent code from which an image is made.
-CODE = 10
+CODE_LENGTH = 10
 # The width of the hidden linear layer.
 HIDDEN_WIDTH = 128
 # The channels of the first feature map.
@@ -20,9 +20,9 @@ MAX_MAP_SIDE = 8
 UPSAMPLING = 4
 
 
-def most_weights(classes: int) -> int:
+def max_weights(classes: int) -> int:
     """Return an upper bound on a generator's number of weights, for images of any shape."""
-    linear_layers = HIDDEN_WIDTH * (CODE + classes + 1 + MAP_CHANNELS * MAX_MAP_SIDE**2)
+    linear_layers = HIDDEN_WIDTH * (CODE_LENGTH + classes + 1 + MAP_CHANNELS * MAX_MAP_SIDE**2)
     convolutions = 16 * MAP_CHANNELS**2
     return linear_layers + convolutions
 
@@ -36,7 +36,7 @@ class Generator(nn.Module):
         self._classes = classes
         rows, columns = (min(math.ceil(side / UPSAMPLING), MAX_MAP_SIDE) for side in self._sides)
         self.layers = nn.Sequential(
-            nn.Linear(CODE + classes, HIDDEN_WIDTH),
+            nn.Linear(CODE_LENGTH + classes, HIDDEN_WIDTH),
             nn.ReLU(),
             nn.Linear(HIDDEN_WIDTH, MAP_CHANNELS * rows * columns, bias=False),
             nn.Unflatten(1, (MAP_CHANNELS, rows, columns)),
@@ -51,7 +51,7 @@ class Generator(nn.Module):
 
     def forward(self, codes: Tensor, labels: Tensor) -> Tensor:
         # A label's vector is as long as a typical code, so that neither drowns the other.
-        label_vectors = CODE**0.5 * F.one_hot(labels, self._classes)
+        label_vectors = CODE_LENGTH**0.5 * F.one_hot(labels, self._classes)
         images = self.layers(torch.cat([codes, label_vectors], dim=1))
         if images.shape[2:] == self._sides:
             return images

@@ -25,12 +25,12 @@ MIN_SHARE = 0.4
 # Past this share of its length, a text stops at the next end of a sentence.
 LATE_SHARE = 0.65
 # From there on, the logit of a sentence's end is raised, by this much at the text's full length.
-HURRY = 4.0
+SENTENCE_END_BONUS = 4.0
 # This is added to the logit of a word that the prompt asks for, until the word is written.
 WANTED_WORD_BONUS = 1.0
 
 # The prompts' common start is read only once if it has at least this many tokens.
-_WORTH_SHARING = 8
+MIN_SHARED_TOKENS = 8
 # Dropping finished rows copies the whole cache, so they stay in the batch while this share of its rows is unfinished.
 _MIN_UNFINISHED_SHARE = 0.85
 # Plain transformers, in which no row of a batch meets another. A mixture of experts, for one, may route rows together.
@@ -246,7 +246,7 @@ class LanguageModel(Pretrained):
         logits[too_short_to_end.nonzero(), self.ends] = -torch.inf
         logits[:, self._token_masks.opens_placeholder] = -torch.inf
 
-        sentence_end_bonus = HURRY * (shares_written - LATE_SHARE).relu() / (1 - LATE_SHARE)
+        sentence_end_bonus = SENTENCE_END_BONUS * (shares_written - LATE_SHARE).relu() / (1 - LATE_SHARE)
         logits[:, self._token_masks.ends_sentence] += sentence_end_bonus[:, None].to(logits.dtype)
 
         wanted = [(row, token) for row, draft in enumerate(drafts) for token in draft.wanted_tokens()]
@@ -301,7 +301,7 @@ def _tokens_to_share(prompts: Sequence[Sequence[int]]) -> int:
     length = 0
     while length < limit and all(prompt[length] == prompts[0][length] for prompt in prompts):
         length += 1
-    return length if length >= _WORTH_SHARING else 0
+    return length if length >= MIN_SHARED_TOKENS else 0
 
 
 def _rows_to_keep(drafts: Sequence[_Draft]) -> list[int]:
@@ -318,5 +318,5 @@ def _first_line(reply: str, draft: _Draft) -> str:
     if not is_whole(text):
         return text
     line = Line(text)
-    line.surprise = draft.negative_log_likelihood / len(draft.ids)
+    line.negative_log_likelihood = draft.negative_log_likelihood / len(draft.ids)
     return line

@@ -173,18 +173,18 @@ def train(
     y: Tensor,
     protocol: Protocol,
     normalise: Normaliser,
-    in_tiles: bool,
+    in_micro_batches: bool,
     on_update: Callable[[], object],
 ) -> None:
     """Train `network` in place, by SGD on images `x` and their class numbers `y`.
 
-    With `in_tiles`, a batch's gradient is added up over micro-batches. That gives the same gradient only if no layer
-    mixes images. `on_update` is called after each step.
+    With `in_micro_batches`, a batch's gradient is added up over micro-batches. That gives the same gradient only if no
+    layer mixes images. `on_update` is called after each step.
     """
     network.train()
     device = next(network.parameters()).device
     optimiser = torch.optim.SGD(network.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
-    micro_batch_size = _micro_batch_size(network, x) if in_tiles else BATCH_SIZE
+    micro_batch_size = _micro_batch_size(network, x) if in_micro_batches else BATCH_SIZE
     batches = _shuffled_batches(len(y))
     updates = protocol.updates(len(y))
 

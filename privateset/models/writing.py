@@ -55,10 +55,10 @@ class Line(str):
     """A text that continued a pattern.
 
     Attributes:
-        surprise: The text's negative log-likelihood, in nats per token, by the model's unadjusted logits.
+        negative_log_likelihood: In nats per token, by the model's unadjusted logits.
     """
 
-    surprise = 0.0
+    negative_log_likelihood = 0.0
 
 
 class Fragment(str):

@@ -60,11 +60,6 @@ class RecordByRecord:
         return True
 
 
-def each_record(function: Callable[..., Tensor], *batch: Tensor) -> Tensor:
-    """`RecordByRecord` for a function that serves one batch only."""
-    return RecordByRecord(function)(*batch)
-
-
 def _members(container: object) -> list[tuple[object, object]]:
     """The items of a collection or the attributes of any other object, each with its index or name."""
     if isinstance(container, list | tuple | set | deque):

@@ -204,7 +204,7 @@ class Journal:
         """How many sums are paid for, over all the phases."""
         return sum(phase.charged for phase in self._phases.values())
 
-    def ledger(self) -> Stages:
+    def charged_stages(self) -> Stages:
         """The stages with each event's count as it is charged. These are the stages that a release states."""
         return tuple(self._stage_as_charged(index) for index in range(len(self.stages)))
 

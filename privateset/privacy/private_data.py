@@ -126,7 +126,7 @@ class PrivateData:
             self.prepay(phase, min(block_of(event.count), self.remaining(phase)))
         units = self._take_batch(phase, event)
         if isinstance(query, KeyQuery):
-            return self._passing(query, event, units)
+            return self._keys_above_threshold(query, event, units)
         exact_sums = self._clipped_sums(query, units)
         return tuple(self._noised(exact, part, event) for part, exact in zip(query.parts, exact_sums, strict=True))
 
@@ -157,13 +157,13 @@ class PrivateData:
         while True:
             micro_batch_size = max(1, query.micro_batch_size // self._micro_batch_divisor)
             try:
-                return self._in_tiles(replace(query, micro_batch_size=micro_batch_size), units)
+                return self._sum_micro_batches(replace(query, micro_batch_size=micro_batch_size), units)
             except (RuntimeError, MemoryError) as error:
                 if micro_batch_size == 1 or not is_out_of_memory(error):
                     raise
                 self._micro_batch_divisor *= 2
 
-    def _in_tiles(self, query: Query, units: Tensor) -> list[Tensor]:
+    def _sum_micro_batches(self, query: Query, units: Tensor) -> list[Tensor]:
         """Clip and sum the vectors of `units`, one micro-batch at a time."""
         sums = [ClippedSum(part, query.mechanism, self.device) for part in query.parts]
         # `seeded` puts torch's generators back, so that not even a faulty query can leave the batch's size in them.
@@ -193,7 +193,7 @@ class PrivateData:
             noised = torch.zeros_like(exact)  # This only receives the leader's result.
         return self._team.share(noised)
 
-    def _passing(self, query: KeyQuery, event: Event, units: Tensor) -> tuple[Tensor, Tensor]:
+    def _keys_above_threshold(self, query: KeyQuery, event: Event, units: Tensor) -> tuple[Tensor, Tensor]:
         """The keys whose noised weight passes the event's threshold, `packed`, and those weights."""
         weights = self._exact_key_weights(query, event, units)
         passing = {}

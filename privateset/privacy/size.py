@@ -19,6 +19,8 @@ COUNT_SHARE = 0.01
 HISTOGRAM_SHARE = 0.02
 # A micro-batch holds about this many of the records' values.
 _VALUES_PER_MICRO_BATCH = 2**21
+# No dataset has more units than this, so a stored size that does is damaged.
+MAX_UNITS = 10**12
 # The key of the size among a journal's facts.
 _JOURNAL_KEY = "size"
 
@@ -74,7 +76,10 @@ def size_share(declared: int | None, by_class: bool) -> float:
 def known_size(data: PrivateData) -> PublicSize:
     """The size that `measure_size` has put in the journal. Reading it spends nothing."""
     stored = data.journal.facts[_JOURNAL_KEY]
-    return PublicSize(stored["units"], tuple(stored["by_class"]), stored["noise"])
+    size = PublicSize(stored["units"], tuple(stored["by_class"]), stored["noise"])
+    if not all(1 <= units <= MAX_UNITS for units in (size.units, *size.by_class)):
+        raise ValueError("its number of units is out of range")
+    return size
 
 
 def _plan_counts(data: PrivateData, epsilon: float, shares: dict[str, float]) -> None:

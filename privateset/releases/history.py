@@ -13,15 +13,10 @@ from privateset.system.version import VERSION
 ADVICE = "If the answer to any is yes, its ε is not established for everyone: ask for it to be made again."
 
 
-def version_that_read(recipe: Mapping[str, Any]) -> str:
-    """The `Recipe.reader_version` of a recipe that is given as a plain dict."""
-    return parse_recipe_in_memory(recipe).reader_version
-
-
 def remade(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The recipe for new samples from an existing release. It still says which version read the records."""
     new_recipe = {**recipe, "version": VERSION}
-    reader_version = version_that_read(recipe)
+    reader_version = parse_recipe_in_memory(recipe).reader_version
     if reader_version != VERSION:
         new_recipe[READ_BY] = reader_version
     return new_recipe
@@ -31,7 +26,7 @@ def questions_for_maker(recipe: Recipe, statement: Statement) -> list[str]:
     """Questions about the known faults of the version that read the records, which no check of the files can see."""
     if not statement.private:
         return []
-    run = migrations.RunFacts(
+    run = migrations.KnownFacts(
         version=recipe.reader_version,
         unit=statement.unit,
         is_text=recipe.is_text,

@@ -38,10 +38,17 @@ class Model(Release):
         recipe: The content of `recipe.json`.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], statement: Statement, recipe: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        statement: Statement,
+        recipe: Mapping[str, Any],
+        predictor: Predictor | None = None,
+    ) -> None:
+        """With the `predictor` that has these weights, the model need not be told again where its encoders are."""
         super().__init__(statement, recipe)
         self.weights = dict(weights)
-        self._kept: Predictor | None = None
+        self._predictor = predictor
 
     def __repr__(self) -> str:
         return f"<Model {self.spec.settings.arch} for {len(self.classes)} classes, ε = {self.epsilon:g}>"
@@ -55,7 +62,7 @@ class Model(Release):
         """The logits (N, classes), on the CPU, for a list of texts or for images (N, C, H, W) as bytes or on 0..1."""
         spec = self.spec
         inputs = _check_texts(records) if spec.is_text else _check_images(records, spec.shape)
-        predictor = self._ready(None, None, None)
+        predictor = self.predictor(None, None, None)
         return predictor.logits(predictor.convert(inputs))
 
     def predict(self, records: ModelInput) -> list[Any]:
@@ -66,7 +73,7 @@ class Model(Release):
             return [list(compress(classes, row)) for row in MultiLabel().predictions(logits).tolist()]
         return [classes[label] for label in SingleLabel().predictions(logits).tolist()]
 
-    def _ready(
+    def predictor(
         self, arch: Arch | None, model: StrPath | None, device: torch.device | None, encoders: Sources | None = None
     ) -> Predictor:
         """The classifier with its weights loaded. The arguments are those of `load_model`.
@@ -74,10 +81,10 @@ class Model(Release):
         The classifier is kept, so a user need say only once where its network or its encoders are.
         """
         names_no_source = arch is None and model is None and encoders is None
-        if self._kept is not None and names_no_source:
-            kept_device = next(self._kept.network.parameters()).device
+        if self._predictor is not None and names_no_source:
+            kept_device = next(self._predictor.network.parameters()).device
             if device is None or device == kept_device:
-                return self._kept
+                return self._predictor
 
         device = device or choose_device("auto")
         try:
@@ -88,7 +95,7 @@ class Model(Release):
             # A network's name that is not built in gives a KeyError, and torch gives the others for misfit weights.
             fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
             raise InputError(f"The release's weights do not fit their network: {reason(error)}. {fix}") from None
-        self._kept = predictor
+        self._predictor = predictor
         return predictor
 
     def write_contents(self, folder: Path, warning: Mapping[str, str]) -> None:
@@ -206,7 +213,7 @@ def load_model(
     released = _read_model(stored)
     # With nothing to remember, the network is built only when it is first used.
     if any(argument is not None for argument in (arch, model, encoder, device)):
-        released._ready(arch, model, choose_device(device or "auto"), encoder)
+        released.predictor(arch, model, choose_device(device or "auto"), encoder)
     return released
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import itertools
 import os
 import stat
 from abc import ABC, abstractmethod
@@ -18,7 +17,6 @@ from privateset.releases import schema
 from privateset.system.errors import InputError, reason
 from privateset.system.files import (
     StrPath,
-    check_writable,
     is_draft,
     is_fixed,
     is_systems,
@@ -305,26 +303,3 @@ def check_outside_releases(path: Path, flag: str) -> None:
     for folder in path.parents:
         if is_release(folder):
             raise InputError(f"{flag} {path} is inside the release {folder}, which is sent whole. Choose another path.")
-
-
-def new_picture(path: StrPath | None, flag: str) -> Path | None:
-    """Resolve the path that `flag` gave for a picture, unless that would replace a file or lie inside a release."""
-    if path is None:
-        return None
-    picture = resolve(path)
-    check_outside_releases(picture, flag)
-    if picture.suffix.lower() != ".png" or picture.exists():
-        raise InputError(f"{flag} {path} must be a new file ending in .png. Choose another name.")
-    check_writable(picture)
-    return picture
-
-
-def free_picture(release: Path, kind: str) -> Path | None:
-    """An unused path for a picture beside the release, or None if that folder cannot be written."""
-    if not os.access(release.parent, os.W_OK):
-        return None
-    picture = release.with_name(f"{release.name}.{kind}.png")
-    numbers = itertools.count(2)
-    while picture.exists():
-        picture = release.with_name(f"{release.name}.{kind}-{next(numbers)}.png")
-    return picture

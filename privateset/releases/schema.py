@@ -24,7 +24,7 @@ from privateset.privacy.statement import WORDING
 from privateset.releases.method_traits import MethodTraits, traits_of
 from privateset.system.files import to_json
 from privateset.system.labelling import Modality, class_count
-from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_EPOCHS, MAX_SIDE
+from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_ENCODERS, MAX_EPOCHS, MAX_SIDE
 from privateset.system.version import VERSION_PATTERN, is_before
 
 # These limits bound the time and the memory that a stranger's release can cost. docs/formats.md lists them.
@@ -36,7 +36,6 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_NUMBER = 1e300
 MAX_STAGES = 1000
 MAX_EVENTS = 5000
-MAX_ENCODERS = 16
 MAX_LABEL_COLUMNS = 10
 MAX_TERMS = 200_000
 MAX_SAMPLES = 10**6

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from privateset.migrations import releases as migrations
@@ -62,7 +62,17 @@ def read_verified(path: StrPath) -> StoredRelease:
         raise InputError(f"The release {path} fails verification. {' '.join(faults)} {GET_ANOTHER}")
     if unlisted := manifest.unlisted_files():
         _log.warning(f"{path} also holds {listed(unlisted, _MAX_FILES_SHOWN)}, which its guarantee does not cover.")
-    return stored
+    return _with_every_model_listed(stored)
+
+
+def _with_every_model_listed(stored: StoredRelease) -> StoredRelease:
+    """A release that is saved again has today's format, whose statement must list every model of its recipe."""
+    manifest = stored.manifest
+    unlisted = migrations.models_left_unlisted(manifest.format, stored.recipe) - set(manifest.public.models)
+    if not unlisted:
+        return stored
+    public = {**manifest.statement.public, "models": [*manifest.public.models, *sorted(unlisted)]}
+    return replace(stored, manifest=replace(manifest, statement=replace(manifest.statement, public=public)))
 
 
 def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from matplotlib.figure import Figure
 
-from privateset.attacks.membership import LEAST, Exposure, Membership, curves_of, read_for
+from privateset.attacks.membership import MIN_UNITS, Exposure, Membership, curves_of, read_for
 from privateset.datasets.copies import (
     copies_in_words,
     count_copies,
@@ -191,7 +191,7 @@ def _score(released: Coreset | Model, train: ReadRecords, test: ReadRecords, set
 def _audit_membership(
     released: Coreset | Model, train: ReadRecords, test: ReadRecords, options: ReadOptions, settings: CheckSettings
 ) -> Exposure | None:
-    if min(train.units, test.units) < LEAST:
+    if min(train.units, test.units) < MIN_UNITS:
         return None
     _log.info("Running the membership audit.")
     with seeded(settings.device, settings.seed, "sides"):

@@ -176,7 +176,7 @@ def _judge_attack(holder: HolderChecks) -> Iterator[_Finding]:
     exposure = holder.exposure
     if exposure is None:
         return
-    if exposure.passes_the_bound:
+    if exposure.exceeds_bound:
         yield _Finding(
             Level.STOP,
             "An attack found more members than ε allows. Either the two sets differ in another way, or the guarantee "

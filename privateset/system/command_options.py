@@ -13,8 +13,8 @@ from typing import Any
 
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
-from privateset.system.method_options import PRESETS, PublishOptions
-from privateset.system.options import AUDITED, ENCODER_SIZES, PROTOCOLS, SCHEDULES, Options, choice, option, whole
+from privateset.system.method_options import PRESETS, PublishOptions, audited_methods
+from privateset.system.options import ENCODER_SIZES, PROTOCOLS, SCHEDULES, Options, choice, option, whole
 from privateset.system.reading_flags import numbers
 from privateset.system.run_options import RunOptions
 
@@ -107,7 +107,7 @@ class BudgetOptions(Options):
 class MethodAuditOptions(Options):
     """The options of `audit` for the one-run audit of a method. `method` and `eps` are needed."""
 
-    method: str | None = choice("the method to run on planted records", None, AUDITED)
+    method: str | None = choice("the method to run on planted records", None, audited_methods())
     eps: float | None = option("the claim to test; inf is the control", type=float)
     delta: float = _same_as(RunOptions, "delta")
     preset: str | None = choice("of distill (default: fast)", None, PRESETS)

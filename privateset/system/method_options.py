@@ -244,7 +244,7 @@ class EvolutionOptions(CallingOptions):
         return super().of(given)
 
 
-class Generator(NamedTuple):
+class GeneratorMethod(NamedTuple):
     """A method of `generate`. Its class is named as "module:Class", and is imported only when it is used."""
 
     class_name: str
@@ -252,10 +252,10 @@ class Generator(NamedTuple):
 
 
 GENERATORS = {
-    "merf": Generator("privateset.methods.merf:Merf", GeneratorOptions),
-    "keywords": Generator("privateset.methods.text.keywords.method:Keywords", KeywordOptions),
-    "finetune": Generator("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
-    "evolve": Generator("privateset.methods.text.evolution:Evolution", EvolutionOptions),
+    "merf": GeneratorMethod("privateset.methods.merf:Merf", GeneratorOptions),
+    "keywords": GeneratorMethod("privateset.methods.text.keywords.method:Keywords", KeywordOptions),
+    "finetune": GeneratorMethod("privateset.methods.text.finetune:Finetuning", FinetuneOptions),
+    "evolve": GeneratorMethod("privateset.methods.text.evolution:Evolution", EvolutionOptions),
 }
 
 

@@ -9,11 +9,9 @@ from privateset.system.errors import check_choice, check_number, check_text, che
 BASELINES = ("dpsgd", "merf")
 STRATEGIES = {"replay": "Private replay", "dpsgd": "DP-SGD", "merf": "DP-MERF replay"}
 PROTOCOLS = ("quick", "paper", "dsa")
-TEXT_ARCHS = ("probe", "textcnn", "transformer")
 TFIDF = "tfidf"
 EXPORTS = ("images", "csv", "idx", "pt", "parquet")
 SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
-AUDITED = ("distill", "publish", "finetune", "evolve", "keywords", "merf")
 MAX_EPOCHS = 1000
 # Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
 MIN_MULTIPLIER = 0.1
@@ -23,6 +21,8 @@ ENCODER_SIZE, ENCODER_SIZES = 112, (16, 1024)
 # The least and the most side of an image, as it is read or made.
 MIN_SIDE, MAX_SIDE = 8, 256
 MAX_CLASSES = 1000
+MAX_CLASS_NAME = 1000
+MAX_ENCODERS = 16
 # The most clusters that the pretrained preset measures in a class.
 MAX_CLUSTERS = 12
 

@@ -224,3 +224,19 @@ def test_a_copy_that_is_resumed_while_the_first_is_going_leaves_one_release(cli,
     monkeypatch.setattr(RunFolder, "check_again", finish_a_copy_first)
     assert cli("publish", "a.npz", *stopped, "--out", "first").status == 3
     assert [(tmp_path / "work" / name).exists() for name in ("first", "second")] == [False, True]
+
+
+def test_what_a_release_could_not_hold_is_refused_before_anything_is_spent(source):
+    x, y = stripes(60)
+    with pytest.raises(privateset.InputError, match="more than 1,000 characters"):
+        privateset.distill((x, ["a" * 1001 + str(label) for label in y]), 1)
+    with pytest.raises(privateset.InputError, match="the limit is 16"):
+        privateset.distill((x, y), 1, encoder=[f"nobody/model-{n}" for n in range(17)])
+    assert source.draws == []
+
+
+def test_copies_count_once_in_a_private_count_and_each_time_in_an_exact_one():
+    x, y = stripes(60)
+    twice = np.concatenate([x, x]), np.concatenate([y, y])
+    assert privateset.count(twice, 1000) == pytest.approx(60, abs=0.1)
+    assert privateset.count(twice, float("inf")) == pytest.approx(120)

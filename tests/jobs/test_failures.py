@@ -45,7 +45,7 @@ def command(data, tmp_path):
         ("distill", MatchingLoop, "_step"),
         ("distill", kmeans, "cluster_query"),
         ("generate --method merf", merf.Merf, "_draw"),
-        ("publish --arch mlp", private_data.PrivateData, "_in_tiles"),
+        ("publish --arch mlp", private_data.PrivateData, "_sum_micro_batches"),
     ],
 )
 def test_too_little_memory_is_found_in_the_rehearsal(cli, data, tmp_path, monkeypatch, flags, owner, name):

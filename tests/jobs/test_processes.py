@@ -17,7 +17,7 @@ import torch
 import privateset
 from privateset.attacks.canaries import invent_encoder
 from privateset.cli.main import main
-from privateset.datasets import decoding
+from privateset.datasets.images import workers
 from privateset.privacy import private_data
 from privateset.system.errors import InputError
 from privateset.system.processes import joined
@@ -40,7 +40,7 @@ def watched(environment, report, arguments):
     """Run the command line with an injected source, and save what `PrivateData` released."""
     os.environ.update(environment)
     torch.set_num_threads(1)
-    source, release, read_image = SeededSource(), private_data.PrivateData.release, decoding.read_image
+    source, release, read_image = SeededSource(), private_data.PrivateData.release, workers.read_image
     seen = {"answers": [], "opened": [], "draws": source.draws, "held": None}
     source.partition = SeededSource(1).partition  # It takes a draw for each unit of the shard.
     private_data.Source = lambda: source
@@ -54,7 +54,7 @@ def watched(environment, report, arguments):
         return answers
 
     private_data.PrivateData.release = watch
-    decoding.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
+    workers.read_image = lambda file, *more: (seen["opened"].append(str(file)), read_image(file, *more))[1]
     with report.with_suffix(".log").open("w") as sys.stderr, report.with_suffix(".out").open("w") as sys.stdout:
         try:
             seen["status"] = main([str(word).format(rank=environment.get("RANK")) for word in arguments])
@@ -113,7 +113,8 @@ def test_two_processes_release_what_one_would(scans, data, tiny_encoder, tmp_pat
     assert two[1]["log"] == ""
     assert tuple(np.add(two[0]["held"], two[1]["held"])) == one["held"]
     assert min(two[0]["held"][0], two[1]["held"][0]) > one["held"][0] / 4
-    assert sorted(two[0]["opened"] + two[1]["opened"]) == sorted(one["opened"])
+    # Shards are taken once the units are known, so each process opens every file, once.
+    assert two[0]["opened"] == two[1]["opened"] == one["opened"]
     ledgers = [json.loads((tmp_path / out / "privacy.json").read_text())["stages"] for out in ("one", "two")]
     assert ledgers[0] == ledgers[1]
 

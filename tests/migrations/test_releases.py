@@ -108,3 +108,15 @@ def test_names_have_been_withheld_since_version_0_3():
     assert not migrations.withheld_names("0.2.0")
     assert migrations.withheld_names("0.3.0")
     assert migrations.withheld_names("0.10.0")
+
+
+def test_a_release_whose_writer_was_changed_under_format_1_can_be_saved_again(tmp_path):
+    old = shutil.copytree(FIXTURES / "keywords-release-1", tmp_path / "old")
+    recipe = json.loads((old / "recipe.json").read_text())
+    recipe["settings"]["model"] = "someone/another-writer"
+    (old / "recipe.json").write_text(json.dumps(recipe))
+    manifest = json.loads((old / "privacy.json").read_text())
+    manifest["files"]["recipe.json"] = hashlib.sha256((old / "recipe.json").read_bytes()).hexdigest()
+    (old / "privacy.json").write_text(json.dumps(manifest))
+    privateset.load(old).save(tmp_path / "new")
+    assert privateset.verify(tmp_path / "new")["faults"] == []

@@ -30,7 +30,7 @@ def test_each_charge_lands_on_its_own_event_and_branch(tmp_path):
         journal.charge(phase, count)
 
     journal = Journal.read(journal.path)
-    assert [counts(stage) for stage in journal.ledger()] == [[[1]], [[2, 3], [4, 5, 6]]]
+    assert [counts(stage) for stage in journal.charged_stages()] == [[[1]], [[2, 3], [4, 5, 6]]]
     assert counts(journal.branch_as_charged("b", 8)) == [[2, 8]]
     assert counts(journal.branch_as_charged("c", 8)) == [[8, 5, 6]]
     assert [stage.epsilon for stage in journal.stages_before("c")] == [1]

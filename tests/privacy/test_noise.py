@@ -124,7 +124,7 @@ def test_the_draws_of_a_course_and_its_baselines_equal_its_journal(four, brief, 
     options = {"tasks": 2, "spc": 1, "steps": 3, "eval_arch": "mlp", "baselines": "dpsgd,merf", "unit": unit}
     privateset.continual(four, four, 1, **options)
     journal = journals[-1]  # The others are the rehearsal's.
-    size, replay, descent, merf = (sum(event.count for event in stage.events) for stage in journal.ledger())
+    size, replay, descent, merf = (sum(event.count for event in stage.events) for stage in journal.charged_stages())
     assert size == 2
     assert replay == 2 * (6 + 3)
     assert merf == 2 * 8

@@ -81,7 +81,7 @@ def test_each_charge_is_on_disk_before_its_query_runs(tmp_path):
 def test_the_size_costs_fixed_shares_and_the_plan_gets_the_rest(eps):
     data = PrivateData(random_records(3000), Budget(eps, 1e-5), CPU, source=SeededSource())
     size = measure_size(data, eps, None, by_class=True)
-    [stage] = data.journal.ledger()
+    [stage] = data.journal.charged_stages()
     assert [1 / event.noise_multiplier for event in stage.branches[0]] == pytest.approx([0.01 * eps, 0.02 * eps])
     assert data.left_of(eps) == pytest.approx(0.97 * eps)
     assert math.fsum([stage.epsilon, data.left_of(eps)]) <= eps
@@ -158,7 +158,9 @@ def test_a_gaussian_filter_stops_before_the_total_whatever_is_chosen():
         data.release(PIXELS, "quiet")
     assert data.affords("loud", 3)
     assert not data.affords("loud", 4)
-    assert [(stage.accountant, stage.epsilon) for stage in data.journal.ledger()] == [("gaussian_filter", 4.3772)]
+    assert [(stage.accountant, stage.epsilon) for stage in data.journal.charged_stages()] == [
+        ("gaussian_filter", 4.3772)
+    ]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -26,7 +26,7 @@ _MAX_WORKERS = 16
 
 
 @dataclass(frozen=True)
-class Entry:
+class PendingImage:
     """A record that has yet to be decoded. `image` is its file's path or its file's content."""
 
     image: str | bytes
@@ -74,7 +74,7 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def _pool(workers: int, first_batch: Sequence[Entry]) -> Executor:
+def _pool(workers: int, first_batch: Sequence[PendingImage]) -> Executor:
     """Processes are for many images, and for DICOM, some of whose decoders end their process on a damaged file."""
     are_many = workers > 1 and len(first_batch) == _BATCH_SIZE
     are_fragile = any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1])
@@ -85,7 +85,9 @@ def _pool(workers: int, first_batch: Sequence[Entry]) -> Executor:
     return ThreadPoolExecutor(workers)
 
 
-def _add_batch(collector: ImageCollector, entries: Sequence[Entry], batch: _DecodedBatch, unit_tag: str | None) -> None:
+def _add_batch(
+    collector: ImageCollector, entries: Sequence[PendingImage], batch: _DecodedBatch, unit_tag: str | None
+) -> None:
     findings = collector.findings
     findings.notices += batch.findings.notices
     findings.tallies += batch.findings.tallies
@@ -99,14 +101,14 @@ def _add_batch(collector: ImageCollector, entries: Sequence[Entry], batch: _Deco
             collector.add(decoded.x, entry.label, unit, entry.place, origin, file)
 
 
-def add_entries(collector: ImageCollector, entries: Iterator[Entry], unit_tag: str | None) -> None:
+def add_entries(collector: ImageCollector, entries: Iterator[PendingImage], unit_tag: str | None) -> None:
     """Decode the entries into the collector. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
     source = collector.findings.source
     workers = max(1, min(_MAX_WORKERS, _cores() // collector.options.team.size))
     options = replace(collector.options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
     batch = list(islice(entries, _BATCH_SIZE))
     pool = _pool(workers, batch)
-    waiting: deque[tuple[list[Entry], Future[_DecodedBatch]]] = deque()
+    waiting: deque[tuple[list[PendingImage], Future[_DecodedBatch]]] = deque()
     try:
         with warnings.catch_warnings(action="ignore"):
             while batch or waiting:

@@ -18,7 +18,7 @@ from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images.pixels import Bytes
 from privateset.datasets.limits import MAX_CELL
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import Classified, Label, LabelColumn
+from privateset.datasets.records.labels import Classified, Label, LabelGatherer
 from privateset.datasets.records.units import Origin, Ownership, grouped, unit_key
 from privateset.datasets.result import ReadRecords
 from privateset.system.errors import InputError
@@ -29,7 +29,7 @@ from privateset.system.scratch import Store
 class Collector:
     """Holds each record's labels, unit and origin, in the order in which the records are added."""
 
-    def __init__(self, options: ReadOptions, findings: Findings, columns: Sequence[LabelColumn]) -> None:
+    def __init__(self, options: ReadOptions, findings: Findings, columns: Sequence[LabelGatherer]) -> None:
         self.options = options
         self.findings = findings
         self._columns = columns
@@ -124,7 +124,7 @@ class ImageCollector(Collector):
     """Holds the pixels once, as bytes. With the `expected` number of records, a lack of room is found at the first."""
 
     def __init__(self, options: ReadOptions, findings: Findings, expected: int = 0) -> None:
-        super().__init__(options, findings, [LabelColumn(options.classes, options)])
+        super().__init__(options, findings, [LabelGatherer(options.classes, options)])
         self._expected = expected
         self._pixels = Store()
         self._files: list[str] = []
@@ -180,7 +180,7 @@ class TextCollector(Collector):
         columns = []
         for name in label_names:
             declared = options.values.get(folded(name), options.classes)
-            columns.append(LabelColumn(declared, options, name if len(label_names) > 1 else ""))
+            columns.append(LabelGatherer(declared, options, name if len(label_names) > 1 else ""))
         super().__init__(options, findings, columns)
         self._label_names = label_names
         self._texts: list[str] = []

@@ -116,7 +116,7 @@ class Classified:
     examples: dict[str, str]
 
 
-class LabelColumn:
+class LabelGatherer:
     """Gathers one column's labels, in four bytes each. In scoring, the `declared` classes are a release's.
 
     `name` is the column's, for messages, if there are several.

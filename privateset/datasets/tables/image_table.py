@@ -8,7 +8,7 @@ from privateset.datasets.checks.people import columns_that_may_name_people, sugg
 from privateset.datasets.files import SPLITS, SeenFiles, matched
 from privateset.datasets.findings import Findings
 from privateset.datasets.images.locating import Locator
-from privateset.datasets.images.workers import Entry, add_entries
+from privateset.datasets.images.workers import PendingImage, add_entries
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.collectors import ImageCollector
 from privateset.datasets.records.labels import Label
@@ -49,7 +49,7 @@ class _Entries:
             )
         return person
 
-    def _entry(self, row: Row, place: str) -> Entry | None:
+    def _entry(self, row: Row, place: str) -> PendingImage | None:
         """The row's entry, or None if it belongs to another split or repeats a file."""
         options = self._options
         typed = row.image_path.strip().replace("\\", "/").removeprefix("./")
@@ -70,9 +70,9 @@ class _Entries:
             unit = self._folder_of(file, label, place)
         if file is not None and not self._seen.is_new(file, label, unit, place):
             return None
-        return Entry(image, label, unit, place, Origin(dict(row.others), path))
+        return PendingImage(image, label, unit, place, Origin(dict(row.others), path))
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[PendingImage]:
         for row_place, row in placed_rows(self._table.files, self._table.roles, self._options, self._findings):
             place = f"{row_place}: {row.image_path[:200]}"
             with self._findings.record(place):

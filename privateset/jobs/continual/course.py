@@ -126,7 +126,7 @@ def _take_course(
         _draw({REPLAY: accuracy, **baseline_accuracies}, learners.task_names, spending.budget.epsilon, plot)
 
     # The baselines' stages come last, and nothing in the release depends on them.
-    all_stages = spending.private_data.journal.ledger()
+    all_stages = spending.private_data.journal.charged_stages()
     stages = all_stages[: len(all_stages) - len(baselines)]
     needed = learners.distillers[0].units_needed().per_class
     warnings = release_warnings(size, len(scorer.setup.schema.classes), needed, spending.budget)

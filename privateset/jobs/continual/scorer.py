@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from privateset.datasets.reading import Data, read_beside
 from privateset.datasets.result import ReadRecords
-from privateset.evaluation.evaluate import Trial
+from privateset.evaluation.scratch import Trial
 from privateset.jobs.continual.tasks import Tasks, mean_over_tasks
 from privateset.methods.method import Setup
 from privateset.models.architecture import Architecture

@@ -20,7 +20,7 @@ from privateset.methods.invented import invented_pixels
 from privateset.methods.method import Estimate, Method, MethodOutput, Setup, describe_spending
 from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, typical_signal, units_for_signal
 from privateset.methods.state import State, outside, restore_weights, run_loop
-from privateset.models.encoders.images import seconds_an_image
+from privateset.models.encoders.images import seconds_per_image
 from privateset.models.label_tasks import task_of
 from privateset.models.predictors import AdaptedEncoder, ImageHead, Network, Predictor
 from privateset.privacy.gradients import trainable
@@ -172,7 +172,7 @@ class Publication(Method[PublishOptions, EpochPlan]):
         records = setup.declared_units or QUOTED_RECORDS
         seconds = epochs * records * self._seconds_per_record()
         if isinstance(predictor, ImageHead):  # Encoding takes longer than training does.
-            seconds += records * seconds_an_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
+            seconds += records * seconds_per_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
         dataset = f"{records:,} records" if setup.declared_units else f"each {records:,} records"
         return Estimate(seconds, f"{epochs:,} epochs over {dataset} on {setup.device}")
 

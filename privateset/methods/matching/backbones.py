@@ -10,7 +10,7 @@ from privateset.methods.matching.proxies import ConvNetPool, ConvNetProxy
 from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.features import blurred, convnet_cells, random_kernels
-from privateset.privacy.isolation import each_record
+from privateset.privacy.isolation import RecordByRecord
 from privateset.system.errors import InputError
 
 # From normalised images (N, C, H, W) to features (N, D).
@@ -86,7 +86,7 @@ class Backbones:
             return penultimate(network, image[None], arch.name)[0]
 
         # A user's network could mix the records of a batch, so it sees one at a time.
-        return lambda images: each_record(features_of_one, images)
+        return RecordByRecord(features_of_one)
 
     def _convnet_kernels(self, step: int, x: Tensor, y: Tensor) -> list[Tensor]:
         plan = self._plan

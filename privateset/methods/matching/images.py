@@ -56,7 +56,7 @@ class ImageMatching(Distillation[MatchingOptions, ImagePlanT]):
         self._arch_names = [arch.name for arch in self._archs]
         self.learnt_values = len(self.labels) * math.prod(setup.schema.shape)
         if options.prior == "generator":
-            self.learnt_values += generator.most_weights(len(setup.schema.classes))
+            self.learnt_values += generator.max_weights(len(setup.schema.classes))
 
     def flags(self) -> dict[str, Any]:
         return self.options.flags() | {"arch": [arch.label for arch in self._archs]}

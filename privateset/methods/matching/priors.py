@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models.classifiers import Shape
-from privateset.models.generator import CODE, Generator
+from privateset.models.generator import CODE_LENGTH, Generator
 from privateset.models.spectra import frequencies, image_of, spectrum_of
 
 FITTING_UPDATES = 200  # For a generator to learn the samples that it starts from.
@@ -82,7 +82,7 @@ class Generated(Prior):
     def __init__(self, shape: Shape, classes: int, spc: int) -> None:
         super().__init__()
         self.generator = Generator(shape, classes)
-        self.register_buffer("codes", torch.randn(classes * spc, CODE))
+        self.register_buffer("codes", torch.randn(classes * spc, CODE_LENGTH))
         self.register_buffer("labels", torch.arange(classes).repeat_interleave(spc))
 
     def forward(self) -> Tensor:

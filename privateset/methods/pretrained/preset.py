@@ -159,7 +159,7 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         list(measurement.run(private_data))
 
         seconds = Synthesis(measurement.statistics(), self._encoders, self._config, {}).estimated_seconds()
-        seconds_per_image = images.seconds_an_image(self._rows_of, setup.schema.shape, self._encoders[0])
+        seconds_per_image = images.seconds_per_image(self._rows_of, setup.schema.shape, self._encoders[0])
         work = f"{self._config.steps:,} steps of synthesis on {setup.device}"
         if setup.declared_units and not setup.has_people:
             seconds += seconds_per_image * setup.declared_units

@@ -19,7 +19,7 @@ from privateset.methods.state import Tensors, restore, snapshot
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder, micro_batch_size_of, resized
-from privateset.models.generator import most_weights
+from privateset.models.generator import max_weights
 from privateset.system.devices import quick_precision, seconds_of, seeded
 from privateset.system.processes import Team
 
@@ -74,7 +74,7 @@ class SynthesisConfig:
         """At most how many numbers are learnt. A pyramid has a third more than its images have pixels."""
         values = self.spc * classes * math.prod(self.shape) * 4 // 3
         if self.prior == "generator":
-            values += most_weights(classes)
+            values += max_weights(classes)
         return values
 
     def learning_rate(self) -> float:

@@ -25,7 +25,7 @@ from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import StrPath
-from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
+from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MAX_ENCODERS
 
 # What `--encoder`, or the keyword `encoder`, may be: one model, several between commas, or a list.
 Sources = StrPath | Sequence[StrPath]
@@ -209,7 +209,7 @@ def rows_of(encode: Callable[[Tensor], Tensor], images: Tensor, like: ImageEncod
     return torch.cat(rows)
 
 
-def seconds_an_image(encode: Callable[[Tensor], Tensor], shape: Sequence[int], like: ImageEncoder) -> float:
+def seconds_per_image(encode: Callable[[Tensor], Tensor], shape: Sequence[int], like: ImageEncoder) -> float:
     """Time `encode` on one micro-batch of black images of `shape`, and return the seconds per image."""
     micro_batch_size = micro_batch_size_of(like.side, like.device)
     start = time.perf_counter()
@@ -221,7 +221,10 @@ def load_encoders(sources: Sources | None, side: int | None, device: torch.devic
     """Load the encoders that `--encoder` names, to see images at `--encoder-size`. None stands for the default."""
     if sources is None:
         sources = IMAGE_ENCODERS
-    encoders = [ImageEncoder(source, side or ENCODER_SIZE, device) for source in _split_sources(sources)]
+    names = _split_sources(sources)
+    if len(names) > MAX_ENCODERS:
+        raise InputError(f"--encoder names {len(names)} models, and the limit is {MAX_ENCODERS}. Give fewer.")
+    encoders = [ImageEncoder(source, side or ENCODER_SIZE, device) for source in names]
     if len({encoder.fingerprint for encoder in encoders}) < len(encoders):
         raise InputError("--encoder names one model twice. Give each once.")
     return encoders

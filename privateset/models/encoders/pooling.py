@@ -1,11 +1,7 @@
-"""How a text encoder's last layer becomes one vector. A sentence-transformers model declares this among its files.
-
-Configs and settings are JSON, so their values are annotated as `Any`.
-"""
+"""How a text encoder's last layer becomes one vector. A sentence-transformers model declares this among its files."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,15 +81,3 @@ def _declared_modes(config: object) -> list[str]:
         named = [named]
     switched_on = [key for key, value in config.items() if value is True and _SWITCH_PREFIX in key]
     return [str(mode) for mode in named] + [key.removeprefix(_SWITCH_PREFIX) for key in switched_on]
-
-
-def pooling_of(settings: Mapping[str, Any]) -> str:
-    """Return the pooling that a release was made with. A release that names none used the mean."""
-    return settings.get("pooling", MEAN)
-
-
-def resumed_pooling(stopped: Mapping[str, Any] | None) -> str | None:
-    """Return the pooling of a stopped run, which keeps it whatever the model declares, or None for a new run."""
-    if stopped is None:
-        return None
-    return stopped.get("--pooling", MEAN)

@@ -248,10 +248,10 @@ def test_the_audit_passes_and_sees_a_planted_fault(source, monkeypatch, fault):
     if fault == "no clipping":  # Rows of length 1 need none, so the canaries' are stretched.
         monkeypatch.setattr(profiles, "_by_class", lambda batch, rows, own=profiles._by_class: own(batch, 100 * rows))
     if fault == "no threshold":
-        passing = one_run.PrivateData._passing
+        passing = one_run.PrivateData._keys_above_threshold
         monkeypatch.setattr(
             one_run.PrivateData,
-            "_passing",
+            "_keys_above_threshold",
             lambda private_data, q, e, c: passing(private_data, q, replace(e, threshold=0), c),
         )
     with planted(fault if fault in FAULTS else None):

@@ -119,7 +119,11 @@ def test_the_distance_equals_its_formula():
 @pytest.mark.parametrize("chat", [False, True])
 def test_sampling_cold_equals_the_librarys_greedy_search_on_each_prompt_alone(terse, monkeypatch, chat):
     monkeypatch.setattr(language, "quick_type", lambda _: torch.float32)
-    for name, value in (("HURRY", 0), ("LATE_SHARE", 0.999), ("_WORTH_SHARING", 1)):  # Greedy search ends no sentence.
+    for name, value in (
+        ("SENTENCE_END_BONUS", 0),
+        ("LATE_SHARE", 0.999),
+        ("MIN_SHARED_TOKENS", 1),
+    ):  # Greedy search ends no sentence.
         monkeypatch.setattr(language, name, value)
     model = language.LanguageModel(terse, CPU)
     model.tokenizer.chat_template, model._chat = "{% for m in messages %}{{ m.content }}\n{% endfor %}Reply: ", chat

@@ -179,7 +179,9 @@ class Drafter:
             texts = self.write([request.terms for request in requests])
         drafts = []
         for request, text in zip(requests, texts, strict=True):
-            drafts.append(Draft(request.label, str(text), text.surprise if isinstance(text, Line) else 0.0))
+            drafts.append(
+                Draft(request.label, str(text), text.negative_log_likelihood if isinstance(text, Line) else 0.0)
+            )
         return drafts
 
     def draft(self, profiles: Profiles, quotas: Sequence[int], drafts: list[Draft]) -> Iterator[int]:
