@@ -1,6 +1,6 @@
 """The six built-in image classifiers, for any number of channels, image size and number of classes.
 
-`models/README.md` lists their layers. None has batch normalisation, so each image's logits depend on that image alone.
+docs/images.md lists their layers. None has batch normalisation, so each image's logits depend on that image alone.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The content of a `--ledger` file. docs/formats.md gives its keys.
+"""The content of a `--ledger` file. docs/reference.md gives its keys.
 
 People edit this file by hand, so whatever it holds that has no field here is kept, and is written back as it was.
 """

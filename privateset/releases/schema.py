@@ -27,7 +27,7 @@ from privateset.system.labelling import Modality, class_count
 from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_ENCODERS, MAX_EPOCHS, MAX_SIDE
 from privateset.system.version import VERSION_PATTERN, is_before
 
-# These limits bound the time and the memory that a stranger's release can cost. docs/formats.md lists them.
+# These limits bound the time and the memory that a stranger's release can cost. docs/reference.md lists them.
 MAX_FILES = 100
 MAX_TEXT_FILE_BYTES = 2**24  # For the two JSON files and the README.
 MAX_FILE_BYTES = 2**33

@@ -1,4 +1,4 @@
-"""From the options and the noisy size to the plan of each preset for images. docs/method.md explains the rules."""
+"""From the options and the noisy size to the plan of each preset for images. docs/methods.md explains the rules."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The plans of gradient matching. Their fields are keys of `recipe.json`, and docs/method.md explains them."""
+"""The plans of gradient matching. Their fields are keys of `recipe.json`, and docs/methods.md explains them."""
 
 import math
 from dataclasses import dataclass

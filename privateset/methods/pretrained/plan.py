@@ -1,4 +1,4 @@
-"""How the preset divides its budget. docs/pretrained.md explains the rules."""
+"""How the preset divides its budget. docs/methods.md explains the rules."""
 
 import math
 from collections.abc import Mapping
