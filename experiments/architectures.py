@@ -4,7 +4,7 @@ from harness.command import main
 from harness.tables import GREY, NAMES, Cell, Release, Table, distilled
 
 NETWORKS = ("ConvNet", "LeNet", "AlexNet", "VGG11", "ResNet18", "MLP")
-# Chen, Kerkouche and Fritz (2022): their method at 10 a class, and DP-MERF.
+# Chen, Kerkouche and Fritz (2022): their method at 10 per class, and DP-MERF.
 PUBLISHED = {
     "mnist": [(94.9, 91.3, 90.3, 93.6, 94.3, 86.1), (85.7, 87.2, 84.4, 81.7, 81.3, 85.0)],
     "fashion-mnist": [(75.6, 68.0, 66.2, 74.7, 72.1, 62.8), (72.4, 67.9, 64.9, 70.1, 66.7, 73.1)],

@@ -1,4 +1,4 @@
-"""Samples a class, and pixels against the generator prior, at ε = 10: `python experiments/prior.py`."""
+"""Samples per class, and pixels against the generator prior, at ε = 10: `python experiments/prior.py`."""
 
 from harness.command import main
 from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
@@ -21,7 +21,7 @@ def table(data: str) -> Table:
             [None, "`paper` preset", *(Cell(release, "paper", heavy=True) for release in paper), None],
             [None, "Chen and others", *published, None],
         ]
-    return Table(f"prior: {data}", [NAMES[data], "Samples a class", *map(str, (*SPCS, MAX_SPC))], rows)
+    return Table(f"prior: {data}", [NAMES[data], "Samples per class", *map(str, (*SPCS, MAX_SPC))], rows)
 
 
 NARROW = Cell(distilled("mnist", spc=1, preset="paper", arch="convnet-16"), "paper")

@@ -11,7 +11,7 @@ PAPER_STEPS = 7000
 def row(data: str, eps: float, spc: int, releases: int) -> list[Entry]:
     ours = distilled(data, eps, spc=spc)
     return [
-        f"{NAMES[data]}, {spc} a class, ε = {eps:g}",
+        f"{NAMES[data]}, {spc} per class, ε = {eps:g}",
         *(figure(ours, name, releases=releases) for name in ("embeddings accuracy", "accuracy", "names accuracy")),
         figure(Release("real", data, math.inf, (("spc", spc),)), "accuracy"),
         published(Release("publish", data, eps)),
@@ -31,7 +31,7 @@ TABLES = [
         ["", "Embeddings", "Decoded text", "As many real records", "All real data", "Seconds"],
         [
             [
-                f"SST-2, 10 a class, ε = 8, {PAPER_STEPS:,} steps",
+                f"SST-2, 10 per class, ε = 8, {PAPER_STEPS:,} steps",
                 *(figure(PAPER, name, "textcnn") for name in ("embeddings accuracy", "accuracy")),
                 figure(Release("real", "sst2", math.inf, (("spc", 10),)), "accuracy", "textcnn"),
                 figure(Release("real", "sst2", math.inf), "accuracy", "textcnn"),

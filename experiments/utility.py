@@ -7,8 +7,8 @@ from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 EPSILONS, IMAGES = (1, 2, 4, 10), (*GREY, "cifar10")
 # Chen, Kerkouche and Fritz (2022), for ε = 1 and 10.
 PUBLISHED = {
-    "mnist": {"Chen and others, 20 a class": (80.9, 95.6), "DP-MERF, in Chen and others": (72.7, 85.7)},
-    "fashion-mnist": {"Chen and others, 20 a class": (70.2, 77.7), "DP-MERF, in Chen and others": (61.2, 72.4)},
+    "mnist": {"Chen and others, 20 per class": (80.9, 95.6), "DP-MERF, in Chen and others": (72.7, 85.7)},
+    "fashion-mnist": {"Chen and others, 20 per class": (70.2, 77.7), "DP-MERF, in Chen and others": (61.2, 72.4)},
 }
 
 
@@ -30,7 +30,7 @@ def many_samples() -> Table:
         ["NDPDC, ε = 1", 78.8, 42.3],
         ["Dosser, ε = 1, with auxiliary images", 81.8, 49.1],
     ]
-    return Table("utility: 50 a class", ["50 a class", *map(NAMES.__getitem__, IMAGES[1:])], rows)
+    return Table("utility: 50 per class", ["50 per class", *map(NAMES.__getitem__, IMAGES[1:])], rows)
 
 
 def by_epsilon() -> Table:
@@ -41,7 +41,7 @@ def by_epsilon() -> Table:
         rows.append([NAMES[data], *cells])
         rows += [[name, low, None, None, high] for name, (low, high) in published.items()]
         marks = {name: [(1, low), (10, high)] for name, (low, high) in published.items()}
-        lines[NAMES[data]] = {"Ours, 10 a class, quick protocol": list(zip(EPSILONS, cells, strict=True)), **marks}
+        lines[NAMES[data]] = {"Ours, 10 per class, quick protocol": list(zip(EPSILONS, cells, strict=True)), **marks}
     plot = panels(lines, "ε", "Test accuracy (%)")
     return Table("utility: by ε", ["ε", *map(str, EPSILONS)], rows, prefer_full=False, plot=plot)
 
