@@ -143,9 +143,8 @@ def test_a_real_mount_point_gets_a_release_and_a_read_only_one_is_refused_first(
         mount -o remount,rw {out} && "$@" --json && ls -A {out}
     """
     words = ["unshare", "-rm", "sh", "-c", script, "-", sys.executable, "-m", "privateset", *map(str, command)]
-    done = subprocess.run(
-        words, cwd=ROOT, capture_output=True, text=True, timeout=200, env=os.environ | {"LC_ALL": "C"}
-    )
+    environment = os.environ | {"LC_ALL": "C", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=200, env=environment)
     if done.returncode == 77:
         pytest.skip("cannot mount")
     refused, report, *names = done.stdout.splitlines()
