@@ -1,8 +1,7 @@
 """The one-run audit (Steinke, Nasr and Jagielski, 2023): a real job, on canaries that are each included by a coin."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -31,6 +30,7 @@ from privateset.privacy.stages import Budget
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError, StoppedError, check_choice, check_whole
 from privateset.system.labelling import Modality
+from privateset.system.logs import silenced
 from privateset.system.method_options import GENERATORS, PRESETS, DistillOptions, PublishOptions, audited_methods
 from privateset.system.options import MAX_CLASSES
 from privateset.system.run_options import RunOptions
@@ -145,17 +145,6 @@ def _run_job(run: Run, method: str, preset: str, kit: canaries.Kit) -> None:
         run_generate(run, data, method, GENERATORS[method].options_type.of(case.options))
 
 
-@contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
-    """The job's advice would be about data that nobody holds."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
 def _number_of_guesses(count: int, eps: float, delta: float) -> int:
     """The fewest that could refute the claim with room for a few mistakes, since few guesses are surer ones."""
     even_choices = [count // parts // 2 * 2 for parts in GUESSED_PARTS]
@@ -187,7 +176,12 @@ def audit(
     guesses = _number_of_guesses(count, eps, delta)  # This is fixed before any answer is seen.
 
     _log.info(f"Running {method} on {count:,} canaries, each included by a fair coin. {guesses:,} will be guessed.")
-    with TemporaryDirectory() as scratch, seeded(run.device, seed, "audit"), _silenced(_log), suppress(_PlanSpentError):
+    with (
+        TemporaryDirectory() as scratch,
+        seeded(run.device, seed, "audit"),
+        silenced("privateset"),  # The job's advice would be about data that nobody holds.
+        suppress(_PlanSpentError),
+    ):
         _run_job(run, method, preset or "fast", canaries.Kit(count, Path(scratch)))
 
     assert run.watched is not None

@@ -4,7 +4,6 @@ A release's settings are JSON, so their values are annotated as `Any`.
 """
 
 import copy
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.files import StrPath
+from privateset.system.logs import silenced
 from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MAX_ENCODERS
 
 # What `--encoder`, or the keyword `encoder`, may be: one model, several between commas, or a list.
@@ -70,7 +70,11 @@ class ImageEncoder:
             "Give a timm or transformers image model's name on the Hugging Face hub, which needs the network the "
             "first time, or a folder with its files."
         )
-        with _wrapping_errors(f"Cannot load --encoder {source}", fix), _quiet_downloads(), seeded(_CPU, "encoder"):
+        with (
+            _wrapping_errors(f"Cannot load --encoder {source}", fix),
+            silenced("huggingface_hub"),  # It tells of every download at a level that our log shows.
+            seeded(_CPU, "encoder"),
+        ):
             self.revision: str | None = None
             if folder.is_dir():
                 self.name = folder.resolve().name
@@ -157,18 +161,6 @@ def _wrapping_errors(failure: str, fix: str) -> Iterator[None]:
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
         raise InputError(f"{failure}: {reason(error)}. {fix}") from None
-
-
-@contextmanager
-def _quiet_downloads() -> Iterator[None]:
-    """Silence the hub's client, which tells of every download at a level that our log shows."""
-    hub_log = logging.getLogger("huggingface_hub")
-    level = hub_log.level
-    hub_log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        hub_log.setLevel(level)
 
 
 def resized(x: Tensor, sides: Sequence[int]) -> Tensor:
