@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from privateset.jobs.continual.course import Course, continual
     from privateset.jobs.count import count, histogram
     from privateset.jobs.distill import distill
+    from privateset.jobs.expand import expand
     from privateset.jobs.generate import generate
     from privateset.jobs.inspect import inspect
     from privateset.jobs.ledger import ledger
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from privateset.releases.combination import combine
     from privateset.releases.coreset import Coreset, load
     from privateset.releases.export import export
-    from privateset.releases.model import Model, load_model
+    from privateset.releases.loading import load_model
+    from privateset.releases.model import Model
     from privateset.releases.verification import verify
     from privateset.review.page import report
 
@@ -45,6 +47,7 @@ __all__ = [
     "count",
     "distill",
     "evaluate",
+    "expand",
     "export",
     "generate",
     "histogram",
@@ -72,13 +75,14 @@ _MODULE_OF = {
     "count": "jobs.count",
     "distill": "jobs.distill",
     "evaluate": "evaluation.evaluate",
+    "expand": "jobs.expand",
     "export": "releases.export",
     "generate": "jobs.generate",
     "histogram": "jobs.count",
     "inspect": "jobs.inspect",
     "ledger": "jobs.ledger",
     "load": "releases.coreset",
-    "load_model": "releases.model",
+    "load_model": "releases.loading",
     "publish": "jobs.publish",
     "report": "review.page",
     "split": "jobs.split",

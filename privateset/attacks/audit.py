@@ -16,7 +16,8 @@ from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.coreset import Coreset
-from privateset.releases.model import Model, open_release
+from privateset.releases.loading import open_release
+from privateset.releases.model import Model
 from privateset.releases.pictures import free_picture, new_picture
 from privateset.rendering.plots import save
 from privateset.system.command_options import MachineOptions, MethodAuditOptions, ReleaseAuditOptions

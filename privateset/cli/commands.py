@@ -66,6 +66,10 @@ def synthesise(args: Namespace) -> Output:
     return released(privateset.synthesise(**keywords(args)), args.out)
 
 
+def expand(args: Namespace) -> Output:
+    return released(privateset.expand(**keywords(args)), args.out)
+
+
 def generate(args: Namespace) -> Output:
     return released(privateset.generate(**keywords(args)), args.out)
 
@@ -125,7 +129,7 @@ def combine(args: Namespace) -> Output:
 
 def evaluate(args: Namespace) -> Output:
     from privateset.evaluation.text import is_generated_text
-    from privateset.releases.model import open_release
+    from privateset.releases.loading import open_release
 
     release = open_release(args.release)
     lengths = args.lengths

@@ -50,6 +50,7 @@ def declared_commands() -> dict[str, Command]:
         _split(),
         _distill(),
         _synthesise(),
+        _expand(),
         _generate(),
         _publish(),
         _continual(),
@@ -119,6 +120,21 @@ def _synthesise() -> Command:
         *in_group("text (default: as the release was made)", text_flags),
     ]
     return _command(commands.synthesise, summary, flags)
+
+
+def _expand() -> Command:
+    summary = "Make a transfer set, from which any model can learn the release's teacher. Spends nothing."
+    flags = [
+        _RELEASE,
+        Flag("samples", "how many (default: as many as take under two minutes on two cores)", metavar="N", type=int),
+        Flag("encoder", "where the release's encoders are, if they cannot be downloaded", metavar="A,B"),
+        Flag("model", "the same, for the text encoder of distill", metavar="NAME_OR_FOLDER"),
+        *flags_of(KeywordOptions, "block", "allow"),
+        replace(one_flag(RunOptions, "out"), required=True),
+        one_flag(RunOptions, "overwrite"),
+        *machine_flags(),
+    ]
+    return _command(commands.expand, summary, flags)
 
 
 def _generate() -> Command:

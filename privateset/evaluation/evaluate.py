@@ -18,7 +18,8 @@ from privateset.evaluation.text import TextEvaluator
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.releases.coreset import Coreset
-from privateset.releases.model import Model, open_release
+from privateset.releases.loading import open_release
+from privateset.releases.model import Model
 from privateset.releases.pictures import new_picture
 from privateset.system.command_options import EvaluationOptions
 from privateset.system.devices import choose_device

@@ -108,6 +108,7 @@ def coreset_of(
     x: Tensor = torch.zeros(len(output.y), 0, 0) if output.x is None else output.x.cpu()
     coreset = Coreset(x, output.y, classes, statement, recipe, output.texts)
     coreset.statistics = output.statistics
+    coreset.teacher_weights = output.teacher
     return coreset
 
 

@@ -19,7 +19,8 @@ from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize, measure_size
 from privateset.privacy.stages import Budget, Stages
 from privateset.releases.coreset import Coreset
-from privateset.releases.model import Model, open_release
+from privateset.releases.loading import open_release
+from privateset.releases.model import Model
 from privateset.releases.release import fingerprint_of, write_release
 from privateset.system.errors import InputError, StoppedError
 from privateset.system.run_options import RunOptions

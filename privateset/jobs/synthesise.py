@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Unpack
 
 import torch
 
 from privateset.jobs.catalogue import generator_class, preset_class
 from privateset.jobs.continual.tasks import joined_samples
+from privateset.jobs.destination import check_out
 from privateset.jobs.keyword_types import RewritingKeywords
 from privateset.jobs.lines import with_lines
 from privateset.jobs.metadata import coreset_of
@@ -19,22 +19,13 @@ from privateset.migrations.releases import withheld_names
 from privateset.models.encoders.images import Sources
 from privateset.releases.coreset import Coreset, load
 from privateset.releases.history import remade
-from privateset.releases.release import GET_ANOTHER, STATISTICS, check_destination, check_outside_releases
+from privateset.releases.release import GET_ANOTHER, STATISTICS
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, check_whole, refuse_text_flags
-from privateset.system.files import StrPath, check_room, check_writable, resolve, writing
+from privateset.system.files import StrPath, check_room, resolve
 from privateset.system.labelling import Modality
 from privateset.system.method_options import GENERATORS, PRESETS
 from privateset.system.options import refuse_unknown
-from privateset.system.workspaces import recover
-
-
-def _check_out(out: Path, overwrite: bool) -> None:
-    recover(out)
-    with writing(out):
-        check_destination(out, overwrite)
-        check_outside_releases(out, "--out")
-        check_writable(out)
 
 
 def _refusal_for_no_statistics(source: Coreset) -> InputError:
@@ -47,6 +38,8 @@ def _refusal_for_no_statistics(source: Coreset) -> InputError:
 def _method_of(source: Coreset) -> type[KeepsStatistics]:
     """The method that made the release, or a refusal if it cannot make other samples."""
     spec = source.spec
+    if spec.is_transfer_set:
+        raise InputError("The release is a transfer set. Synthesise from the release that it was made from.")
     method: type[AnyMethod]
     if spec.method in GENERATORS:
         method = generator_class(spec.method)
@@ -86,6 +79,7 @@ def _text_release(source: Coreset, output: MethodOutput, request: SynthesisReque
     recipe["settings"] = {**recipe["settings"], **output.settings, "seed": request.seed}
     recipe["warnings"] = list(output.warnings)
     recipe["training"] = {"advice": output.advice}
+    output = replace(output, teacher=output.teacher or source.teacher_weights)
     statement = replace(source.statement, public={**source.statement.public, "models": list(output.models)})
     return coreset_of(output, source.classes, statement, recipe)
 
@@ -164,9 +158,7 @@ def synthesise(
         **writing_options,
     )
     if out is not None:
-        if not isinstance(release, Coreset) and resolve(out) == resolve(release):
-            raise InputError(f"--out {out} is the release itself. Choose another.")
-        _check_out(resolve(out), overwrite)
+        check_out(out, release, overwrite)
 
     method = _method_of(source)
     if source.modality == Modality.TEXT:

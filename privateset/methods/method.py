@@ -88,6 +88,7 @@ class MethodOutput:
         advice: How a receiver should train on the samples.
         public: Further assumptions, for the privacy statement.
         statistics: Noised values that the release keeps, for `synthesise`.
+        teacher: The weights of the private classifier that goes with the samples.
     """
 
     settings: Settings
@@ -100,6 +101,7 @@ class MethodOutput:
     advice: str = ""
     public: Mapping[str, str] = field(default_factory=dict)
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    teacher: Mapping[str, Tensor] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 

@@ -5,7 +5,8 @@ and only with what is known to be true of it. The JSON comes from a stranger and
 upgrade leaves anything misshapen as it is, for the schema to refuse.
 
 Version 0.1.0 wrote format 1 in wording 1, version 0.2.0 wrote format 1 in wording 2, and version 0.3.0 began format 2
-and wording 3.
+and wording 3. Format 3 adds the teacher, the folder of pictures and a transfer set's logits, none of which a release
+must have.
 """
 
 import math

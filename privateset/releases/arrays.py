@@ -125,6 +125,9 @@ def _check_sample_headers(headers: Mapping[str, _Header], recipe: Recipe, public
     if recipe.has_embeddings:
         _check_embeddings_header(headers["embeddings"], count)
         expected_names.add("embeddings")
+    if recipe.is_transfer_set:
+        _expect(headers["logits"], (count, classes), _FLOATS)
+        expected_names.add("logits")
     if headers.keys() != expected_names:
         raise ValueError(_MISFIT)
 
@@ -145,7 +148,7 @@ def check_samples(path: Path, recipe: Recipe, public: Assumptions) -> None:
             # This fails for half of a surrogate pair, which could not be written again.
             "".join(arrays["texts"].tolist()).encode()
 
-        for name in headers.keys() & {"x", "embeddings"}:
+        for name in headers.keys() & {"x", "embeddings", "logits"}:
             # Samples are loaded as float32, in which a finite float64 may overflow.
             if not np.isfinite(arrays[name].astype(np.float32)).all():
                 raise ValueError("a sample holds NaN or an infinite value")
@@ -168,7 +171,7 @@ def check_statistics(path: Path) -> None:
 
 
 def check_weights(path: Path) -> None:
-    """Check `model.safetensors`. The network that loads it checks that the weights fit."""
+    """Check `model.safetensors` or `teacher.safetensors`. The network that loads it checks that the weights fit."""
     with safe_open(path, "np") as weights:
         for name in weights.keys():  # noqa: SIM118 (it is not a dict)
             if not np.isfinite(weights.get_tensor(name)).all():

@@ -71,6 +71,8 @@ def _open_part(release: Coreset | StrPath, number: int) -> _NamedPart:
 def _check_part(part: _NamedPart) -> None:
     if part.coreset.modality == Modality.TEXT:
         raise InputError(f"{part.name} is text, and only images can be combined. Send the releases side by side.")
+    if part.coreset.spec.is_transfer_set:
+        raise InputError(f"{part.name} is a transfer set. Combine the release that it was made from.")
     if part.coreset.multi_label:
         raise InputError(f"{part.name} has several labels a sample, and cannot be combined. Send it beside the others.")
     if faults := part.coreset.statement.faults():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -14,7 +15,9 @@ from privateset.models.encoders.images import recorded_encoders
 from privateset.models.encoders.pooling import POOLINGS
 from privateset.models.label_tasks import is_multi_label, multi_hot
 from privateset.privacy.statement import Statement
-from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE, Release
+from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE, TEACHER, Release
+from privateset.releases.sample_files import write_sample_files
+from privateset.releases.schema import PICTURES
 from privateset.releases.verification import StoredRelease, read_verified
 from privateset.rendering import readme
 from privateset.system.errors import InputError
@@ -38,6 +41,8 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
         classes: The class names.
         recipe: The content of `recipe.json`.
         statistics: The content of `statistics.npz`, from which `synthesise` makes other samples. It may be empty.
+        teacher_weights: The content of `teacher.safetensors`, which `load_model` opens. It may be empty.
+        logits: For a transfer set, the teacher's logits, float32 (N, classes); otherwise None.
     """
 
     def __init__(
@@ -55,6 +60,8 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
         self.classes = list(classes)
         self.texts = None if texts is None else list(texts)
         self.statistics: Mapping[str, Tensor] = {}
+        self.teacher_weights: Mapping[str, Tensor] = {}
+        self.logits: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -108,6 +115,7 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
         if self.texts is None:
             arrays["x"] = self.x.numpy()
             (folder / PREVIEW).write_bytes(self._preview())
+            write_sample_files(folder / PICTURES, self.x, self.y, self.classes, warning)
         else:
             if self._has_embeddings:
                 arrays["embeddings"] = self.x.numpy()
@@ -115,6 +123,8 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
             write_table(self, folder / TABLE)
         arrays["y"] = self.y.numpy()
         arrays["classes"] = self.classes
+        if self.logits is not None:
+            arrays["logits"] = self.logits.numpy()
         arrays.update(warning)
         np.savez(folder / SAMPLES, **arrays)
 
@@ -122,6 +132,8 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
             statistics: dict[str, Any] = {name: value.numpy() for name, value in self.statistics.items()}
             statistics.update(warning)
             np.savez(folder / STATISTICS, **statistics)
+        if self.teacher_weights:
+            (folder / TEACHER).write_bytes(save(dict(self.teacher_weights), metadata=dict(warning) or None))
 
     def readme_opening(self) -> str:
         shape = " × ".join(map(str, self.x.shape[1:]))
@@ -196,6 +208,7 @@ def read_coreset(stored: StoredRelease) -> Coreset:
     manifest = stored.manifest
     with np.load(manifest.folder / SAMPLES, allow_pickle=False) as arrays:
         y = torch.from_numpy(arrays["y"]).long()
+        logits = torch.from_numpy(arrays["logits"]).float() if stored.spec.is_transfer_set else None
         texts = arrays["texts"].tolist() if stored.spec.is_text else None
         if stored.spec.has_embeddings:
             x = torch.from_numpy(arrays["embeddings"]).float()
@@ -206,6 +219,9 @@ def read_coreset(stored: StoredRelease) -> Coreset:
 
     coreset = Coreset(x, y, manifest.public.classes, manifest.statement, stored.recipe, texts)
     coreset.keep_spec(stored.spec)
+    coreset.logits = logits
+    if TEACHER in manifest.files:
+        coreset.teacher_weights = load_file(manifest.folder / TEACHER)
     if STATISTICS in manifest.files:
         with np.load(manifest.folder / STATISTICS, allow_pickle=False) as arrays:
             coreset.statistics = {name: torch.from_numpy(arrays[name]) for name in arrays if name != "warning"}

@@ -16,9 +16,10 @@ from PIL import Image
 
 from privateset.releases.coreset import Coreset, labelling_of, load, text_column_of, write_table
 from privateset.releases.release import README, check_outside_releases
+from privateset.releases.sample_files import CLASSES_FILE, as_bytes, folder_name, image_name
 from privateset.rendering.readme import dataset_card
 from privateset.system.errors import InputError, check_choice
-from privateset.system.files import StrPath, is_clutter, resolve, to_json, writing
+from privateset.system.files import StrPath, resolve, to_json, writing
 from privateset.system.labelling import Modality, folded
 from privateset.system.options import EXPORTS
 from privateset.system.spreadsheets import as_cell, unused_name, write_rows
@@ -27,23 +28,8 @@ from privateset.system.workspaces import recover, staged_output
 _log = logging.getLogger("privateset")
 
 _TEXT_FORMATS = ("csv", "pt", "parquet")
-_CLASSES_FILE = "classes.json"
 # Where Hugging Face keeps the one table of a dataset's training split.
 _PARQUET_FILE = "data/train-00000-of-00001.parquet"
-
-# Each match is one character of a class's name that is escaped in the name of its folder.
-_UNSAFE_CHARACTER = re.compile(
-    r"""
-    [\x00-\x1f<>:"/\\|?*]                               # Some file system forbids it.
-    | %                                                 # It starts an escape, and two classes must not share a folder.
-    | ^[. ] | [. ]$                                     # Some file system hides or trims it.
-    | ^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).     # It starts the name of a device on Windows.
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
-_MAX_NAME_BYTES = 255
-# The room that a shortened name leaves for "%%" and its class's number.
-_NAME_SUFFIX_BYTES = 8
 
 # The IDX format's codes for the type of its values.
 _IDX_BYTE = 0x08
@@ -77,12 +63,7 @@ def _images_as_bytes(coreset: Coreset) -> NDArray[np.uint8]:
     """The images in 8 bits, as (N, H, W) for grey or (N, H, W, 3) for colour."""
     if coreset.x.min() < 0 or coreset.x.max() > 1:
         _log.warning("Pixels outside 0..1 were cut to fit 8 bits. --to pt and --to csv keep them.")
-    pixels = (coreset.x.clamp(0, 1) * 255).round().byte()
-    return pixels.permute(0, 2, 3, 1).squeeze(3).numpy()
-
-
-def _image_name(index: int) -> str:
-    return f"{index:05}.png"
+    return as_bytes(coreset.x)
 
 
 def _make_folder_with_guarantee(coreset: Coreset, out: Path) -> None:
@@ -102,27 +83,14 @@ def _write_images(coreset: Coreset, out: Path) -> None:
 
 
 def _write_class_folders(coreset: Coreset, out: Path) -> None:
-    folder_names = [_folder_name(name, label) for label, name in enumerate(coreset.classes)]
+    folder_names = [folder_name(name, label) for label, name in enumerate(coreset.classes)]
     class_by_folder = dict(zip(folder_names, coreset.classes, strict=True))
-    (out / _CLASSES_FILE).write_text(to_json(class_by_folder), encoding="utf-8")
+    (out / CLASSES_FILE).write_text(to_json(class_by_folder), encoding="utf-8")
     labels = coreset.y.tolist()
     for index, pixels in enumerate(_images_as_bytes(coreset)):
         folder = out / folder_names[labels[index]]
         folder.mkdir(exist_ok=True)
-        Image.fromarray(pixels).save(folder / _image_name(index))
-
-
-def _folder_name(class_name: str, label: int) -> str:
-    """A class's name, as far as every file system allows it.
-
-    A name that is too long or is reserved ends in "%%" and its label. No escaped name has "%%", so none is like it.
-    """
-    escaped = _UNSAFE_CHARACTER.sub(lambda match: f"%{ord(match[0]):02X}", class_name)
-    is_reserved = escaped.lower() in (README.lower(), _CLASSES_FILE) or is_clutter(escaped)
-    if len(escaped.encode()) <= _MAX_NAME_BYTES and not is_reserved:
-        return escaped
-    shortened = escaped.encode()[: _MAX_NAME_BYTES - _NAME_SUFFIX_BYTES].decode(errors="ignore")
-    return f"{shortened}%%{label}"
+        Image.fromarray(pixels).save(folder / image_name(index))
 
 
 def _write_images_with_table(coreset: Coreset, out: Path) -> None:
@@ -132,8 +100,8 @@ def _write_images_with_table(coreset: Coreset, out: Path) -> None:
     rows = [[path_column, *map(as_cell, coreset.classes)]]
     multi_hot_rows = coreset.y.tolist()
     for index, pixels in enumerate(_images_as_bytes(coreset)):
-        Image.fromarray(pixels).save(out / _image_name(index))
-        rows.append([_image_name(index), *map(str, multi_hot_rows[index])])
+        Image.fromarray(pixels).save(out / image_name(index))
+        rows.append([image_name(index), *map(str, multi_hot_rows[index])])
     write_rows(out / "metadata.csv", rows)
 
 
@@ -145,7 +113,7 @@ def _write_idx(coreset: Coreset, out: Path) -> None:
     label_type = "u1" if len(coreset.classes) <= 256 else ">i4"
     _write_idx_file(out, "images", _images_as_bytes(coreset))
     _write_idx_file(out, "labels", coreset.y.numpy().astype(label_type))
-    (out / _CLASSES_FILE).write_text(to_json(coreset.classes), encoding="utf-8")
+    (out / CLASSES_FILE).write_text(to_json(coreset.classes), encoding="utf-8")
 
 
 def _write_idx_file(folder: Path, role: str, array: NDArray[np.generic]) -> None:
@@ -189,6 +157,8 @@ def _write_pt(coreset: Coreset, out: Path) -> None:
     content = {"x": coreset.x, "y": coreset.y, "classes": coreset.classes, "guarantee": coreset.guarantee}
     if coreset.texts is not None:
         content["texts"] = coreset.texts
+    if coreset.logits is not None:
+        content["logits"] = coreset.logits
     # Writing to the file itself, torch would report a full disk as a fault of its own.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -225,7 +195,7 @@ def _image_columns(coreset: Coreset) -> dict[str, _ParquetColumn]:
     for index, pixels in enumerate(_images_as_bytes(coreset)):
         png = io.BytesIO()
         Image.fromarray(pixels).save(png, "PNG")
-        files.append({"bytes": png.getvalue(), "path": _image_name(index)})
+        files.append({"bytes": png.getvalue(), "path": image_name(index)})
 
     class_label = _class_label_feature(coreset.classes)
     if coreset.multi_label:

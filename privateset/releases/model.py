@@ -17,10 +17,9 @@ from privateset.models.label_tasks import MultiLabel, SingleLabel
 from privateset.models.predictors import EncoderHead, ImageHead, Network, Predictor, ScatteringHead
 from privateset.privacy.statement import Statement
 from privateset.releases.card import card_instructions, card_opening, kind_of_model
-from privateset.releases.coreset import Coreset, read_coreset
 from privateset.releases.release import GET_ANOTHER, WEIGHTS, Release
 from privateset.releases.schema import Recipe
-from privateset.releases.verification import StoredRelease, read_verified
+from privateset.releases.verification import StoredRelease
 from privateset.rendering.readme import ModelKind
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
@@ -58,10 +57,14 @@ class Model(Release):
         """The class names, in the order of the model's outputs."""
         return list(self.spec.classes)
 
+    @property
+    def image_shape(self) -> list[int]:
+        """The shape (C, H, W) of the images that the model takes. It is empty for text."""
+        return self.spec.shape
+
     def logits(self, records: ModelInput) -> Tensor:
         """The logits (N, classes), on the CPU, for a list of texts or for images (N, C, H, W) as bytes or on 0..1."""
-        spec = self.spec
-        inputs = _check_texts(records) if spec.is_text else _check_images(records, spec.shape)
+        inputs = _check_texts(records) if self.spec.is_text else _check_images(records, self.image_shape)
         predictor = self.predictor(None, None, None)
         return predictor.logits(predictor.convert(inputs))
 
@@ -86,7 +89,12 @@ class Model(Release):
             if device is None or device == kept_device:
                 return self._predictor
 
-        device = device or choose_device("auto")
+        self._predictor = self._loaded_predictor(arch, model, encoders, device or choose_device("auto"))
+        return self._predictor
+
+    def _loaded_predictor(
+        self, arch: Arch | None, model: StrPath | None, encoders: Sources | None, device: torch.device
+    ) -> Predictor:
         try:
             with seeded(device, "load"):
                 predictor = _build_predictor(self.spec, arch, model, encoders, device)
@@ -95,7 +103,6 @@ class Model(Release):
             # A network's name that is not built in gives a KeyError, and torch gives the others for misfit weights.
             fix = GET_ANOTHER if arch is None else "Give the --arch that it was made with."
             raise InputError(f"The release's weights do not fit their network: {reason(error)}. {fix}") from None
-        self._predictor = predictor
         return predictor
 
     def write_contents(self, folder: Path, warning: Mapping[str, str]) -> None:
@@ -180,46 +187,9 @@ def _build_image_predictor(
         return Network(architecture, (channels, height, width), classes, device)
 
 
-def _read_model(stored: StoredRelease) -> Model:
+def read_model(stored: StoredRelease) -> Model:
+    """Read the weights of a published model that has passed verification."""
     manifest = stored.manifest
     released = Model(load_file(manifest.folder / WEIGHTS), manifest.statement, stored.recipe)
     released.keep_spec(stored.spec)
     return released
-
-
-def load_model(
-    path: StrPath,
-    *,
-    arch: Arch | None = None,
-    model: StrPath | None = None,
-    encoder: Sources | None = None,
-    device: str | torch.device | None = None,
-) -> Model:
-    """Read the release of `publish`, once it has passed the checks of `privateset verify`.
-
-    Args:
-        path: The release's folder.
-        arch: The network, if it was the publisher's own.
-        model: Where the text encoder is, if it was given as a folder.
-        encoder: Where the image encoders are, if they were given as folders.
-        device: Where the model runs. By default that is a CUDA GPU if there is one.
-
-    Raises:
-        InputError: The path is not a sound release of a model, or the other arguments do not fit it.
-    """
-    stored = read_verified(path)
-    if not stored.spec.traits.releases_model:
-        raise InputError(f"{path} holds samples and no model. Read it with privateset.load.")
-    released = _read_model(stored)
-    # With nothing to remember, the network is built only when it is first used.
-    if any(argument is not None for argument in (arch, model, encoder, device)):
-        released.predictor(arch, model, choose_device(device or "auto"), encoder)
-    return released
-
-
-def open_release(path: StrPath) -> Coreset | Model:
-    """Read a release of either kind, once it has passed the checks of `privateset verify`."""
-    stored = read_verified(path)
-    if stored.spec.traits.releases_model:
-        return _read_model(stored)
-    return read_coreset(stored)

@@ -7,14 +7,14 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from privateset.migrations import releases as migrations
 from privateset.privacy.stages import epsilon_from_json
 from privateset.privacy.statement import NOT_PRIVATE, Statement
 from privateset.releases import schema
-from privateset.system.errors import InputError, reason
+from privateset.system.errors import InputError, listed, reason
 from privateset.system.files import (
     StrPath,
     is_draft,
@@ -30,7 +30,7 @@ from privateset.system.labelling import Modality
 from privateset.system.memory import in_bytes
 from privateset.system.workspaces import recover, staged_output
 
-FORMAT = 2
+FORMAT = 3
 
 MANIFEST = "privacy.json"
 RECIPE = "recipe.json"
@@ -40,8 +40,9 @@ TABLE = "coreset.csv"
 PREVIEW = "preview.png"
 WEIGHTS = "model.safetensors"
 STATISTICS = "statistics.npz"
+TEACHER = "teacher.safetensors"
 # The manifest is written last, so these are what a half-written release can hold.
-_CONTENT_FILES = (RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS, STATISTICS)
+_CONTENT_FILES = (RECIPE, README, SAMPLES, TABLE, PREVIEW, WEIGHTS, STATISTICS, TEACHER, schema.PICTURES)
 # What a run's folder has after the release's name, until the release is written.
 UNFINISHED = ".unfinished"
 
@@ -127,6 +128,10 @@ class Release(ABC):
     def write_contents(self, folder: Path, warning: Mapping[str, str]) -> None:
         """Write the samples or the weights. Each file that has room for the entries of `warning` must hold them."""
 
+    def readme_header(self) -> str:
+        """What stands before the README's title, for programs to read."""
+        return ""
+
     @abstractmethod
     def readme_opening(self) -> str:
         """The start of the README, in Markdown: what the release is, and its guarantee."""
@@ -142,7 +147,7 @@ class Release(ABC):
 def write_release(released: Release, out: Path, scratch: Path | None = None) -> None:
     """Write the release's folder, replacing whatever is at `out`. The draft is made in `scratch`, if that is given."""
     warning = {} if released.statement.private else {"warning": NOT_PRIVATE}
-    readme = f"{released.readme_opening()}\n{released.readme_instructions()}"
+    readme = f"{released.readme_header()}{released.readme_opening()}\n{released.readme_instructions()}"
     staging = staged(out, scratch, MANIFEST) if scratch else staged_output(out, MANIFEST)
     with staging as draft:
         draft.mkdir()
@@ -156,7 +161,8 @@ def write_release(released: Release, out: Path, scratch: Path | None = None) -> 
 
 def seal(folder: Path, statement: Statement) -> None:
     """Write the manifest, with the hashes of the files that are in `folder`."""
-    hashes = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    hashes = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
     content = {"format": FORMAT, **statement.to_json(), "files": hashes}
     (folder / MANIFEST).write_text(to_json(content), encoding="utf-8")
 
@@ -187,7 +193,7 @@ class Manifest:
         folder: The release's folder.
         statement: The privacy claim.
         public: The statement's `public`, typed.
-        files: The SHA-256 of each other file, by name.
+        files: The SHA-256 of each other file, by its path in the folder.
         format: The number of the format that the release was written in.
     """
 
@@ -227,6 +233,9 @@ class Manifest:
             return unlisted_fault(name)
         path = self.folder / name
         try:
+            for parent in PurePosixPath(name).parents[:-1]:
+                if (self.folder / parent).is_symlink():
+                    return f"{parent} is a link, and not a plain folder."
             if fault := _why_unsafe_to_open(path):
                 return fault
             if _sha256(path) != self.files[name]:
@@ -256,9 +265,22 @@ def _why_unsafe_to_open(path: Path) -> str | None:
 
 
 def _names_other_than(folder: Path, expected: Collection[str]) -> list[str]:
-    """The names in `folder`, apart from the `expected` ones and what an operating system keeps about those."""
-    others = [path for path in folder.iterdir() if path.name not in expected and not is_systems(path, expected)]
-    return sorted(path.name for path in others)
+    """The paths in `folder`, apart from the `expected` ones and what an operating system keeps about those."""
+    expected_inside: dict[str, list[str]] = {}
+    for expected_path in expected:
+        name, _, rest = expected_path.partition("/")
+        inner_paths = expected_inside.setdefault(name, [])
+        if rest:
+            inner_paths.append(rest)
+
+    others = []
+    for path in folder.iterdir():
+        if path.name not in expected_inside:
+            if not is_systems(path, expected_inside):
+                others.append(path.name)
+        elif expected_inside[path.name] and path.is_dir() and not path.is_symlink():
+            others += [f"{path.name}/{name}" for name in _names_other_than(path, expected_inside[path.name])]
+    return sorted(others)
 
 
 # Where output may be written
@@ -287,7 +309,7 @@ def check_destination(out: Path, overwrite: bool, half_written: bool = False) ->
     unlisted = _users_files(out, {MANIFEST, *Manifest.read(out).files})
     if unlisted:
         raise InputError(
-            f"--overwrite would delete {', '.join(unlisted)} in {out}, which the release does not list. "
+            f"--overwrite would delete {listed(unlisted)} in {out}, which the release does not list. "
             "Move that away, or choose another --out."
         )
 

@@ -5,6 +5,7 @@ reads are allowed, and are only carried along.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -28,8 +29,9 @@ from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_ENCODERS, 
 from privateset.system.version import VERSION_PATTERN, is_before
 
 # These limits bound the time and the memory that a stranger's release can cost. docs/reference.md lists them.
-MAX_FILES = 100
-MAX_TEXT_FILE_BYTES = 2**24  # For the two JSON files and the README.
+MAX_PICTURES = 50_000
+MAX_FILES = MAX_PICTURES + 100
+MAX_TEXT_FILE_BYTES = 2**25  # For the two JSON files and the README.
 MAX_FILE_BYTES = 2**33
 MAX_JSON_VALUES = 10**6
 MAX_JSON_DEPTH = 64
@@ -41,12 +43,25 @@ MAX_TERMS = 200_000
 MAX_SAMPLES = 10**6
 MAX_SAMPLE_SIDE = 1024  # It is above `MAX_SIDE`, because stored releases may have samples of this side.
 
+# The one folder in a release. It has a folder of PNG files for each class and, for several labels, this table.
+PICTURES = "samples"
+LABELS_TABLE = "metadata.csv"
+
 # A key in an error message is a stranger's text, and is cut to this length.
 _MAX_KEY_SHOWN = 40
+# On some system, each of these could lead a path out of its folder, or end it early.
+_PATH_CHARACTER = re.compile(r"[\x00-\x1f\\:]")
+
+
+def _is_plain_name(name: str) -> bool:
+    return name not in ("", ".", "..") and not _PATH_CHARACTER.search(name)
 
 
 def _check_file_name(name: str) -> str:
-    if name in (".", "..") or not name.isprintable() or "/" in name or "\\" in name:
+    """A file lies in the release's own folder, or at most two levels down in that of its pictures."""
+    first, *inner = name.split("/")
+    is_in_place = not inner or (first == PICTURES and len(inner) <= 2)
+    if not (is_in_place and first.isprintable() and all(map(_is_plain_name, (first, *inner)))):
         raise ValueError("its files are not plain names")
     return name
 
@@ -73,7 +88,7 @@ Delta = Annotated[float, Field(ge=0, lt=1), _AS_WRITTEN]
 Version = Annotated[str, Field(pattern=VERSION_PATTERN)]
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-FileName = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_check_file_name)]
+FileName = Annotated[str, Field(min_length=1, max_length=300), AfterValidator(_check_file_name)]
 
 
 class _JsonObject(BaseModel):
@@ -263,6 +278,12 @@ class Preprocessing(_JsonObject):
     max_tokens: Tokens | None = None
 
 
+class Transfer(_JsonObject):
+    """How `expand` made a transfer set."""
+
+    samples: int = Field(ge=1, le=MAX_SAMPLES)
+
+
 class Recipe(_JsonObject):
     """The content of `recipe.json`, which says how a release was made.
 
@@ -276,6 +297,7 @@ class Recipe(_JsonObject):
         units: The noisy or declared number of units. A combination has none.
         warnings: What the run found against itself, from public and noised values.
         provenance: Who the release is from and for, and why, in the user's words.
+        transfer: Only a transfer set has this. The settings are then those of the release that it was made from.
     """
 
     version: Version
@@ -290,6 +312,7 @@ class Recipe(_JsonObject):
     units: int = Field(default=1, ge=0, le=10**12)
     warnings: list[Sentence] = Field(default=[], max_length=1000)
     provenance: dict[Literal["owner", "recipient", "purpose"], Sentence] = Field(default={}, alias="trail")
+    transfer: Transfer | None = None
 
     @property
     def traits(self) -> MethodTraits:
@@ -305,9 +328,16 @@ class Recipe(_JsonObject):
         return Modality.TEXT if self.is_text else Modality.IMAGE
 
     @property
+    def is_transfer_set(self) -> bool:
+        """Whether the samples are from `expand`, and have the teacher's logits."""
+        return self.transfer is not None
+
+    @property
     def has_embeddings(self) -> bool:
         """Whether the release's samples are token embeddings, with texts that were decoded from them."""
-        return self.is_text and self.traits.tied_to_text_encoder and not self.traits.releases_model
+        if self.traits.releases_model or self.is_transfer_set:
+            return False
+        return self.is_text and self.traits.tied_to_text_encoder
 
     @property
     def never_subsamples(self) -> bool:

@@ -19,6 +19,7 @@ from privateset.releases.release import (
     SAMPLES,
     STATISTICS,
     TABLE,
+    TEACHER,
     UNFINISHED,
     WEIGHTS,
     Manifest,
@@ -91,7 +92,7 @@ def verify(release: StrPath, fingerprint: str | None = None) -> dict[str, Any]:
 
     stored, faults = _examine(manifest)
     # A release is sent whole, so a file that it does not list is a fault too.
-    faults += [unlisted_fault(name) for name in manifest.unlisted_files()]
+    faults += _first_few([unlisted_fault(name) for name in manifest.unlisted_files()])
     if expected_fingerprint not in (None, actual_fingerprint):
         faults.append(
             f"Its fingerprint is {actual_fingerprint}, and not {expected_fingerprint}: it is another release, or was "
@@ -138,7 +139,7 @@ def _examine(manifest: Manifest) -> tuple[StoredRelease | None, list[str]]:
     Returns the release, unless its recipe cannot be parsed, and the faults. No file is parsed before its hash matches.
     """
     fault_by_file = {name: manifest.fault(name) for name in (*manifest.files, RECIPE)}
-    faults = [fault for fault in fault_by_file.values() if fault]
+    faults = _first_few([fault for fault in fault_by_file.values() if fault])
 
     stored = None
     if not fault_by_file[RECIPE]:
@@ -152,6 +153,14 @@ def _examine(manifest: Manifest) -> tuple[StoredRelease | None, list[str]]:
         if files_are_intact:
             faults += _content_faults(stored)
     return stored, manifest.statement.faults() + faults
+
+
+def _first_few(faults: list[str]) -> list[str]:
+    """A lost folder of pictures would otherwise give thousands of faults."""
+    distinct = list(dict.fromkeys(faults))
+    if len(distinct) <= _MAX_FILES_SHOWN:
+        return distinct
+    return [*distinct[:_MAX_FILES_SHOWN], f"{len(distinct) - _MAX_FILES_SHOWN:,} more files have such faults."]
 
 
 def _read_recipe(manifest: Manifest) -> StoredRelease:
@@ -200,6 +209,9 @@ def _content_faults(stored: StoredRelease) -> list[str]:
     if STATISTICS in manifest.files:
         with _noting_damage(STATISTICS, faults):
             arrays.check_statistics(manifest.folder / STATISTICS)
+    if TEACHER in manifest.files:
+        with _noting_damage(TEACHER, faults):
+            arrays.check_weights(manifest.folder / TEACHER)
     return faults
 
 

@@ -13,7 +13,8 @@ from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.privacy.ledger import is_made_from, summary
 from privateset.releases.coreset import Coreset
-from privateset.releases.model import Model, open_release
+from privateset.releases.loading import open_release
+from privateset.releases.model import Model
 from privateset.releases.release import check_outside_releases
 from privateset.releases.verification import verify
 from privateset.rendering.pages import render

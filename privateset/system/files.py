@@ -111,10 +111,11 @@ def _rename(source: Path, target: Path) -> None:
 
 
 def _remove_old_files(folder: Path, draft: Path, last: str) -> None:
-    """Remove a folder's files and drafts, but for the one that holds `draft`. The file `last` goes first."""
+    """Remove a folder's files, its drafts and the folders that `draft` replaces. The file `last` goes first."""
     _remove(folder / last)
     for path in list(folder.iterdir()):
-        if (path.is_file() or is_draft(path.name)) and not draft.is_relative_to(path):
+        is_replaced = (draft / path.name).exists()
+        if (path.is_file() or is_draft(path.name) or is_replaced) and not draft.is_relative_to(path):
             _remove(path)
 
 
@@ -128,7 +129,7 @@ def _fill(folder: Path, draft: Path, last: str) -> None:
     try:
         if inner_draft != draft:
             shutil.copytree(draft, inner_draft)
-            for path in inner_draft.iterdir():
+            for path in inner_draft.rglob("*"):
                 _sync(path)
         _remove_old_files(folder, inner_draft, last)
         for path in sorted(inner_draft.iterdir(), key=lambda path: path.name == last):

@@ -140,7 +140,7 @@ def test_unit_folder_refuses_a_depth_at_which_the_folder_is_not_a_person(cli, tm
 def test_clutter_is_ignored_and_other_files_are_counted(tmp_path, caplog, release):
     hidden = [".DS_Store", "oak/Thumbs.db", "oak/._0.png", "__MACOSX/oak/0.png", "ash/.ipynb_checkpoints/0.png"]
     files = dict.fromkeys(hidden, picture(GREY[0])) | {"notes.txt": b"", "elm/more.txt": b""}
-    files |= {f"earlier/{path.name}": path.read_bytes() for path in release.iterdir()}
+    files |= {f"earlier/{path.name}": path.read_bytes() for path in release.iterdir() if path.is_file()}
     assert_holds(read_as(write_files(tmp_path, tree(map(picture, GREY)) | files)), GREY, NAMES)
     assert caplog.messages == ["Skipped 2 files that are not images (.txt)."]
 

@@ -10,7 +10,7 @@ import torch
 
 import privateset
 from privateset.migrations import releases as migrations
-from privateset.releases.model import open_release
+from privateset.releases.loading import open_release
 from tests.support.data import FIXTURES
 
 STORED = sorted(path.parent.name for path in FIXTURES.glob("*/privacy.json"))

@@ -31,9 +31,10 @@ def edit(folder, change):
 def test_a_release_is_read_with_numpy_and_json_alone(release, monkeypatch):
     files = contents(release)
     privacy = json.loads(files.pop("privacy.json"))
-    assert set(files) == {"coreset.npz", "recipe.json", "README.md", "preview.png"}
+    pictures = {f"samples/{row // 2}/{row:05}.png" for row in range(6)}
+    assert set(files) == {"coreset.npz", "recipe.json", "README.md", "preview.png", *pictures}
     assert privacy["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert privacy["format"] == 2
+    assert privacy["format"] == 3
     assert privacy["epsilon"] == 8
     assert privacy["delta"] == 1e-5
     assert privacy["unit"] == "record"
@@ -92,7 +93,7 @@ def test_verify_fails_changed_missing_and_added_files(cli, copy):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda v: v.update(format=3), "Upgrade"),
+        (lambda v: v.update(format=4), "Upgrade"),
         (lambda v: v.update(wording=4), "may need a newer privateset"),
         (lambda v: v.update(wording=0), "wording 0 is unknown"),
         (lambda v: v.pop("stages"), "damaged"),

@@ -18,6 +18,7 @@ from privateset.methods.pretrained.plan import HEAD, PretrainedPlan, pretrained_
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.synthesis import DEFAULT_STEPS, Synthesis, SynthesisConfig
+from privateset.methods.pretrained.teacher import teacher_weights
 from privateset.methods.resynthesis import KeepsStatistics, StoredRun, SynthesisRequest, reading_statistics
 from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, units_for_signal
 from privateset.methods.state import State, prefixed, under
@@ -60,7 +61,13 @@ def make_images(
             if steps_done % steps_per_checkpoint == 0 or steps_done == config.steps:
                 state.update(prefixed(MADE, synthesis.state()))
                 state.save()
-    return MethodOutput(config.settings(), synthesis.samples(), synthesis.labels, statistics=statistics.arrays)
+    return MethodOutput(
+        config.settings(),
+        synthesis.samples(),
+        synthesis.labels,
+        statistics=statistics.arrays,
+        teacher=teacher_weights(statistics, len(encoders)),
+    )
 
 
 def _requested_config(runs: Sequence[StoredRun], request: SynthesisRequest) -> SynthesisConfig:
