@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,6 +92,15 @@ def matched(flag: str, pattern: str, paths: Sequence[str]) -> str:
     raise BadRecordError(f"{flag} finds nothing in the path. Widen the pattern, or rename the file.")
 
 
+def status_of_regular(file: str) -> os.stat_result:
+    """Anything but a regular file is a bad record. Opening a pipe would wait for ever."""
+    with suppress(OSError):
+        status = os.stat(file)
+        if stat.S_ISREG(status.st_mode):
+            return status
+    raise BadRecordError("It is a broken link or not a regular file. Replace it.")
+
+
 @dataclass(frozen=True)
 class _Claim:
     """What one row or link says of a file."""
@@ -111,12 +121,7 @@ class SeenFiles:
 
     def is_new(self, file: str, label: Label, unit: str | None, place: str) -> bool:
         """A repeat is the same record if it agrees with the first. Otherwise it is refused, as order would choose."""
-        try:
-            status = os.stat(file)
-        except OSError:
-            status = None
-        if status is None or not stat.S_ISREG(status.st_mode):
-            raise BadRecordError("It is a broken link or not a regular file. Replace it.")
+        status = status_of_regular(file)
         if not status.st_ino:  # Some file systems do not number their files.
             return True
         if label not in self._classes:

@@ -33,8 +33,8 @@ def _in_full(problems: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def _in_brief(problems: Mapping[str, Sequence[str]]) -> str:
-    """The first causes, each with a fair share of the places that are shown."""
+def _in_brief(problems: Mapping[str, Sequence[str]], hint: str) -> str:
+    """The first causes, each with a fair share of the places that are shown, and the `hint` if any is not."""
     causes = list(problems)[:_MAX_CAUSES]
     fair_share = _MAX_PLACES // len(causes)
     room = _MAX_PLACES
@@ -51,7 +51,7 @@ def _in_brief(problems: Mapping[str, Sequence[str]]) -> str:
     if len(causes) < len(problems):
         lines.append(f"- {len(problems) - len(causes):,} more causes.")
     if len(causes) < len(problems) or sum(map(len, problems.values())) > _MAX_PLACES:
-        lines.append("`privateset inspect --list-all` lists every place.")
+        lines.append(hint)
     return "\n".join(lines)
 
 
@@ -64,6 +64,8 @@ class Findings:
         tallies: Counts that a check at the end of reading needs.
         questions: What stops a run from spending, though the records can be read and inspected.
     """
+
+    how_to_list_all = "`privateset inspect --list-all` lists every place."
 
     def __init__(self, source: str = "", skip_bad: bool = False, list_all: bool = False) -> None:
         self.source = source
@@ -104,7 +106,7 @@ class Findings:
         return bool(self._refusals or (self._skippable and not self._skip_bad))
 
     def _describe(self, problems: Mapping[str, Sequence[str]]) -> str:
-        return _in_full(problems) if self._list_all else _in_brief(problems)
+        return _in_full(problems) if self._list_all else _in_brief(problems, self.how_to_list_all)
 
     def conclude(self) -> None:
         """Log the notices, and then raise if any problem stands."""

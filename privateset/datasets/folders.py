@@ -48,12 +48,12 @@ def _entries(folder: Folder, options: ReadOptions, findings: Findings) -> Iterat
             label = _label_of(name, place, options)
             unit = _unit_of(name, place, options)
             if seen.is_new(file, label, unit, place):
-                yield PendingImage(file, label, unit, place, Origin(path=name))
+                yield PendingImage(file, place, label, unit, Origin(path=name))
         except BadRecordError as error:
             findings.bad_record(error, place)
 
 
-def _text_of(path: str | bytes, place: str, options: ReadOptions, findings: Findings) -> str:
+def text_of_file(path: str, place: str, options: ReadOptions, findings: Findings) -> str:
     """One file's text. Its encoding follows from that file alone."""
     try:
         with open(path, "rb") as file:
@@ -72,7 +72,7 @@ def _read_texts(folder: Folder, options: ReadOptions, findings: Findings) -> Rea
     collector = TextCollector(options, findings, label_names)
     for entry in _entries(folder, options, findings):
         with findings.record(entry.place):
-            text = _text_of(entry.image, entry.place, options, findings)
+            text = text_of_file(str(entry.image), entry.place, options, findings)
             labels = [entry.label] if label_names else []
             collector.add(text, labels, entry.unit, entry.place, entry.origin)
     return collector.finish()

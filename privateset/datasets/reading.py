@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,32 +31,37 @@ from privateset.system.workspaces import clear_abandoned
 Data = StrPath | tuple[Any, Any] | Dataset[Any] | Records | Sized
 
 
-def _read_path(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
+@contextmanager
+def _naming_unreadable(source: str) -> Iterator[None]:
     try:
-        return read_by(detect_path(path, options, findings), findings)
+        yield
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or findings.source}: {reason(error)}. Check the path.") from None
+        raise InputError(f"Cannot read {error.filename or source}: {reason(error)}. Check the path.") from None
 
 
-def _read_archive(archive: Path, path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
-    """`path` is the archive, or leads into it."""
+@contextmanager
+def on_disk(path: Path, options: ReadOptions, source: str) -> Iterator[Path]:
+    """Yield `path` or, if it is an archive or leads into one, where that has been unpacked for the block."""
+    clear_abandoned(Path(tempfile.gettempdir()))  # A killed run may have left an unpacked archive there.
+    archive = archive_of(path)
+    if archive is None:
+        with _naming_unreadable(source):
+            yield path
+        return
     with unpacked(archive, options.encoding) as folder:
-        inner = unwrapped(folder) if path == archive else folder / path.relative_to(archive)
         try:
-            records = _read_path(inner, options, findings)
+            with _naming_unreadable(source):
+                yield unwrapped(folder) if path == archive else folder / path.relative_to(archive)
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
-    return replace(records, files=())
 
 
 def _read_files(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:
     if options.unit_ids is not None:
         raise InputError("With a path, unit must be 'folder' or a column's name, and not a list of ids.")
-    clear_abandoned(Path(tempfile.gettempdir()))  # A killed run may have left an unpacked archive there.
-    archive = archive_of(path)
-    if archive is not None:
-        return _read_archive(archive, path, options, findings)
-    return _read_path(path, options, findings)
+    with on_disk(path, options, findings.source) as found:
+        records = read_by(detect_path(found, options, findings), findings)
+    return records if found == path else replace(records, files=())
 
 
 def read_any(data: Data, options: ReadOptions, list_all: bool = False) -> ReadRecords:

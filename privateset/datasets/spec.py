@@ -19,12 +19,14 @@ class Delimited:
     Attributes:
         quoted: Whether quotation marks may join several lines into one row, as in RFC 4180.
         escaped: Whether `split` or a release wrote it, with an apostrophe before any cell that could be a formula.
+        skip_spaces: Whether spaces after a delimiter are no part of the next cell.
     """
 
     encoding: str
     delimiter: str
     quoted: bool = True
     escaped: bool = False
+    skip_spaces: bool = True
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from privateset import InputError
 from tests.support.data import picture, table, write_files
 from tests.support.expected import GREY, NAMES, PEOPLE, Y, assert_holds, read_as, tree
 
@@ -53,7 +54,13 @@ def test_any_label_stays_as_typed(index, names, delimiter, encoding):
     index.write_bytes(table([["path", "Finding"], *zip(FILES, labels, strict=True)], delimiter, encoding=encoding))
     # A name that looks like others joined, as 0;7 does, is refused unless it is declared.
     declared = names if any(mark in name for name in names for mark in ",;") else None
-    assert_holds(read_as(index, label_column="finding", classes=declared), GREY, labels)
+    try:
+        records = read_as(index, label_column="finding", classes=declared)
+    except InputError as refusal:  # A label such as éaé is a word in several code pages, so asking is right.
+        assert encoding == "cp1252"
+        assert "too few letters" in str(refusal)
+        records = read_as(index, label_column="finding", classes=declared, encoding=encoding)
+    assert_holds(records, GREY, labels)
 
 
 def test_bad_rows_are_all_listed_with_their_numbers(cli, index):

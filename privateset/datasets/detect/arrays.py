@@ -20,11 +20,11 @@ _CIFAR_FOLDERS = {"cifar-10-batches-py": "CIFAR10", "cifar-100-python": "CIFAR10
 # It is present in a checkout, and not in an installed wheel.
 _CHECKOUT_DATA = Path(__file__).parents[3] / "experiments" / "data"
 _IDX_NAME = re.compile(r"(?i)(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_]\w+(?:\.gz)?")
-_IMAGE_KEYS = ("x", "images")
+IMAGE_KEYS = ("x", "images")
 _LABEL_KEYS = ("y", "labels")
 
 
-def _spellings(names: Sequence[str], split: str) -> list[str]:
+def spellings_of(names: Sequence[str], split: str) -> list[str]:
     if not split:
         return list(names)
     return [spelling for name in names for spelling in (f"{name}_{split}", f"{split}_{name}")]
@@ -46,13 +46,13 @@ def detect_npz(path: Path, options: ReadOptions) -> Npz:
     with opened_npz(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     split = wanted_split(options)
-    if not any(folded(key) in _spellings(_IMAGE_KEYS, split) for key in keys):
+    if not any(folded(key) in spellings_of(IMAGE_KEYS, split) for key in keys):
         split = ""
 
     def only_key(names: Sequence[str], noun: str) -> str:
-        matching = [key for key in keys if folded(key) in _spellings(names, split)]
+        matching = [key for key in keys if folded(key) in spellings_of(names, split)]
         if len(matching) != 1:
-            spellings = dict.fromkeys(_spellings(names, split) + _spellings(names, wanted_split(options)))
+            spellings = dict.fromkeys(spellings_of(names, split) + spellings_of(names, wanted_split(options)))
             raise InputError(
                 f"{path} needs exactly one array of {noun}, named {' or '.join(spellings)}. "
                 f"It has: {', '.join(keys) or 'none'}. Save it again with such a name."
@@ -61,7 +61,7 @@ def detect_npz(path: Path, options: ReadOptions) -> Npz:
 
     return Npz(
         path,
-        images=only_key(_IMAGE_KEYS, "images"),
+        images=only_key(IMAGE_KEYS, "images"),
         labels=only_key(_LABEL_KEYS, "labels"),
         units=only_key([folded(options.unit)], f"ids for --unit {options.unit}") if options.unit else None,
         people=tuple(_keys_of_people(keys, split, options).items()),

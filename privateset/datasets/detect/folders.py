@@ -61,7 +61,7 @@ def _is_text(name: str, options: ReadOptions) -> bool:
     return is_placed and bool(_TEXT_FILE.fullmatch(name.rpartition("/")[2].lower()))
 
 
-def _records_among(
+def records_among(
     root: Path, names: Sequence[str], options: ReadOptions, findings: Findings
 ) -> tuple[Modality, list[str]]:
     """What the records are, and their files. If either modality could be meant, no single file chooses."""
@@ -146,7 +146,7 @@ def detect_folder(path: Path, options: ReadOptions, findings: Findings) -> Folde
     options.refuse("a folder with no table of labels in it", "image_column", "images", "columns", "labels")
     root = _root_of_split(path, options, findings)
     everything = list(walk(root, findings))
-    modality, names = _records_among(root, everything, options, findings)
+    modality, names = records_among(root, everything, options, findings)
     if modality == Modality.IMAGE and not (options.classes or options.label_pattern):
         classes = sorted({name.partition("/")[0] for name in names if "/" in name})
         # COCO keeps its images in one folder, or in folders such as train2017.

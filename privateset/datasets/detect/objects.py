@@ -28,13 +28,13 @@ from privateset.system.people import PERSON
 _TABLES = (("pandas", "DataFrame"), ("datasets", "Dataset"), ("datasets", "DatasetDict"))
 
 
-def _is_table(data: object) -> bool:
+def is_table_object(data: object) -> bool:
     return any(is_instance_of(data, library, name) for library, name in _TABLES)
 
 
 def are_labels(data: Any) -> bool:
     """Whether the data is a list of labels alone."""
-    if isinstance(data, Dataset | DataLoader) or _is_table(data):
+    if isinstance(data, Dataset | DataLoader) or is_table_object(data):
         return False
     return len(data) > 0 and all(map(np.isscalar, data))
 
@@ -49,19 +49,28 @@ def _with_unit_column(preview: Preview) -> Preview:
     return replace(preview, rows=rows)
 
 
+def wanted_table(table: Any, options: ReadOptions) -> Any:
+    """The table itself, or the wanted split of a DatasetDict."""
+    if not isinstance(table, dict):
+        return table
+    split = wanted_split(options)
+    if split not in table:
+        raise InputError(f"The DatasetDict has {', '.join(table)}, and no {split}. Give the split that you mean.")
+    return table[split]
+
+
+def preview_of_object(table: Any, source: str) -> Preview:
+    if is_instance_of(table, "pandas", "DataFrame"):
+        return frame_preview(Path(source), table)
+    if table.format["type"] == "custom":
+        raise InputError("The Dataset has a transform, which would not be applied. Use map, or with_format(None).")
+    return arrow_preview(Path(source), InMemory(table, is_frame=False))
+
+
 def _table_layout(table: Any, options: ReadOptions, findings: Findings) -> Layout:
     options.refuse("a table that names its own columns", "columns")
-    if isinstance(table, dict):
-        split = wanted_split(options)
-        if split not in table:
-            raise InputError(f"The DatasetDict has {', '.join(table)}, and no {split}. Give the split that you mean.")
-        table = table[split]
-    if is_instance_of(table, "pandas", "DataFrame"):
-        preview = frame_preview(Path(findings.source), table)
-    elif table.format["type"] == "custom":
-        raise InputError("The Dataset has a transform, which would not be applied. Use map, or with_format(None).")
-    else:
-        preview = arrow_preview(Path(findings.source), InMemory(table, is_frame=False))
+    table = wanted_table(table, options)
+    preview = preview_of_object(table, findings.source)
     if options.unit_ids is not None:
         ids = len(options.unit_ids)
         if ids != len(table):
@@ -102,7 +111,7 @@ def _pair_layout(x: Any, y: Any, source: str) -> Layout:
 
 
 def _layout_of(data: object, options: ReadOptions, findings: Findings) -> Layout:
-    if _is_table(data):
+    if is_table_object(data):
         return _table_layout(data, options, findings)
     options.refuse("arrays or a torch Dataset", *FOR_FILES)
     if options.unit and options.unit_ids is None:

@@ -91,6 +91,12 @@ def _label_flags(columns: Columns) -> list[str]:
     return flags
 
 
+def _longest_column(columns: Columns) -> tuple[str, float]:
+    """The name of the column with the longest cells, and their mean number of spaces."""
+    longest = max(columns, key=lambda name: statistics.fmean(map(len, columns[name])))
+    return longest, statistics.fmean(cell.count(" ") for cell in columns[longest])
+
+
 def _image_column(columns: Columns, has_prose: bool, locator: Locator) -> str | None:
     for name, cells in columns.items():
         # Beside texts, a column of numbers is far likelier to count the rows than to name images.
@@ -100,14 +106,25 @@ def _image_column(columns: Columns, has_prose: bool, locator: Locator) -> str | 
     return None
 
 
+def content_flag(rows: Sequence[Sequence[str]], locator: Locator) -> str:
+    """The flag that names a table's likeliest column of images or of texts, or nothing."""
+    if len(rows) < 2:
+        return ""
+    columns = dict(zip((name.strip() for name in rows[0]), zip(*rows[1:], strict=True), strict=True))
+    longest, spaces = _longest_column(columns)
+    image = _image_column(columns, spaces >= 2, locator)
+    if image is not None:
+        return flag("--image-column", image)
+    return flag("--text-column", longest) if spaces >= 1 else ""
+
+
 def for_table(rows: Sequence[Sequence[str]], locator: Locator, has_header: bool) -> str:
     """Flags from a table's first rows. Unless it is known that it `has_header`, the first may be a record."""
     if len(rows) < 3:
         return ""
     header = [name.strip() for name in rows[0]]
     columns = dict(zip(header, zip(*rows[1:], strict=True), strict=True))
-    longest = max(columns, key=lambda name: statistics.fmean(map(len, columns[name])))
-    spaces = statistics.fmean(cell.count(" ") for cell in columns[longest])
+    longest, spaces = _longest_column(columns)
     image = _image_column(columns, spaces >= 2, locator)
     content = image or longest
     recurring = [name for name, cells in columns.items() if name and cells.count(name) > 1]

@@ -161,7 +161,7 @@ def _refuse_unnamed_labels(header: Header, previews: Sequence[Preview]) -> None:
     )
 
 
-def _refuse_file_names(header: Header, column: str) -> None:
+def refuse_file_names(header: Header, column: str) -> None:
     path = header.preview.path
     cells = [cell.strip() for cell in islice(header.cells(folded(column)), 200)]
     if suggestions.are_files(cells, Locator(path.parent)):
@@ -202,7 +202,7 @@ def detect_table(shards: Shards, options: ReadOptions, findings: Findings) -> Te
     options.refuse("a table of texts", "label_pattern", "unit_pattern")
     if chosen != of_texts and sum(map(bool, first.names)) > len(chosen.names):
         _refuse_unnamed_labels(first, shards[0])
-    _refuse_file_names(first, chosen.text[0])
+    refuse_file_names(first, chosen.text[0])
     _tell_of_unused_columns(first, chosen.roles, findings)
     return _text_table(headers, chosen.roles, options, findings)
 

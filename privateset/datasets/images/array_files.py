@@ -26,7 +26,7 @@ from privateset.system.errors import InputError, reason
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # What NumPy, zipfile and gzip raise for a damaged file.
-_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, struct.error, zlib.error)
+DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, struct.error, zlib.error)
 
 
 def _stream_of(file: IO[bytes] | gzip.GzipFile, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stream:
@@ -56,12 +56,11 @@ def opened_npz(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except InputError:
         raise
-    except (*_DAMAGE, zipfile.BadZipFile) as error:
+    except (*DAMAGE, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path}: {reason(error)}. Save it again with numpy.savez.") from None
 
 
-def _npy_stream(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
-    file = stack.enter_context(archive.open(f"{key}.npy"))
+def npy_stream(file: IO[bytes]) -> Stream:
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_column_major, dtype = np.lib.format.read_array_header_1_0(file)
     else:
@@ -69,6 +68,10 @@ def _npy_stream(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
     if is_column_major:  # Its records are interleaved in the file, so it has to be read whole.
         return Stream.of(_stream_of(file, shape[::-1], dtype).take(0, shape[-1]).T)
     return _stream_of(file, shape, dtype)
+
+
+def _npy_stream(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
+    return npy_stream(stack.enter_context(archive.open(f"{key}.npy")))
 
 
 def read_npz(npz: Npz, options: ReadOptions, findings: Findings) -> ReadRecords:
@@ -90,11 +93,11 @@ def read_npz(npz: Npz, options: ReadOptions, findings: Findings) -> ReadRecords:
 def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(f"{path} is damaged or unreadable: {reason(error)}. Copy or download it again.") from None
 
 
-def _idx_stream(path: Path, stack: ExitStack) -> Stream:
+def idx_stream(path: Path, stack: ExitStack) -> Stream:
     with _naming_damage(path):
         raw = stack.enter_context(path.open("rb"))
         file = stack.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -113,10 +116,10 @@ def _idx_stream(path: Path, stack: ExitStack) -> Stream:
 
 def read_idx(idx: Idx, options: ReadOptions, findings: Findings) -> ReadRecords:
     with ExitStack() as stack:
-        return read_streams(Streams(_idx_stream(idx.images, stack), _idx_stream(idx.labels, stack)), options, findings)
+        return read_streams(Streams(idx_stream(idx.images, stack), idx_stream(idx.labels, stack)), options, findings)
 
 
-def read_benchmark(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> ReadRecords:
+def benchmark_streams(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> Streams:
     """torchvision checks a file's published hash before it unpacks or unpickles it."""
     from torchvision import datasets
 
@@ -133,4 +136,8 @@ def read_benchmark(benchmark: Benchmark, options: ReadOptions, findings: Finding
     labels = np.asarray(dataset.targets)
     if benchmark.name.startswith("CIFAR"):
         labels = np.array(dataset.classes)[labels]
-    return read_streams(Streams(Stream.of(dataset.data), Stream.of(labels)), options, findings)
+    return Streams(Stream.of(dataset.data), Stream.of(labels))
+
+
+def read_benchmark(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> ReadRecords:
+    return read_streams(benchmark_streams(benchmark, options, findings), options, findings)

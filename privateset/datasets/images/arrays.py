@@ -1,7 +1,7 @@
 """Records from arrays, a few at a time, so that a large one is never copied whole."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,11 +76,20 @@ def _converted(x: Array, start: int, options: ReadOptions, findings: Findings) -
     return [None] * len(x)
 
 
-def _add_chunk(collector: ImageCollector, streams: Streams, start: int, stop: int) -> None:
-    options = collector.options
-    images = _converted(streams.images.take(start, stop), start, options, collector.findings)
-    labels = streams.labels.take(start, stop).tolist()
-    units = streams.units.take(start, stop).tolist() if streams.units else None
+def converted_chunks(
+    images: Stream, options: ReadOptions, findings: Findings
+) -> Iterator[tuple[int, list[Array | None]]]:
+    """A few images at a time, with the number of the first. None stands for a bad one."""
+    values_per_record = max(math.prod(shape) for shape in (images.shape[1:], options.size or ()))
+    chunk = max(1, _VALUES_AT_ONCE // max(1, values_per_record))
+    count = images.shape[0] if images.shape else 0
+    for start in range(0, count, chunk):
+        yield start, _converted(images.take(start, min(start + chunk, count)), start, options, findings)
+
+
+def _add_chunk(collector: ImageCollector, streams: Streams, start: int, images: Sequence[Array | None]) -> None:
+    labels = streams.labels.take(start, start + len(images)).tolist()
+    units = streams.units.take(start, start + len(images)).tolist() if streams.units else None
     for row, image in enumerate(images):
         if image is None:
             continue
@@ -90,7 +99,7 @@ def _add_chunk(collector: ImageCollector, streams: Streams, start: int, stop: in
             origin = Origin({name: as_text(ids[start + row]) or "" for name, ids in streams.people.items()})
         try:
             unit = None if units is None else unit_name(units[row])
-            collector.add(image, image_label(labels[row], options), unit, place, origin)
+            collector.add(image, image_label(labels[row], collector.options), unit, place, origin)
         except BadRecordError as error:
             collector.findings.bad_record(error, place)
 
@@ -104,10 +113,8 @@ def read_streams(streams: Streams, options: ReadOptions, findings: Findings) -> 
         raise InputError(f"A label of {findings.source} has the shape {streams.labels.shape[1:]}. Give each one class.")
     collector = ImageCollector(options, findings, expected=count)
     collector.watch_columns(streams.people, "array")
-    values_per_record = max(math.prod(shape) for shape in (streams.images.shape[1:], options.size or ()))
-    chunk = max(1, _VALUES_AT_ONCE // max(1, values_per_record))
-    for start in range(0, count, chunk):
-        _add_chunk(collector, streams, start, min(start + chunk, count))
+    for start, images in converted_chunks(streams.images, options, findings):
+        _add_chunk(collector, streams, start, images)
     return collector.finish()
 
 

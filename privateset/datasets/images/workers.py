@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeVar
 
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images.files import Decoded, is_dicom, read_image
@@ -26,14 +27,21 @@ _MAX_WORKERS = 16
 
 
 @dataclass(frozen=True)
-class PendingImage:
-    """A record that has yet to be decoded. `image` is its file's path or its file's content."""
+class Pending:
+    """A record that has yet to be decoded. `image` is its file's path, its file's content, or why it has neither."""
 
-    image: str | bytes
+    image: str | bytes | BadRecordError
+    place: str
+
+
+@dataclass(frozen=True)
+class PendingImage(Pending):
     label: Label
     unit: str | None
-    place: str
     origin: Origin
+
+
+_Entry = TypeVar("_Entry", bound=Pending)
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,14 @@ class _DecodedBatch:
     findings: Findings
 
 
-def _decode(images: Sequence[str | bytes], options: ReadOptions, source: str, unit_tag: str | None) -> _DecodedBatch:
+def _decode(
+    images: Sequence[str | bytes | BadRecordError], options: ReadOptions, source: str, unit_tag: str | None
+) -> _DecodedBatch:
     batch = _DecodedBatch([], Findings(source))
     for image in images:
         try:
+            if isinstance(image, BadRecordError):
+                raise image
             batch.images.append(read_image(image, options, batch.findings, unit_tag))
         except BadRecordError as error:
             batch.images.append(error)
@@ -74,7 +86,7 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def _pool(workers: int, first_batch: Sequence[PendingImage]) -> Executor:
+def _pool(workers: int, first_batch: Sequence[Pending]) -> Executor:
     """Processes are for many images, and for DICOM, some of whose decoders end their process on a damaged file."""
     are_many = workers > 1 and len(first_batch) == _BATCH_SIZE
     are_fragile = any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1])
@@ -85,46 +97,46 @@ def _pool(workers: int, first_batch: Sequence[PendingImage]) -> Executor:
     return ThreadPoolExecutor(workers)
 
 
-def _add_batch(
-    collector: ImageCollector, entries: Sequence[PendingImage], batch: _DecodedBatch, unit_tag: str | None
-) -> None:
-    findings = collector.findings
-    findings.notices += batch.findings.notices
-    findings.tallies += batch.findings.tallies
-    for entry, decoded in zip(entries, batch.images, strict=True):
-        with findings.record(entry.place):
+def decoded_in_order(
+    entries: Iterator[_Entry], options: ReadOptions, findings: Findings, unit_tag: str | None = None
+) -> Iterator[tuple[_Entry, Decoded | BadRecordError]]:
+    """Each entry with its image. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
+    workers = max(1, min(_MAX_WORKERS, _cores() // options.team.size))
+    options = replace(options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
+    batch = list(islice(entries, _BATCH_SIZE))
+    pool = _pool(workers, batch)
+    waiting: deque[tuple[list[_Entry], Future[_DecodedBatch]]] = deque()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            while batch or waiting:
+                if batch:
+                    images = [entry.image for entry in batch]
+                    waiting.append((batch, pool.submit(_decode, images, options, findings.source, unit_tag)))
+                    batch = list(islice(entries, _BATCH_SIZE))
+                if not batch or len(waiting) > 2 * workers:
+                    oldest, future = waiting[0]
+                    decoded = future.result()
+                    waiting.popleft()
+                    findings.notices += decoded.findings.notices
+                    findings.tallies += decoded.findings.tallies
+                    yield from zip(oldest, decoded.images, strict=True)
+    except BrokenExecutor:
+        places = [entry.place for sent, _ in waiting for entry in sent] or ["the end"]
+        raise InputError(
+            f"A decoder died on an image of {findings.source}, between {places[0]} and {places[-1]}. That file is "
+            "damaged, or too large for this machine's memory. Replace it."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def add_entries(collector: ImageCollector, entries: Iterator[PendingImage], unit_tag: str | None) -> None:
+    """Decode the entries into the collector."""
+    for entry, decoded in decoded_in_order(entries, collector.options, collector.findings, unit_tag):
+        with collector.findings.record(entry.place):
             if isinstance(decoded, BadRecordError):
                 raise decoded
             unit = decoded.unit if unit_tag else entry.unit
             origin = replace(entry.origin, patient=decoded.patient)
             file = entry.image if isinstance(entry.image, str) else None
             collector.add(decoded.x, entry.label, unit, entry.place, origin, file)
-
-
-def add_entries(collector: ImageCollector, entries: Iterator[PendingImage], unit_tag: str | None) -> None:
-    """Decode the entries into the collector. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
-    source = collector.findings.source
-    workers = max(1, min(_MAX_WORKERS, _cores() // collector.options.team.size))
-    options = replace(collector.options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
-    batch = list(islice(entries, _BATCH_SIZE))
-    pool = _pool(workers, batch)
-    waiting: deque[tuple[list[PendingImage], Future[_DecodedBatch]]] = deque()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            while batch or waiting:
-                if batch:
-                    images = [entry.image for entry in batch]
-                    waiting.append((batch, pool.submit(_decode, images, options, source, unit_tag)))
-                    batch = list(islice(entries, _BATCH_SIZE))
-                if not batch or len(waiting) > 2 * workers:
-                    oldest, future = waiting[0]
-                    _add_batch(collector, oldest, future.result(), unit_tag)
-                    waiting.popleft()
-    except BrokenExecutor:
-        places = [entry.place for sent, _ in waiting for entry in sent] or ["the end"]
-        raise InputError(
-            f"A decoder died on an image of {source}, between {places[0]} and {places[-1]}. That file is "
-            "damaged, or too large for this machine's memory. Replace it."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -22,7 +22,7 @@ from privateset.system.devices import seed_all
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.people import kind_of_name
 
-_INPUT_KEYS = ("image", "img", "text")
+INPUT_KEYS = ("image", "img", "text")
 _LABEL_KEYS = ("label", "labels", "target")
 
 
@@ -40,7 +40,7 @@ def _as_pair(item: object) -> object:
     if isinstance(item, list | tuple) and len(item) == 2:
         return Pair(item[0], item[1])
     if isinstance(item, Mapping):
-        inputs = [item[key] for key in _INPUT_KEYS if key in item]
+        inputs = [item[key] for key in INPUT_KEYS if key in item]
         labels = [item[key] for key in _LABEL_KEYS if key in item]
         if inputs and labels:
             cells = {key: str(value) for key, value in item.items() if isinstance(key, str) and kind_of_name(key)}

@@ -7,7 +7,7 @@ from PIL import Image
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images.arrays import Stream, check_count
 from privateset.datasets.images.pillow import from_pillow
-from privateset.datasets.images.pixels import convert, from_array
+from privateset.datasets.images.pixels import Stored, convert, from_array
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.python.items import Pair
 from privateset.datasets.records.collectors import ImageCollector, TextCollector
@@ -38,6 +38,13 @@ def _of_one_modality(layout: Items) -> Iterator[object]:
         yield item
 
 
+def stored_image(content: object, options: ReadOptions) -> Stored:
+    """One image that is given as Pillow's, or as an array."""
+    if isinstance(content, Image.Image):
+        return from_pillow(content)
+    return from_array(as_array(content)[None], options)
+
+
 def _read_images(items: Iterable[object], count: int | None, options: ReadOptions, findings: Findings) -> ReadRecords:
     units = None if options.unit_ids is None else Stream.of_values(options.unit_ids)
     if units is not None and count is None:
@@ -52,10 +59,7 @@ def _read_images(items: Iterable[object], count: int | None, options: ReadOption
             if not isinstance(item, Pair):
                 raise InputError(f"The Dataset's record {index} is not a pair. Make it return (image, label).")
             label = image_label(item.label, options)
-            if isinstance(item.content, Image.Image):
-                stored = from_pillow(item.content)
-            else:
-                stored = from_array(as_array(item.content)[None], options)
+            stored = stored_image(item.content, options)
             unit = None if units is None else unit_name(units.take(index, index + 1)[0])
             collector.watch_columns(item.origin.cells, "key")
             collector.add(convert(stored, options, findings)[0], label, unit, f"record {index}", item.origin)

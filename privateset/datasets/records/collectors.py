@@ -158,7 +158,7 @@ class ImageCollector(Collector):
         return replace(records, files=self._files if len(self._files) == self._count else ())
 
 
-def _checked_text(text: str) -> str:
+def checked_text(text: str) -> str:
     """A text as typed, but for outer spaces, line endings, no-break spaces and Unicode composition."""
     text = re.sub(r"\r\n?", "\n", text.strip()).replace("\N{NO-BREAK SPACE}", " ")
     text = unicodedata.normalize("NFC", text)
@@ -187,7 +187,7 @@ class TextCollector(Collector):
 
     def add(self, text: str, labels: Sequence[Label], unit: str | None, place: str, origin: Origin) -> None:
         """Add one text with a label for each column, or nothing and raise a `BadRecordError`."""
-        text = _checked_text(text)
+        text = checked_text(text)
         self._check(labels, unit)
         self._add(labels, unit, place, origin)
         self._texts.append(text)

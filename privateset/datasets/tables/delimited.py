@@ -60,5 +60,5 @@ def delimited_rows(path: Path, layout: Delimited, width: int, text_place: int | 
     if layout.delimiter == ALIGNED:
         return (aligned_cells(line, width, text_place) for line in lines)
     if layout.quoted:
-        return rfc_4180(lines, layout.delimiter)
+        return rfc_4180(lines, layout.delimiter, layout.skip_spaces)
     return (cells_of_line(line, layout.delimiter) for line in lines)

@@ -70,7 +70,7 @@ class _Entries:
             unit = self._folder_of(file, label, place)
         if file is not None and not self._seen.is_new(file, label, unit, place):
             return None
-        return PendingImage(image, label, unit, place, Origin(dict(row.others), path))
+        return PendingImage(image, place, label, unit, Origin(dict(row.others), path))
 
     def __iter__(self) -> Iterator[PendingImage]:
         for row_place, row in placed_rows(self._table.files, self._table.roles, self._options, self._findings):

@@ -62,7 +62,7 @@ def record_of(value: Any, layout: Json) -> JsonObject:
     return _flattened_task(value) if layout.is_label_studio else value
 
 
-def json_rows(path: Path, layout: Json, header: Sequence[str]) -> Iterator[RawRow]:
+def json_rows(path: Path, layout: Json, header: Sequence[str], keep_blank: bool) -> Iterator[RawRow]:
     """Each record's values for the keys in `header`, which match in any letter case."""
     keys = [folded(name) for name in header]
     for number, value in numbered_values(decoded(content_of(path), layout.encoding), layout.is_list):
@@ -74,5 +74,5 @@ def json_rows(path: Path, layout: Json, header: Sequence[str]) -> Iterator[RawRo
         except BadRecordError as error:
             yield number, error
             continue
-        if not is_blank(record.values()):
+        if keep_blank or not is_blank(record.values()):
             yield number, [by_key.get(key) for key in keys]

@@ -31,7 +31,7 @@ SCHEMA = pa.schema(
         "others": pa.map_(pa.string(), pa.large_string()),
     }
 )
-_SURVEY_ROW = BadRecordError("The row is Qualtrics's description of the columns, and not an answer. Delete it.")
+SURVEY_ROW = BadRecordError("The row is Qualtrics's description of the columns, and not an answer. Delete it.")
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,14 @@ def declared_labels(options: ReadOptions) -> frozenset[str]:
     return frozenset(map(folded, chain(options.classes or (), *options.values.values())))
 
 
-def _raw_rows(file: TableFile, text_place: int | None, options: ReadOptions) -> Iterator[RawRow]:
-    """The rows below the header that are not blank."""
+def raw_rows(
+    file: TableFile, text_place: int | None, options: ReadOptions, keep_blank: bool = False
+) -> Iterator[RawRow]:
+    """The rows below the header, without blank ones unless it is to `keep_blank`."""
     layout = file.format
     width = len(file.header)
     if isinstance(layout, Json):
-        return json_rows(file.path, layout, file.header)
+        return json_rows(file.path, layout, file.header, keep_blank)
     if isinstance(layout, Sheet):
         from privateset.datasets.tables.workbook import Workbook
 
@@ -76,10 +78,12 @@ def _raw_rows(file: TableFile, text_place: int | None, options: ReadOptions) -> 
         rows = arrow_rows(arrow_source(file.path, layout), declared_labels(options))
     if options.unit_ids is not None:
         rows = ([*values, unit] for values, unit in zip(rows, options.unit_ids, strict=True))
-    return ((number, values) for number, values in enumerate(rows, file.first_row) if not is_blank(values))
+    return (
+        (number, values) for number, values in enumerate(rows, file.first_row) if keep_blank or not is_blank(values)
+    )
 
 
-class _RowConverter:
+class RowConverter:
     """Knows the place of each role's column in one file."""
 
     def __init__(self, file: TableFile, roles: ColumnRoles, options: ReadOptions) -> None:
@@ -121,25 +125,25 @@ class _RowConverter:
         return Row(number, self._text(values), image_path, image_content, labels, unit, others)
 
 
-def _glimpse(values: Sequence[object] | BadRecordError) -> str:
+def glimpse(values: Sequence[object] | BadRecordError) -> str:
     if isinstance(values, BadRecordError):
         return "unreadable"
     return ",".join(other_cell(value)[:60] for value in values[:60])[:60]
 
 
 def _sound_rows(file: TableFile, roles: ColumnRoles, options: ReadOptions, findings: Findings) -> Iterator[Row]:
-    converter = _RowConverter(file, roles, options)
+    converter = RowConverter(file, roles, options)
     text_place = converter.places[roles.text[-1]] if roles.text else None
-    for number, values in _raw_rows(file, text_place, options):
+    for number, values in raw_rows(file, text_place, options):
         try:
             if isinstance(values, BadRecordError):
                 raise values
             if number in file.survey_rows:
-                findings.bad_record(_SURVEY_ROW, f"row {number}: {_glimpse(values)}")
+                findings.bad_record(SURVEY_ROW, f"row {number}: {glimpse(values)}")
                 continue
             row = converter.convert(number, values)
         except BadRecordError as error:
-            findings.bad_record(error, f"row {number}: {_glimpse(values)}")
+            findings.bad_record(error, f"row {number}: {glimpse(values)}")
             continue
         if converter.repeats_header(values):
             findings.notice("Skipped {count} repeats of the header.")
