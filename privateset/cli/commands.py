@@ -136,10 +136,7 @@ def evaluate(args: Namespace) -> Output:
     if lengths is None and is_generated_text(release):
         lengths = free_picture(resolve(args.release), "lengths")
 
-    output = scored(privateset.evaluate(release, lengths=lengths, **keywords(args, "release", "lengths")))
-    if lengths is None:
-        return output
-    return Output(output.data | {"lengths": str(lengths)}, f"{output.text} Nor is the plot of lengths, {lengths}.")
+    return scored(privateset.evaluate(release, lengths=lengths, **keywords(args, "release", "lengths")), lengths)
 
 
 def inspect(args: Namespace) -> Output:

@@ -5,10 +5,14 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from privateset.cli.console import Json, Output, counted, paragraphs, table
+from privateset.cli.routes import HARD_LABELS_NOTE, accuracy_cell, in_table_order, interval_cell, table_of_routes
+from privateset.evaluation.advice import advise, guessing
+from privateset.system.command_options import TRANSFER, UNLABELLED
 from privateset.system.options import TFIDF
 
 if TYPE_CHECKING:
     from privateset import Score
+    from privateset.system.files import StrPath
 
 _MATCHED_NOTE = (
     "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
@@ -18,8 +22,8 @@ _SUMMARY_HEADER = ("", "Accuracy", "Balanced", "95% interval")
 Row = list[str]
 
 
-def scored(scores: Sequence["Score"]) -> Output:
-    """The output for the scores of one call of `evaluate`."""
+def scored(scores: Sequence["Score"], lengths: "StrPath | None" = None) -> Output:
+    """The output for the scores of one call of `evaluate`, and for the plot of `lengths` if it drew one."""
     first = scores[0]
     data: Json = {
         "results": [asdict(score) for score in scores],
@@ -27,7 +31,10 @@ def scored(scores: Sequence["Score"]) -> Output:
         "majority": first.majority,
     }
 
-    if first.protocol in ("probe", "finetune") or _is_multi_label(first):
+    routes = {score.route for score in scores}
+    if len(routes) > 1 or first.hard_labels is not None:
+        parts = _tables_of_routes(scores)
+    elif first.protocol in ("probe", "finetune") or _is_multi_label(first):
         parts = ["Test accuracy in percent:", *_tables_with_auc(scores)]
     else:
         parts = [f"Test accuracy in percent, {_how_trained(first)}:"]
@@ -42,8 +49,45 @@ def scored(scores: Sequence["Score"]) -> Output:
         )
         parts.append(paragraphs(distances))
     data["private"] = False
-    parts.append("These figures come from real data without noise. They are not private.")
+    privacy_note = "These figures come from real data without noise. They are not private."
+    if lengths is not None:
+        data["lengths"] = str(lengths)
+        privacy_note += f" Nor is the plot of lengths, {lengths}."
+    parts.append(privacy_note)
+
+    if len(routes) > 1:
+        advice = advise(scores)
+        data["best_route"] = advice.route
+        data["advice"] = advice.conclusion
+        reasons = advice.reasons
+        if TRANSFER in routes and UNLABELLED not in routes:
+            reasons += " A receiver's own records may teach more: --unlabelled DATA scores those."
+        parts += [paragraphs(reasons), advice.conclusion]
     return Output(data, "\n\n".join(parts))
+
+
+def _tables_of_routes(scores: Sequence["Score"]) -> list[str]:
+    """For each label column, the table of routes and then that of classes, whose columns have the routes' numbers."""
+    columns = list(dict.fromkeys(score.column for score in scores))
+    parts = []
+    for column in columns:
+        ordered = in_table_order([score for score in scores if score.column == column])
+        score_by_number = {f"{number}.": score for number, score in enumerate(ordered, 1)}
+        of_column = f" for {column}" if len(columns) > 1 else ""
+        parts += [f"Test accuracy{of_column} in percent, by route:", table_of_routes(ordered)]
+        if _is_multi_label(ordered[0]):
+            parts.append(table(_rows_of_auc_by_label(score_by_number)))
+        else:
+            parts.append(_table_by_class(column or "Class", score_by_number))
+
+    notes = []
+    if any(score.hard_labels is not None for score in scores):
+        notes.append(HARD_LABELS_NOTE)
+    if any(score.matched and score.size is not None for score in scores):
+        notes.append(_MATCHED_NOTE)
+    if notes:
+        parts.append(paragraphs(" ".join(notes)))
+    return parts
 
 
 def _is_multi_label(score: "Score") -> bool:
@@ -58,6 +102,8 @@ def _is_trained_on_text(score: "Score") -> bool:
 def _how_trained(score: "Score") -> str:
     if score.protocol == "published":
         return "of the published model"
+    if score.protocol == "teacher":
+        return "of the teacher"
     runs = counted(len(score.accuracies), "run")
     if _is_trained_on_text(score):
         return runs
@@ -68,25 +114,13 @@ def _matched_or_unseen(score: "Score") -> str:
     return "matched" if score.matched else "unseen"
 
 
-def _accuracy_cell(score: "Score") -> str:
-    if len(score.accuracies) > 1:
-        return f"{score.accuracy:.1f} ± {score.std:.1f}"
-    return f"{score.accuracy:.1f}"
-
-
-def _interval_cell(score: "Score") -> str:
-    low, high = score.interval or (0, 100)
-    return f"{low:.1f} to {high:.1f}"
-
-
 def _summary_row(name: str, score: "Score") -> Row:
-    return [name, _accuracy_cell(score), f"{score.balanced_accuracy:.1f}", _interval_cell(score)]
+    return [name, accuracy_cell(score), f"{score.balanced_accuracy:.1f}", interval_cell(score)]
 
 
 def _majority_row(score: "Score", width: int) -> Row:
     """What always giving the commonest answer scores, in a row of `width` cells."""
-    balanced_accuracy = 50 if _is_multi_label(score) else 100 / len(score.per_class)
-    row = ["majority class", f"{score.majority:.1f}", f"{balanced_accuracy:.1f}"]
+    row = ["majority class", f"{score.majority:.1f}", f"{guessing(score):.1f}"]
     return row + [""] * (width - len(row))
 
 
@@ -143,11 +177,17 @@ def _summary_with_auc(score_by_number: Mapping[str, "Score"]) -> str:
     return table(rows)
 
 
-def _table_of_auc_by_label(score_by_number: Mapping[str, "Score"]) -> str:
+def _rows_of_auc_by_label(score_by_number: Mapping[str, "Score"]) -> list[Row]:
     scores = list(score_by_number.values())
     rows = [["AUC", *score_by_number]]
     for label in scores[0].per_class:
         rows.append([label, *(f"{score.auc_by_class[label]:.3f}" for score in scores)])
+    return rows
+
+
+def _table_of_auc_by_label(score_by_number: Mapping[str, "Score"]) -> str:
+    scores = list(score_by_number.values())
+    rows = _rows_of_auc_by_label(score_by_number)
     for heading in _real_baselines(scores[0]):
         means = [f"{_real_baselines(score)[heading].auc:.3f}" for score in scores]
         rows.append([f"Mean, {heading.lower()}", *means])
@@ -164,7 +204,7 @@ def _tables_of_column(scores: Sequence["Score"]) -> list[str]:
     if not first.per_class:
         # Next-word prediction has no classes, and so no balanced accuracy.
         rows = [["", "Accuracy", "95% interval"]]
-        rows += [[name, _accuracy_cell(score), _interval_cell(score)] for name, score in score_by_name.items()]
+        rows += [[name, accuracy_cell(score), interval_cell(score)] for name, score in score_by_name.items()]
         return [table(rows)]
 
     summary = [list(_SUMMARY_HEADER)]

@@ -1,12 +1,26 @@
-"""The baseline of as many real records as a release has samples."""
+"""The baselines on real records: all of them, and as many as a release has samples."""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from privateset.evaluation.scoring import Score
 from privateset.models.label_tasks import is_multi_label
 
 # A linear model on few real records varies with their choice, and is cheap to train again on so many choices.
 SUBSET_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """One student's scores after training on all the real records, and on as many as the release has samples."""
+
+    on_all: Score | None = None
+    on_subset: Score | None = None
+
+    def beside(self, score: Score) -> Score:
+        return replace(score, real=self.on_all, real_subset=self.on_subset)
 
 
 def as_many(real_y: Tensor, sample_y: Tensor) -> Tensor:

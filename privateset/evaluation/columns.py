@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.options import ReadOptions
+from privateset.models.label_tasks import is_multi_label
+from privateset.models.targets import Targets
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.labelling import Labelling, folded
@@ -15,6 +17,8 @@ from privateset.system.labelling import Labelling, folded
 @dataclass(frozen=True)
 class LabelColumn:
     """One of a release's label columns, matched with a column of the real records.
+
+    A multi-label release has one column, whose values are its classes. Its labels stay multi-hot rows.
 
     Attributes:
         name: Its name in the release.
@@ -30,12 +34,33 @@ class LabelColumn:
 
     def labels_of(self, records: Records) -> Tensor:
         """Each real record's value (N) in this column, as a position in `values`."""
+        if is_multi_label(records.y):
+            return records.y
         name_in_data = list(records.labelling.columns)[self.position]
         return torch.tensor(records.labelling.codes(name_in_data))[records.y]
+
+    def of_labels(self, y: Tensor) -> Tensor:
+        """The release's labels `y` as this column's values."""
+        return y if is_multi_label(y) else self.value_of_class[y]
+
+    def of_logits(self, logits: Tensor) -> Tensor:
+        """Logits (N, classes) as logits (N, values). A value's probability is the sum over the classes that have it."""
+        by_value = [logits[:, self.value_of_class == value].logsumexp(1) for value in range(len(self.values))]
+        return torch.stack(by_value, dim=1)
+
+    def of_targets(self, targets: Targets) -> Targets:
+        """The targets for this column alone."""
+        logits = None if targets.logits is None else self.of_logits(targets.logits)
+        return replace(targets, y=self.of_labels(targets.y), logits=logits)
 
 
 def scored_columns(labelling: Labelling, options: ReadOptions) -> tuple[list[LabelColumn], ReadOptions]:
     """Choose the columns of a release's `labelling` to score, and return them with the options that read them."""
+    if options.multi_label:
+        [(name, labels)] = labelling.columns.items()
+        column = LabelColumn(name, labels, torch.arange(len(labels)), position=0)
+        return [column], replace(options, classes=tuple(labels), scoring=True)
+
     names_in_data = options.label_column or tuple(labelling.columns)
     columns = [
         LabelColumn(name, labelling.columns[name], torch.tensor(labelling.codes(name)), position)

@@ -11,6 +11,7 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
 from privateset.evaluation.confusion import draw_confusion_matrices
 from privateset.evaluation.evaluator import Evaluator
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.images import ImageEvaluator
 from privateset.evaluation.published import PublishedEvaluator
 from privateset.evaluation.scoring import Score
@@ -21,7 +22,8 @@ from privateset.releases.coreset import Coreset
 from privateset.releases.loading import open_release
 from privateset.releases.model import Model
 from privateset.releases.pictures import new_picture
-from privateset.system.command_options import EvaluationOptions
+from privateset.releases.teacher import Teacher
+from privateset.system.command_options import ROUTES, TEACHER, EvaluationOptions
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, refuse_text_flags
 from privateset.system.files import StrPath
@@ -40,6 +42,8 @@ class EvaluationKeywords(ReadingKeywords, total=False):
     augment: str | Sequence[str] | None
     normalise: Sequence[float] | None
     real: Data | None
+    unlabelled: Data | None
+    routes: str | Sequence[str] | None
     confusion: StrPath | None
     model: StrPath | None
     encoder: Sources | None
@@ -51,16 +55,19 @@ class EvaluationKeywords(ReadingKeywords, total=False):
 
 
 def evaluate(release: Coreset | Model | StrPath, test: Data, **keywords: Unpack[EvaluationKeywords]) -> list[Score]:
-    """Train each architecture on the samples of `release`, `runs` times, and score it on `test`.
+    """Train each architecture by each route of `release`, `runs` times, and score it on `test`.
 
-    A published model is scored as it is. The keywords are the flags of `privateset evaluate`, and classes are matched
-    by name. By default `arch` is "probe" for text, for a release of the pretrained preset and with an `encoder`, and
-    otherwise "convnet". Text with no `arch` is also scored by TF-IDF, and by a probe on an encoder that the release
-    never saw.
+    The routes are the samples and, if the release has a teacher, its transfer set, any `unlabelled` records that it
+    labels, and the teacher itself. A model from `load_model` is scored as it is.
+
+    The keywords are the flags of `privateset evaluate`, and classes are matched by name. By default `arch` is "probe"
+    for text, for a release of the pretrained preset and with an `encoder`, and otherwise "convnet". Text with no `arch`
+    is also scored by TF-IDF, and by a probe on an encoder that the release never saw.
 
     Returns:
-        One `Score` for each architecture and image encoder. For text there is one for each label column, and for each
-        of the embeddings and the texts. They are computed from real records without noise, and are not private.
+        The scores by route, with the samples' first. Each route has one for each architecture and image encoder. For
+        text there is one for each label column, and for each of the embeddings and the texts. They are computed from
+        real records without noise, and are not private.
 
     Raises:
         InputError: Bad input.
@@ -69,24 +76,42 @@ def evaluate(release: Coreset | Model | StrPath, test: Data, **keywords: Unpack[
     if not isinstance(release, Coreset | Model):
         release = open_release(release)
     options = EvaluationOptions.of(keywords)
-    device = choose_device(options.device)
     confusion_picture = new_picture(options.confusion, "--confusion")
     reading = options_for(release, ReadingFlags.of(keywords))
     if confusion_picture is not None and release.multi_label:
         raise InputError("The release has several labels a sample, and so no confusion matrix. Leave out --confusion.")
 
-    evaluator: Evaluator[Coreset | Model]
-    if isinstance(release, Model):
-        evaluator = PublishedEvaluator(release, options, reading, device)
-    elif release.modality == Modality.TEXT:
-        evaluator = TextEvaluator(release, options, reading, device)
-    else:
-        evaluator = ImageEvaluator(release, options, reading, device)
-    scores = evaluator.scores(test)
+    teacher = None
+    if isinstance(release, Teacher):
+        teacher = release
+        release = teacher.coreset
+        if options.routes is None and options.unlabelled is None:
+            options = replace(options, routes=TEACHER)
+    scores = scores_of(release, test, options, reading, FeatureCache(options.progress), teacher)
 
     if confusion_picture is not None:
         draw_confusion_matrices(scores, release, confusion_picture)
     return scores
+
+
+def scores_of(
+    release: Coreset | Model,
+    test: Data,
+    options: EvaluationOptions,
+    reading: ReadOptions,
+    features: FeatureCache,
+    teacher: Teacher | None,
+) -> list[Score]:
+    """The scores of `evaluate`, for a caller that has further use for the `features` or has loaded the `teacher`."""
+    device = choose_device(options.device)
+    evaluator: Evaluator[Coreset | Model]
+    if isinstance(release, Model):
+        evaluator = PublishedEvaluator(release, options, reading, device, features)
+    elif release.modality == Modality.TEXT:
+        evaluator = TextEvaluator(release, options, reading, device, features, teacher)
+    else:
+        evaluator = ImageEvaluator(release, options, reading, device, features, teacher)
+    return sorted(evaluator.scores(test), key=lambda score: ROUTES.index(str(score.route)))
 
 
 def options_for(release: Coreset | Model, flags: ReadingFlags) -> ReadOptions:

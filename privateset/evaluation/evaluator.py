@@ -8,8 +8,10 @@ import torch
 
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.scoring import Score
 from privateset.releases.release import Release
+from privateset.releases.teacher import Teacher
 from privateset.system.command_options import EvaluationOptions
 
 ReleaseKind = TypeVar("ReleaseKind", bound=Release, covariant=True)
@@ -22,12 +24,16 @@ class Evaluator(ABC, Generic[ReleaseKind]):
     Attributes:
         reading: How real records are read, from `options_for`.
         device: The device that `options.device` names.
+        features: The features of the images that have been encoded so far.
+        teacher: The release's teacher, if the caller has loaded it.
     """
 
     release: ReleaseKind
     options: EvaluationOptions
     reading: ReadOptions
     device: torch.device
+    features: FeatureCache
+    teacher: Teacher | None = None
 
     @abstractmethod
     def scores(self, test_data: Data) -> list[Score]:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.datasets.reading import Data, read_like, read_text
@@ -16,7 +15,7 @@ from privateset.models.predictors import Predictor
 from privateset.privacy.records import Records
 from privateset.releases.coreset import labelling_of
 from privateset.releases.model import Model
-from privateset.system.command_options import DEFAULT_PROTOCOL
+from privateset.system.command_options import ALL_ROUTES, DEFAULT_PROTOCOL, TEACHER
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
 from privateset.system.labelling import Modality
@@ -36,6 +35,13 @@ def load_predictor(
     return release.predictor(arch, text_encoder, device, image_encoders)
 
 
+def as_own_model(result: Score, predictor: Predictor) -> Score:
+    """Mark a score as that of a release's own model, and name the encoders that the model stands on."""
+    # A model's label is its name, then its revision after an @.
+    encoder_names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
+    return replace(result, route=TEACHER, encoder=encoder_names or None, matched=bool(encoder_names))
+
+
 class PublishedEvaluator(Evaluator[Model]):
     """Gives one score, or for text one for each label column."""
 
@@ -47,12 +53,7 @@ class PublishedEvaluator(Evaluator[Model]):
             scores = self._score_each_column(predictor, test_data)
         else:
             scores = [self._score_all_classes(predictor, test_data)]
-
-        # A model's label is its name, then its revision after an @.
-        encoder_names = ",".join(label.rsplit("@", 1)[0] for label in predictor.models)
-        if encoder_names:
-            return [replace(result, encoder=encoder_names, matched=True) for result in scores]
-        return scores
+        return [as_own_model(result, predictor) for result in scores]
 
     def _refuse_training_options(self) -> None:
         options = self.options
@@ -60,6 +61,8 @@ class PublishedEvaluator(Evaluator[Model]):
             "--runs": options.runs > 1,
             "--protocol": options.protocol != DEFAULT_PROTOCOL,
             "--real": options.real is not None,
+            "--unlabelled": options.unlabelled is not None,
+            "--routes": not set(options.routes or ()) <= {TEACHER, ALL_ROUTES},
             "--augment": bool(options.augment),
             "--normalise": bool(options.normalise),
             "--encoder-size": bool(options.encoder_size),
@@ -85,14 +88,12 @@ class PublishedEvaluator(Evaluator[Model]):
     def _score_each_column(self, predictor: Predictor, test_data: Data) -> list[Score]:
         columns, reading = scored_columns(labelling_of(self.release), replace(self.reading, test=True))
         test = read_text(test_data, reading)
-        class_probabilities = _logits(predictor, test).softmax(1)
+        logits = _logits(predictor, test)
 
         scores = []
         for column in columns:
-            # A value's probability is the sum over the classes that have that value.
-            value_probabilities = class_probabilities @ F.one_hot(column.value_of_class).float()
             truth = column.labels_of(test)
-            result = score(self._arch_name, PUBLISHED, [value_probabilities.log()], truth, column.values, test.owner)
+            result = score(self._arch_name, PUBLISHED, [column.of_logits(logits)], truth, column.values, test.owner)
             scores.append(replace(result, column=column.name))
         return scores
 

@@ -20,7 +20,7 @@ class Score:
 
     Attributes:
         arch: The name of the model that was trained or loaded.
-        protocol: How it was trained: a `--protocol`, or "probe", "finetune", "text" or "published".
+        protocol: How it was trained: a `--protocol`, or "probe", "finetune", "text", "teacher" or "published".
         accuracy: With several labels per record, the share of all the yes-or-no answers that are right. `per_class`
             then has each label's balanced accuracy, and `confusion` is empty.
         balanced_accuracy: The mean of `per_class`, which has the classes that the test set has.
@@ -29,7 +29,7 @@ class Score:
         confusion: Counts by true class (rows) and predicted class, added over the runs.
         real: The same network trained on the real data, if that was asked for.
         column: For text, the label column that is scored.
-        trained_on: For text, "embeddings" or "text".
+        trained_on: For text, "embeddings", "text", "transfer set" or "unlabelled records".
         without_data: For text, what costs no privacy: a probe on the class names, or the untuned language model.
         distance: For generated text, its squared Fréchet distance from real texts, in an encoder's features.
         real_distance: The same for as many other real texts, which is about the least that can be reached.
@@ -42,6 +42,10 @@ class Score:
         accuracy_interval: The same for `accuracy`.
         effective_records: For each class, how many independent test records its own are worth.
         real_subset: Beside `real`: the same trained on as many real records as there are samples.
+        route: What taught the model: "samples", "transfer" or "unlabelled". It is "teacher" for the release's own
+            model, and None for a baseline.
+        size: How many samples or unlabelled records that route has.
+        hard_labels: Beside a score that the teacher's logits gave: the same student on its likeliest labels alone.
     """
 
     arch: str
@@ -67,6 +71,9 @@ class Score:
     auc_by_class: dict[str, float] = field(default_factory=dict, repr=False)
     accuracy_interval: tuple[float, float] | None = None
     effective_records: dict[str, float] = field(default_factory=dict, repr=False)
+    route: str | None = None
+    size: int | None = None
+    hard_labels: "Score | None" = None
 
 
 @dataclass(frozen=True)

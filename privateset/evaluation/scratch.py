@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from privateset.evaluation.baselines import as_many
+from privateset.evaluation.baselines import Baselines, as_many
 from privateset.evaluation.scoring import Score, score
 from privateset.models.architecture import Architecture
+from privateset.models.targets import Targets
 from privateset.models.training import Normaliser, Protocol, predict, train
 from privateset.privacy.records import Records
 from privateset.system.bar import bar
@@ -31,8 +32,8 @@ class Trial:
     seed: int
     progress: bool
 
-    def predictions(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> list[Tensor]:
-        """Train on the images `x` with the labels `y`, and return each run's logits (N, classes) for the test set."""
+    def predictions(self, arch: Architecture, x: Tensor, y: Tensor | Targets, title: str) -> list[Tensor]:
+        """Train on the images `x` towards `y`, and return each run's logits (N, classes) for the test set."""
         normaliser = self.normaliser or Normaliser.of(x)
         # Micro-batches are quicker on a CPU. They need a network in which no layer mixes images, as in ours.
         in_micro_batches = arch.factory is None and self.device.type == "cpu"
@@ -48,20 +49,17 @@ class Trial:
                     logits_by_run.append(predict(network, self.test.x, normaliser))
         return logits_by_run
 
-    def score_with_baselines(self, arch: Architecture, x: Tensor, y: Tensor, real: Records | None) -> Score:
-        """Score the samples. With `real` records, add the scores of all of those and of as many as the samples."""
-        title = f"Training {arch.name}"
-        result = self._score(arch, x, y, title)
-        if real is None:
-            return result
-
-        with seeded(self.device, self.seed, "subset"):
-            rows = as_many(real.y, y)
-        on_subset = self._score(arch, real.x[rows], real.y[rows], f"{title} on as many real records")
-        longer_trial = replace(self, protocol=self.protocol.for_real_data())
-        on_all = longer_trial._score(arch, real.x, real.y, f"{title} on real data")
-        return replace(result, real=on_all, real_subset=on_subset)
-
-    def _score(self, arch: Architecture, x: Tensor, y: Tensor, title: str) -> Score:
-        logits_by_run = self.predictions(arch, x, y, title)
+    def score(self, arch: Architecture, x: Tensor, y: Tensor | Targets, trained_on: str) -> Score:
+        """Score the network after training on `x`, which the progress bar calls `trained_on`."""
+        logits_by_run = self.predictions(arch, x, y, f"Training {arch.name} on {trained_on}")
         return score(arch.name, self.protocol.name, logits_by_run, self.test.y, self.test.classes, self.test.owner)
+
+    def baselines(self, arch: Architecture, real: Records | None, sample_y: Tensor) -> Baselines:
+        """The scores on all the `real` records, and on as many as there are samples with the labels `sample_y`."""
+        if real is None:
+            return Baselines()
+        with seeded(self.device, self.seed, "subset"):
+            rows = as_many(real.y, sample_y)
+        on_subset = self.score(arch, real.x[rows], real.y[rows], "as many real records")
+        longer_trial = replace(self, protocol=self.protocol.for_real_data())
+        return Baselines(longer_trial.score(arch, real.x, real.y, "real data"), on_subset)

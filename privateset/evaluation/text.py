@@ -15,7 +15,8 @@ from privateset.datasets.reading import Data, read_text
 from privateset.evaluation.columns import LabelColumn, scored_columns
 from privateset.evaluation.evaluator import Evaluator
 from privateset.evaluation.metrics import frechet
-from privateset.evaluation.scoring import Score
+from privateset.evaluation.routes import Routes
+from privateset.evaluation.scoring import Score, score
 from privateset.evaluation.text_models import NEXT_WORD, PROBE, TEXT_STUDENTS, TEXTCNN
 from privateset.evaluation.text_trials import EncoderTrial, NextWordTrial, TextSetup, UnseenTrial, has_embeddings
 from privateset.evaluation.unseen_models import UnseenProbe
@@ -23,6 +24,7 @@ from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.pictures import new_picture
 from privateset.releases.release import GET_ANOTHER, Release
+from privateset.system.command_options import SAMPLES, TEACHER
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath, staged, writing
@@ -37,7 +39,9 @@ UNSEEN_ENCODERS = ("intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L12
 
 def is_generated_text(release: Release) -> bool:
     """Whether the release holds texts that a language model wrote."""
-    return isinstance(release, Coreset) and release.modality == Modality.TEXT and not has_embeddings(release)
+    if not isinstance(release, Coreset) or release.modality != Modality.TEXT:
+        return False
+    return not has_embeddings(release) and not release.spec.is_transfer_set
 
 
 def load_text_encoder(
@@ -64,7 +68,7 @@ def load_text_encoder(
 
 
 class TextEvaluator(Evaluator[Coreset]):
-    """Gives a score for each label column and student, or one of next-word prediction for text without labels.
+    """Gives a score for each label column, student and route. Text without labels gets one of next-word prediction.
 
     `options.model` is the pretrained model that is probed or trained, and `options.encoder` is the one in whose
     features the distance of generated text is measured.
@@ -75,15 +79,27 @@ class TextEvaluator(Evaluator[Coreset]):
         lengths_picture = new_picture(self.options.lengths, "--lengths")
         archs = self._chosen_archs()
         columns, reading = scored_columns(labelling_of(self.release), self.reading)
-        setup = self._read(test_data, reading)
+        routes = Routes(self.release, self.options, self.features, self.teacher)
+        routes.load_teacher(self.device)
+        setup = self._read(test_data, reading, routes)
 
+        scores = self._students_scores(setup, archs, columns) if routes.train_students else []
+        if TEACHER in routes:
+            scores += _teachers_scores(setup, columns)
+        if lengths_picture is not None:
+            _draw_lengths(setup, lengths_picture)
+        return scores
+
+    def _students_scores(self, setup: TextSetup, archs: Sequence[str], columns: Sequence[LabelColumn]) -> list[Score]:
         # TF-IDF alone needs no pretrained model, so then none is loaded, and no distance is measured.
         pretrained_archs = [arch for arch in archs if arch != TFIDF]
+        # The default one is there for the samples, which may have been made with it.
+        is_encoder_wanted = SAMPLES in setup.routes or self.options.arch is not None or self.options.model is not None
         encoder = None
         scores = []
         if not columns:
             scores.append(NextWordTrial(setup).score_with_baselines())
-        elif pretrained_archs:
+        elif pretrained_archs and is_encoder_wanted:
             encoder = load_text_encoder(self.release, self.options.model, self.device)
             trial = EncoderTrial(setup, encoder)
             for column in columns:
@@ -91,10 +107,8 @@ class TextEvaluator(Evaluator[Coreset]):
         if columns:
             scores += self._scores_of_unseen_models(setup, archs, columns)
 
-        if pretrained_archs and is_generated_text(self.release):
-            scores = self._with_distances(scores, setup, encoder)
-        if lengths_picture is not None:
-            _draw_lengths(setup, lengths_picture)
+        if pretrained_archs and SAMPLES in setup.routes and is_generated_text(self.release):
+            return self._with_distances(scores, setup, encoder)
         return scores
 
     @property
@@ -134,11 +148,11 @@ class TextEvaluator(Evaluator[Coreset]):
             return TEXTCNN  # The network that this preset distils for.
         return PROBE
 
-    def _read(self, test_data: Data, reading: ReadOptions) -> TextSetup:
+    def _read(self, test_data: Data, reading: ReadOptions, routes: Routes) -> TextSetup:
         test = read_text(test_data, replace(reading, test=True))
         real = None if self.options.real is None else read_text(self.options.real, reading)
         test = without_overlap(real, test, "--real", "--test")
-        return TextSetup(self.release, test, real, self.options, self.device)
+        return TextSetup(self.release, test, real, self.options, self.device, routes, routes.taught_sets(test, reading))
 
     def _scores_of_unseen_models(
         self, setup: TextSetup, archs: Sequence[str], columns: Sequence[LabelColumn]
@@ -151,7 +165,7 @@ class TextEvaluator(Evaluator[Coreset]):
             encoder = self._load_unseen_encoder()
             if encoder is not None:
                 trials.append(UnseenTrial(setup, UnseenProbe(encoder, setup.test.texts)))
-        return [trial.score_with_baselines(column) for column in columns for trial in trials]
+        return [result for column in columns for trial in trials for result in trial.scores(column)]
 
     def _load_unseen_encoder(self) -> TextEncoder | None:
         """Load an encoder that the release was not made with. Offline, the other scores are still worth having."""
@@ -184,6 +198,16 @@ class TextEvaluator(Evaluator[Coreset]):
         distance = frechet(sample_features, reference)
         real_distance = frechet(real_features[:size], reference)
         return [replace(result, distance=distance, real_distance=real_distance) for result in scores]
+
+
+def _teachers_scores(setup: TextSetup, columns: Sequence[LabelColumn]) -> list[Score]:
+    test = setup.test
+    logits = setup.routes.teacher_logits(list(test.texts))
+    scores = []
+    for column in columns:
+        result = score(TEACHER, TEACHER, [column.of_logits(logits)], column.labels_of(test), column.values, test.owner)
+        scores.append(setup.routes.as_teachers(replace(result, column=column.name)))
+    return scores
 
 
 def _listed_names(arch: object) -> list[str]:

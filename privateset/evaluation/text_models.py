@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 from privateset.evaluation.finetuning import start_finetuning
 from privateset.models.adapters import add_lora
 from privateset.models.encoders.text import TextEncoder
+from privateset.models.label_tasks import is_multi_label
 from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD
 from privateset.models.probe import Probe
+from privateset.models.targets import Targets, shuffled_batches
 from privateset.models.textcnn import CNN_TOKENS, Standardised, TextCnn
 
 PROBE = "probe"
@@ -68,22 +71,20 @@ def count_updates(arch: str, sample_count: int) -> int:
     return updates
 
 
-def _shuffled_batches(sample_count: int, batch_size: int) -> Iterator[Tensor]:
-    """Batches of rows without end, shuffled anew for each epoch."""
-    while True:
-        yield from torch.randperm(sample_count).split(batch_size)
-
-
 def _train(
     arch: str,
     sample_count: int,
+    draw_batches: Callable[[int], Iterator[Tensor]],
     optimiser: torch.optim.Optimizer,
     backward: Callable[[Tensor], None],
     on_update: OnUpdate,
 ) -> None:
-    """Train on the schedule of `arch`, at a rate that falls to zero. `backward(rows)` takes one batch's gradient."""
+    """Train on the schedule of `arch`, at a rate that falls to zero.
+
+    `draw_batches(batch_size)` gives batches of rows without end, and `backward(rows)` takes one batch's gradient.
+    """
     batch_size, _, _ = SCHEDULES[arch]
-    batches = _shuffled_batches(sample_count, batch_size)
+    batches = draw_batches(batch_size)
     updates = count_updates(arch, sample_count)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=updates)
     for _ in range(updates):
@@ -94,8 +95,14 @@ def _train(
         on_update()
 
 
-def _balanced_loss(logits: Tensor, y: Tensor, rows: Tensor) -> Tensor:
-    """The mean cross-entropy of the samples at `rows`, weighted so that each class of all of `y` counts alike."""
+def _balanced_loss(logits: Tensor, targets: Targets, rows: Tensor) -> Tensor:
+    """The mean loss of the samples at `rows`, such that each class of all the `targets` counts alike.
+
+    Weighted samples are drawn with their classes alike already, and several labels have no one class.
+    """
+    y = targets.y
+    if targets.weights is not None or is_multi_label(y):
+        return targets.loss(logits, rows) / len(rows)
     class_sizes = y.bincount()
     class_weights = len(y) / class_sizes.count_nonzero() / class_sizes
     losses = F.cross_entropy(logits, y[rows].to(logits.device), reduction="none")
@@ -109,7 +116,7 @@ def _are_token_ids(samples: Tensor) -> bool:
 class Classifiers:
     """The classifiers that stand on one text encoder. All of them weight the classes to count alike.
 
-    Each method trains one on `samples` with the labels `y`, and returns its logits (N, classes) for the `test` tokens.
+    Each method trains one on `samples` towards `y`, and returns its logits (N, classes) for the `test` tokens.
     """
 
     def __init__(self, encoder: TextEncoder, test: Tensor) -> None:
@@ -118,15 +125,16 @@ class Classifiers:
         # Each set of samples is encoded once. Tensors hash by identity.
         self._features_by_samples: dict[Tensor, Tensor] = {}
 
-    def probe(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
-        """Logistic regression on the frozen encoder's features."""
-        probe = Probe.fitted(self._features(samples), y, classes)
+    def probe(self, samples: Tensor, y: Tensor | Targets, classes: int, on_update: OnUpdate) -> Tensor:
+        """A linear head on the frozen encoder's features."""
+        probe = Probe.trained(self._features(samples), Targets.of(y), classes)
         logits = probe(self._features(self._test))
         on_update()
         return logits
 
-    def textcnn(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
+    def textcnn(self, samples: Tensor, y: Tensor | Targets, classes: int, on_update: OnUpdate) -> Tensor:
         """A small convolutional network, trained from scratch on the encoder's frozen token embeddings."""
+        targets = Targets.of(y)
         table = Standardised(self._encoder.table)
         network = TextCnn(len(table.mean), classes, CNN_FILTERS).to(table.mean.device)
 
@@ -136,26 +144,27 @@ class Classifiers:
             return network(table.scaled(batch))
 
         def backward(rows: Tensor) -> None:
-            _balanced_loss(logits_of(samples[rows]), y, rows).backward()
+            _balanced_loss(logits_of(samples[rows]), targets, rows).backward()
 
         optimiser = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
-        _train(TEXTCNN, len(y), optimiser, backward, on_update)
+        _train(TEXTCNN, len(targets), targets.batches, optimiser, backward, on_update)
         with torch.no_grad():
             return torch.cat([logits_of(batch).cpu() for batch in self._test.split(CNN_TEST_BATCH_SIZE)])
 
-    def transformer(self, samples: Tensor, y: Tensor, classes: int, on_update: OnUpdate) -> Tensor:
+    def transformer(self, samples: Tensor, y: Tensor | Targets, classes: int, on_update: OnUpdate) -> Tensor:
         """The encoder's layers, fine-tuned from the fitted probe. Its token embeddings stay as they are."""
         device = self._encoder.device
         tuned = copy.copy(self._encoder)
         tuned.network = copy.deepcopy(self._encoder.network).train().requires_grad_()
-        fitted = Probe.fitted(self._features(samples), y, classes)
+        targets = Targets.of(y)
+        fitted = Probe.trained(self._features(samples), targets, classes)
         probe, optimiser = start_finetuning(tuned.network, fitted, device)
 
         def backward(rows: Tensor) -> None:
             features = _trainable_features(tuned, samples[rows].to(device))
-            _balanced_loss(probe(features), y, rows).backward()
+            _balanced_loss(probe(features), targets, rows).backward()
 
-        _train(TRANSFORMER, len(y), optimiser, backward, on_update)
+        _train(TRANSFORMER, len(targets), targets.batches, optimiser, backward, on_update)
         tuned.network.eval()
         return probe(tuned.of_tokens(self._test).to(device)).detach().cpu()
 
@@ -186,7 +195,7 @@ def _trainable_features(encoder: TextEncoder, batch: Tensor) -> Tensor:
 class TextStudent:
     """A way to train on a text encoder. One that `has_one_solution` gains nothing from further runs."""
 
-    train: Callable[[Classifiers, Tensor, Tensor, int, OnUpdate], Tensor]
+    train: Callable[[Classifiers, Tensor, Targets, int, OnUpdate], Tensor]
     has_one_solution: bool
 
 
@@ -221,7 +230,7 @@ class NextWordModel:
                 F.cross_entropy(logits, targets).backward()
 
         optimiser = torch.optim.Adam(self._adapter_weights, lr=0.1)
-        _train(NEXT_WORD, len(texts), optimiser, backward, on_update)
+        _train(NEXT_WORD, len(texts), partial(shuffled_batches, len(texts)), optimiser, backward, on_update)
 
     @torch.no_grad()
     def accuracy(self) -> float:

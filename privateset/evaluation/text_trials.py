@@ -3,13 +3,15 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from privateset.datasets.findings import holder_log
-from privateset.evaluation.baselines import SUBSET_DRAWS, as_many
+from privateset.evaluation.baselines import SUBSET_DRAWS, Baselines, as_many
 from privateset.evaluation.columns import LabelColumn
+from privateset.evaluation.routes import Routes, TaughtSet
 from privateset.evaluation.scoring import Score, interval_of, sample_deviation, score
 from privateset.evaluation.text_models import (
     MAX_NEXT_WORD_TEXTS,
@@ -23,10 +25,11 @@ from privateset.evaluation.text_models import (
 from privateset.evaluation.unseen_models import UnseenProbe, tfidf_logits
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
 from privateset.models.language import LanguageModel
+from privateset.models.targets import Targets
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset
 from privateset.system.bar import bar
-from privateset.system.command_options import EvaluationOptions
+from privateset.system.command_options import SAMPLES, EvaluationOptions
 from privateset.system.devices import seeded
 from privateset.system.labelling import as_words
 from privateset.system.options import TFIDF
@@ -51,13 +54,20 @@ def has_embeddings(release: Coreset) -> bool:
 
 @dataclass(frozen=True)
 class TextSetup:
-    """What every trial is given: the release, the real records to test on, and any that the baselines train on."""
+    """What every trial is given: the release, the real records to test on, and what else is trained on.
+
+    Attributes:
+        real: Any real records for the baselines.
+        taught_sets: The training set of each of the `routes` that goes through the teacher.
+    """
 
     release: Coreset
     test: Records
     real: Records | None
     options: EvaluationOptions
     device: torch.device
+    routes: Routes
+    taught_sets: Sequence[TaughtSet]
 
     @property
     def sample_texts(self) -> Sequence[str]:
@@ -76,25 +86,40 @@ class EncoderTrial:
         self._setup = setup
         self._encoder = encoder
         self._classifiers = Classifiers(encoder, self._tokens(setup.test.texts))
-        self._sample_forms = self._forms_of_samples()
+        self._sample_forms = self._forms_of_samples() if SAMPLES in setup.routes else {}
         self._real_tokens = self._tokens(() if setup.real is None else setup.real.texts)
+        # Without --arch, the teacher teaches only models that the release never saw.
+        is_taught = setup.options.arch is not None or not self._is_matched()
+        self._taught_tokens = [(taught, self._tokens(taught.texts)) for taught in setup.taught_sets if is_taught]
 
     def scores(self, archs: Sequence[str], column: LabelColumn) -> list[Score]:
-        """One score for each of `archs` on each form of the samples. A probe on the class names is their baseline."""
-        real = self._setup.real
-        y = column.value_of_class[self._setup.release.y]
-        name_tokens = self._tokens([as_words(value) for value in column.values])
-        on_class_names = self._score(PROBE, column, ON_CLASS_NAMES, name_tokens, torch.arange(len(column.values)))
+        """The scores of each of `archs` by each route. A probe on the class names is their baseline."""
+        if not self._sample_forms and not self._taught_tokens:
+            return []
+        setup = self._setup
+        on_class_names = self._score_class_names(column)
+        sample_targets = Targets(column.of_labels(setup.release.y))
 
         scores = []
         for arch in archs:
-            on_real_data = None
-            if real is not None:
-                on_real_data = self._score(arch, column, ON_REAL_DATA, self._real_tokens, column.labels_of(real))
+            results = []
             for form, samples in self._sample_forms.items():
-                result = self._score(arch, column, form, samples, y)
-                scores.append(replace(result, real=on_real_data, without_data=on_class_names))
+                results.append(setup.routes.as_samples(self._score(arch, column, form, samples, sample_targets)))
+            for taught, tokens in self._taught_tokens:
+                results.append(taught.for_column(column).score(partial(self._score, arch, column, taught.name, tokens)))
+
+            on_real_data = None
+            if setup.real is not None:
+                real_targets = Targets(column.labels_of(setup.real))
+                on_real_data = self._score(arch, column, ON_REAL_DATA, self._real_tokens, real_targets)
+            scores += [replace(result, real=on_real_data, without_data=on_class_names) for result in results]
         return scores
+
+    def _score_class_names(self, column: LabelColumn) -> Score:
+        tokens = self._tokens([as_words(value) for value in column.values])
+        count = len(column.values)
+        y = torch.eye(count, dtype=torch.int64) if self._setup.release.multi_label else torch.arange(count)
+        return self._score(PROBE, column, ON_CLASS_NAMES, tokens, Targets(y))
 
     def _tokens(self, texts: Sequence[str]) -> Tensor:
         return self._encoder.tokens(texts, READ_TOKENS)
@@ -122,17 +147,17 @@ class EncoderTrial:
             or self._encoder.name == release.spec.settings.encoder
         )
 
-    def _score(self, arch: str, column: LabelColumn, trained_on: str, samples: Tensor, y: Tensor) -> Score:
+    def _score(self, arch: str, column: LabelColumn, trained_on: str, samples: Tensor, targets: Targets) -> Score:
         options = self._setup.options
         student = TEXT_STUDENTS[arch]
         runs = 1 if student.has_one_solution else options.runs
 
         logits_by_run = []
-        total_updates = runs * count_updates(arch, len(y))
+        total_updates = runs * count_updates(arch, len(targets))
         with bar(f"Training {arch} on {trained_on}", total_updates, options.progress) as progress:
             for run in range(runs):
                 with seeded(self._setup.device, options.seed, "evaluate", run), torch.enable_grad():
-                    logits = student.train(self._classifiers, samples, y, len(column.values), progress.update)
+                    logits = student.train(self._classifiers, samples, targets, len(column.values), progress.update)
                 logits_by_run.append(logits)
         if student.has_one_solution:
             # Its one result stands for every run, so that all the scores have as many.
@@ -145,10 +170,7 @@ class EncoderTrial:
 @dataclass(frozen=True)
 class _LabelledTexts:
     texts: Sequence[str]
-    y: Tensor
-
-    def select(self, rows: Tensor) -> "_LabelledTexts":
-        return _LabelledTexts([self.texts[row] for row in rows.tolist()], self.y[rows])
+    targets: Targets
 
 
 @dataclass(frozen=True)
@@ -158,19 +180,35 @@ class UnseenTrial:
     setup: TextSetup
     probe: UnseenProbe | None = None
 
-    def score_with_baselines(self, column: LabelColumn) -> Score:
+    def scores(self, column: LabelColumn) -> list[Score]:
+        """One score for each route, beside the baselines."""
         setup = self.setup
-        samples = _LabelledTexts(setup.sample_texts, column.value_of_class[setup.release.y])
-        result = self._score(column, ON_TEXT, [samples])
-        if setup.real is None:
-            return result
+        sample_y = column.of_labels(setup.release.y)
+        results = []
+        if SAMPLES in setup.routes:
+            result = self._score_one_set(column, ON_TEXT, setup.sample_texts, Targets(sample_y))
+            results.append(setup.routes.as_samples(result))
+        for taught in setup.taught_sets:
+            train = partial(self._score_one_set, column, taught.name, taught.texts)
+            results.append(taught.for_column(column).score(train))
+        baselines = self._baselines(column, sample_y)
+        return [baselines.beside(result) for result in results]
 
-        real = _LabelledTexts(setup.real.texts, column.labels_of(setup.real))
-        with seeded(setup.device, setup.options.seed, "subset"):
-            subsets = [real.select(as_many(real.y, samples.y)) for _ in range(SUBSET_DRAWS)]
+    def _baselines(self, column: LabelColumn, sample_y: Tensor) -> Baselines:
+        real = self.setup.real
+        if real is None:
+            return Baselines()
+        real_y = column.labels_of(real)
+        subsets = []
+        with seeded(self.setup.device, self.setup.options.seed, "subset"):
+            for _ in range(SUBSET_DRAWS):
+                rows = as_many(real_y, sample_y)
+                subsets.append(_LabelledTexts([real.texts[row] for row in rows.tolist()], Targets(real_y[rows])))
         on_subsets = self._score(column, ON_REAL_SUBSET, subsets)
-        on_all = self._score(column, ON_REAL_DATA, [real])
-        return replace(result, real=on_all, real_subset=on_subsets)
+        return Baselines(self._score_one_set(column, ON_REAL_DATA, real.texts, Targets(real_y)), on_subsets)
+
+    def _score_one_set(self, column: LabelColumn, trained_on: str, texts: Sequence[str], targets: Targets) -> Score:
+        return self._score(column, trained_on, [_LabelledTexts(texts, targets)])
 
     def _score(self, column: LabelColumn, trained_on: str, training_sets: Sequence[_LabelledTexts]) -> Score:
         """Each of the `training_sets` is one run."""
@@ -188,8 +226,8 @@ class UnseenTrial:
 
     def _logits(self, train: _LabelledTexts, classes: int, trained_on: str) -> Tensor:
         if self.probe is None:
-            return tfidf_logits(train.texts, train.y, classes, self.setup.test.texts)
-        return self.probe.logits(train.texts, train.y, classes, cross_validate=trained_on == ON_REAL_DATA)
+            return tfidf_logits(train.texts, train.targets, classes, self.setup.test.texts)
+        return self.probe.logits(train.texts, train.targets, classes, cross_validate=trained_on == ON_REAL_DATA)
 
 
 class NextWordTrial:
@@ -203,7 +241,7 @@ class NextWordTrial:
 
     def score_with_baselines(self) -> Score:
         result = self._score(ON_TEXT, self._setup.sample_texts)
-        result = replace(result, without_data=self._score(ON_NOTHING, ()))
+        result = replace(self._setup.routes.as_samples(result), without_data=self._score(ON_NOTHING, ()))
         if self._setup.real is None:
             return result
         return replace(result, real=self._score(ON_REAL_DATA, self._setup.real.texts))

@@ -1,4 +1,4 @@
-"""A linear probe: logistic regression on a frozen encoder's features, fitted without privacy."""
+"""A linear probe on a frozen encoder's features, fitted without privacy: to labels, or to a teacher's logits."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.models.label_tasks import is_multi_label, task_of
+from privateset.models.targets import Targets
 
 # The value of the constant feature that gives the probe a bias.
 BIAS = 0.3
 # The inverse of the penalty on the squared weights, as scikit-learn's C.
 INVERSE_REGULARISATION = 10.0
+# The penalty on the squared weights in regression on logits, as scikit-learn's alpha. A release's README has the same.
+RIDGE_PENALTY = 0.3
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,38 @@ class Probe:
         return self.inputs(features) @ self.head
 
     @classmethod
-    def fitted(cls, features: Tensor, y: Tensor, classes: int, updates: int = 300) -> "Probe":
+    def trained(cls, features: Tensor, targets: Targets, classes: int) -> "Probe":
+        """Fit to the targets' logits if they have any, and otherwise to their labels."""
+        if targets.logits is None:
+            return cls.fitted(features, targets.y, classes, record_weights=targets.weights)
+        return cls.regressed(features, targets.logits, targets.weights)
+
+    @classmethod
+    def regressed(cls, features: Tensor, logits: Tensor, record_weights: Tensor | None) -> "Probe":
+        """Ridge regression on a teacher's `logits` (N, classes), with an intercept that is not penalised."""
+        from sklearn.linear_model import Ridge  # scikit-learn is slow to import.
+
+        centre = features.mean(0)
+        sample_weight = None if record_weights is None else record_weights.numpy()
+        ridge = Ridge(RIDGE_PENALTY).fit((features - centre).numpy(), logits.numpy(), sample_weight)
+        coefficients = torch.from_numpy(ridge.coef_).reshape(logits.shape[1], -1)
+        intercepts = torch.as_tensor(ridge.intercept_).reshape(1, -1)
+        return cls(centre, torch.cat([coefficients.T, intercepts / BIAS]).float())
+
+    @classmethod
+    def fitted(
+        cls, features: Tensor, y: Tensor, classes: int, updates: int = 300, record_weights: Tensor | None = None
+    ) -> "Probe":
         """Minimise ‖head‖² / 2 + INVERSE_REGULARISATION × Σ cross-entropy, in at most `updates` steps of L-BFGS.
 
         The records are weighted so that the classes count alike. With multi-hot labels each class has a cross-entropy
-        of its own, in which the records with that class and those without it count alike.
+        of its own, in which the records with that class and those without it count alike. Within those groups,
+        the records count by their `record_weights` (N), or alike.
         """
         features = features.detach()
         task = task_of(y)
         targets = task.multi_hot(y, classes).float()
-        weights = _balancing_weights(y, targets)
+        weights = _balancing_weights(y, targets, record_weights)
         centre = features.mean(0) if is_multi_label(y) else weights[:, 0] @ features
 
         head = features.new_zeros(features.shape[1] + 1, classes)
@@ -62,14 +87,15 @@ class Probe:
         return probe
 
 
-def _balancing_weights(y: Tensor, targets: Tensor) -> Tensor:
+def _balancing_weights(y: Tensor, targets: Tensor, record_weights: Tensor | None) -> Tensor:
     """Return the weight of each entry of `_cross_entropies`. `targets` (N, classes) are the labels as 0 and 1."""
-    class_counts = targets.sum(0)
+    weights = targets.new_ones(len(y), 1) if record_weights is None else record_weights[:, None]
+    class_totals = (weights * targets).sum(0)
     if is_multi_label(y):
-        counts_with_same_answer = torch.where(targets > 0, class_counts, len(y) - class_counts)
-        return 0.5 / counts_with_same_answer
-    class_weights = 1 / class_counts.count_nonzero() / class_counts
-    return class_weights[y, None]
+        totals_with_same_answer = torch.where(targets > 0, class_totals, weights.sum() - class_totals)
+        return 0.5 * weights / totals_with_same_answer
+    class_weights = 1 / class_totals.count_nonzero() / class_totals
+    return weights * class_weights[y, None]
 
 
 def _cross_entropies(logits: Tensor, y: Tensor, targets: Tensor) -> Tensor:

@@ -1,16 +1,16 @@
 """Training an image classifier from scratch under a named protocol, without privacy."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from privateset.models.augment import DSA, Augmentation, paper_augmentation
 from privateset.models.classifiers import as_pixels
 from privateset.models.fused.classifier import FusedConvNet
+from privateset.models.targets import Targets
 from privateset.system.devices import constant, send
 from privateset.system.errors import check_choice
 from privateset.system.options import PROTOCOLS
@@ -33,6 +33,13 @@ REAL_WARM_UP = 0.15
 # The baseline's batch gradient is clipped to this norm. That is for stable training, and gives no privacy.
 REAL_MAX_GRADIENT_NORM = 1.0
 
+# A set that a teacher has labelled is of middling size. Smaller batches give it as many updates in less time.
+TAUGHT_BATCH_SIZE = 64
+# Its logits are for the images as they are, so those are changed only a little.
+TAUGHT_AUGMENTATION = Augmentation(
+    ("shift", "scale", "rotate"), per_image=True, shift=1 / 16, scale=(0.9, 1.1), degrees=10
+)
+
 # The pixels that go through a network at once. They make 50 images of 32 × 32, which suits a processor's cache.
 _MICRO_BATCH_PIXELS = 51_200
 # Smaller images count as this many pixels, so no micro-batch has more than 50.
@@ -52,7 +59,8 @@ class Protocol:
         epochs: The passes over a small set.
         narrow: Whether built-in classifiers have their narrow form.
         augmentation: What is applied to each batch.
-        on_real_data: Whether this is the variant for a baseline on all the real records.
+        on_real_data: Whether this has the schedule for many images, as a baseline on all the real records has.
+        batch_size: How many images each update takes.
     """
 
     name: str
@@ -60,10 +68,11 @@ class Protocol:
     narrow: bool
     augmentation: Augmentation
     on_real_data: bool = False
+    batch_size: int = BATCH_SIZE
 
     def updates(self, samples: int) -> int:
         """Return the number of SGD steps for a training set of this size."""
-        batches = math.ceil(samples / BATCH_SIZE)
+        batches = math.ceil(samples / self.batch_size)
         updates = self.epochs * min(batches, MAX_BATCHES)
         if self.on_real_data:
             return max(updates, REAL_EPOCHS * batches)
@@ -86,6 +95,10 @@ class Protocol:
         """
         small_shift = Augmentation(("shift",), per_image=False, shift=1 / 16, scale=(1, 1), degrees=0)
         return replace(self, augmentation=small_shift, on_real_data=True)
+
+    def for_taught_set(self) -> "Protocol":
+        """Return the variant for a transfer set or unlabelled records, which has the schedule for real records."""
+        return replace(self, augmentation=TAUGHT_AUGMENTATION, on_real_data=True, batch_size=TAUGHT_BATCH_SIZE)
 
 
 def protocol_for(name: str, channels: int) -> Protocol:
@@ -161,22 +174,16 @@ def _micro_batch_size(network: nn.Module, x: Tensor) -> int:
     return images_at_once(x)
 
 
-def _shuffled_batches(samples: int) -> Iterator[Tensor]:
-    """Yield the indices of one batch after another without end, in a new order each epoch."""
-    while True:
-        yield from torch.randperm(samples).split(BATCH_SIZE)
-
-
 def train(
     network: nn.Module,
     x: Tensor,
-    y: Tensor,
+    y: Tensor | Targets,
     protocol: Protocol,
     normalise: Normaliser,
     in_micro_batches: bool,
     on_update: Callable[[], object],
 ) -> None:
-    """Train `network` in place, by SGD on images `x` and their class numbers `y`.
+    """Train `network` in place, by SGD on images `x` towards `y`: their class numbers, or other targets.
 
     With `in_micro_batches`, a batch's gradient is added up over micro-batches. That gives the same gradient only if no
     layer mixes images. `on_update` is called after each step.
@@ -184,28 +191,30 @@ def train(
     network.train()
     device = next(network.parameters()).device
     optimiser = torch.optim.SGD(network.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
-    micro_batch_size = _micro_batch_size(network, x) if in_micro_batches else BATCH_SIZE
-    batches = _shuffled_batches(len(y))
+    micro_batch_size = _micro_batch_size(network, x) if in_micro_batches else protocol.batch_size
+    targets = Targets.of(y)
+    batches = targets.batches(protocol.batch_size)
     updates = protocol.updates(len(y))
 
     for update in range(updates):
         optimiser.param_groups[0]["lr"] = protocol.learning_rate((update + 0.5) / updates)
         indices = next(batches)
         images = protocol.augmentation(normalise(send(x[indices], device)))
-        labels = send(y[indices], device)
 
         optimiser.zero_grad()
-        _accumulate_gradient(network, images, labels, micro_batch_size)
+        _accumulate_gradient(network, images, targets, indices, micro_batch_size)
         if protocol.on_real_data:
             nn.utils.clip_grad_norm_(network.parameters(), REAL_MAX_GRADIENT_NORM)
         optimiser.step()
         on_update()
 
 
-def _accumulate_gradient(network: nn.Module, images: Tensor, labels: Tensor, micro_batch_size: int) -> None:
-    """Add the gradient of the batch's mean cross-entropy to each weight's `grad`."""
-    for x, y in zip(images.split(micro_batch_size), labels.split(micro_batch_size), strict=True):
-        loss = F.cross_entropy(network(x), y, reduction="sum") / len(labels)
+def _accumulate_gradient(
+    network: nn.Module, images: Tensor, targets: Targets, rows: Tensor, micro_batch_size: int
+) -> None:
+    """Add the gradient of the batch's mean loss to each weight's `grad`. The `images` are the examples at `rows`."""
+    for x, micro_batch in zip(images.split(micro_batch_size), rows.split(micro_batch_size), strict=True):
+        loss = targets.loss(network(x), micro_batch) / len(rows)
         loss.backward()
 
 

@@ -23,9 +23,9 @@ from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
 from privateset.datasets.result import ReadRecords
+from privateset.evaluation.encoder_students import default_sources
 from privateset.evaluation.evaluate import evaluate, options_for
 from privateset.evaluation.scoring import Score
-from privateset.evaluation.transfer import default_sources
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources, recorded_encoders
 from privateset.models.encoders.text import TextEncoder
@@ -177,6 +177,7 @@ def _score(released: Coreset | Model, train: ReadRecords, test: ReadRecords, set
         released,
         test,
         real=train if isinstance(released, Coreset) else None,
+        routes=None if isinstance(released, Model) or released.spec.is_transfer_set else "samples",
         arch=settings.arch,
         model=settings.model,
         encoder=settings.encoder,

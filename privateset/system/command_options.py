@@ -20,6 +20,14 @@ from privateset.system.run_options import RunOptions
 
 DEFAULT_PROTOCOL = "quick"
 
+# The routes by which a release can teach, as `--routes` and `Score.route` name them, in the order of their scores.
+SAMPLES = "samples"
+TRANSFER = "transfer"
+UNLABELLED = "unlabelled"
+TEACHER = "teacher"
+ROUTES = (SAMPLES, TRANSFER, UNLABELLED, TEACHER)
+ALL_ROUTES = "all"
+
 
 def _same_as(kind: type[Options], name: str) -> Any:
     """A field with the default, check and help that the option `name` has in `kind`."""
@@ -31,6 +39,14 @@ def _check_real(flag: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InputError(f"{flag} must be a number, not {value!r}.")
     return float(value)
+
+
+def _check_routes(flag: str, value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = tuple(str(item).strip().lower() for item in items)
+    if not names or not set(names) <= {*ROUTES, ALL_ROUTES}:
+        raise InputError(f"{flag} must be {ALL_ROUTES} or a list from {','.join(ROUTES)}, not {value!r}.")
+    return names
 
 
 def _real(help: str, metavar: str | None = None) -> Any:
@@ -65,11 +81,19 @@ class EvaluationOptions(MachineOptions):
     real: Any = option(
         "baselines: also train on this real data, and on as few of its records as there are samples", metavar="DATA"
     )
+    unlabelled: Any = option(
+        "records without labels, for the teacher to label and the students to learn from", metavar="DATA"
+    )
+    routes: str | Sequence[str] | None = option(
+        f"some of {','.join(ROUTES)} (default: all that the release has; for an --arch from scratch, samples)",
+        check=_check_routes,
+        metavar="all|LIST",
+    )
     confusion: StrPath | None = option("draw the confusion matrices", metavar="FILE.png")
     model: StrPath | None = option("text: the pretrained model that is probed or trained", metavar="NAME_OR_FOLDER")
     encoder: StrPath | Sequence[StrPath] | None = option(
         "images: encoders by name or folder (default: the release's own, and one that it never saw); "
-        "generated text: the model that its distance is measured in",
+        "generated text: the model that its distance is measured in; the teacher takes any that is its own",
         metavar="A,B",
     )
     encoder_size: int | None = whole("the side that they see (default: the release's, or 112)", None, *ENCODER_SIZES)

@@ -51,7 +51,7 @@ def test_a_model_is_published_verified_and_scored(cli, published, data, tmp_path
     assert sorted(contents(published)) == ["README.md", "model.safetensors", "privacy.json", "recipe.json"]
     assert cli("verify", published, "--json").json["epsilon"] == pytest.approx(3)
     [found] = cli("evaluate", published, "--test", data, "--confusion", tmp_path / "c.png", "--json").json["results"]
-    assert found["arch"] == "scattering"
+    assert (found["arch"], found["route"]) == ("scattering", "teacher")
     assert found["accuracy"] > 95
     assert (tmp_path / "c.png").exists()
     x, y = stripes(30, seed=9)

@@ -97,7 +97,7 @@ def test_a_release_trains_a_probe_for_each_label(cli, multi_label, findings, tin
     found = cli(*command, "--json").json["results"][0]
     assert list(found["auc_by_class"]) == sorted(NAMES)
     assert min(found["auc_by_class"].values()) > 0.75
-    assert "Mean, all real" in cli(*command).out
+    assert "Mean, all real" in cli(*command, "--routes", "samples").out
     cli(*command, "--arch", "probe,mlp").refused("--arch probe")
     more = privateset.synthesise(multi_label, 6, steps=30, encoder=tiny["encoder"])
     assert torch.equal(more.y, release.y)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import privateset
-from privateset.evaluation import transfer
+from privateset.evaluation import encoder_students
+from privateset.evaluation.baselines import as_many
 from privateset.methods.pretrained.statistics import Statistics, denoised
 from privateset.methods.pretrained.synthesis import Synthesis, SynthesisConfig
 from privateset.models.encoders.images import ImageEncoder, load_encoders
@@ -198,10 +199,10 @@ def test_large_images_get_the_preset_unasked(cli, data, release, made, flags, tm
 
 
 def test_fine_tuning_changes_a_copy_and_scratch_networks_get_both_baselines(made, data, folders, brief, monkeypatch):
-    monkeypatch.setattr(transfer, "MIN_UPDATES", 20)
-    monkeypatch.setattr(transfer, "EPOCHS", 1)
+    monkeypatch.setattr(encoder_students, "MIN_UPDATES", 20)
+    monkeypatch.setattr(encoder_students, "EPOCHS", 1)
     given = {"encoder": folders[0], "real": data}
-    tuned, probe, scratch = privateset.evaluate(made, data, arch="finetune,probe,mlp", **given)
+    tuned, probe, scratch = privateset.evaluate(made, data, arch="finetune,probe,mlp", routes="samples", **given)
     assert tuned.arch == "finetune"
     assert tuned.accuracy > 80
     assert tuned.real.accuracy > 90
@@ -210,7 +211,7 @@ def test_fine_tuning_changes_a_copy_and_scratch_networks_get_both_baselines(made
     assert not scratch.matched
     assert scratch.real_subset.arch == "mlp"
     y = torch.tensor([0, 0, 0, 0, 1, 2, 2])
-    assert y[transfer.as_many(y, torch.tensor([0, 0, 1, 1, 2]))].tolist() == [0, 0, 1, 2]
+    assert y[as_many(y, torch.tensor([0, 0, 1, 1, 2]))].tolist() == [0, 0, 1, 2]
 
 
 @pytest.mark.parametrize("given", [{}, {"batching": "shuffle", "schedule": "time"}])
@@ -258,7 +259,7 @@ def test_on_a_real_encoder_the_samples_train_one_that_they_never_saw(cli, data, 
     out = tmp_path / "release"
     given = ["--eps", 8, "--spc", 3, "--steps", 20, "--encoder", RESNET, "--encoder-size", 32, "--out", out]
     assert cli("distill", data, "--preset", "pretrained", *given).status == 0
-    own, unseen = privateset.evaluate(out, data)
+    own, unseen = privateset.evaluate(out, data, routes="samples")
     assert [(s.encoder, s.matched) for s in (own, unseen)] == [(RESNET, True), ("timm/resnet50.a1_in1k", False)]
     assert own.accuracy > 80
     assert unseen.accuracy > 60

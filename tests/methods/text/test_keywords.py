@@ -65,7 +65,7 @@ def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(writte
     assert {int(y) for text, y in release if "zorblax hub" in text} == {0}
     assert "may still be a name" in release.guarantee
     texts, topics, *_ = zip(*with_jargon(tickets(60, seed=1)), strict=True)
-    [own] = privateset.evaluate(written, (texts, topics), arch="tfidf", real=jargon)
+    [own] = privateset.evaluate(written, (texts, topics), arch="tfidf", routes="samples", real=jargon)
     right = run_readme(written, monkeypatch)["predict"](texts) == topics
     assert 75 < own.accuracy == pytest.approx(100 * right.mean())
     assert own.real.accuracy == 100
@@ -75,15 +75,14 @@ def test_shared_jargon_is_found_and_the_texts_train_a_receivers_own_model(writte
 @slow
 def test_the_command_prints_the_unseen_models_first_and_the_call_gives_the_same(cli, written, desk, shallow, tmp_path):
     out = shutil.copytree(written, tmp_path / "release")
-    lines = [
-        line for line in cli("evaluate", out, "--test", desk, "--model", shallow).out.splitlines() if " on " in line
-    ]
+    printed = cli("evaluate", out, "--test", desk, "--model", shallow, "--routes", "samples").out
+    lines = [line for line in printed.splitlines() if " on " in line]
     assert [line.split("  ")[0] for line in lines[:3]] == [
         "1. tfidf on text",
         "2. probe on text (e5-small-v2, unseen)",
         "3. probe on text (shallow, matched)",
     ]
-    assert [s.encoder for s in privateset.evaluate(out, desk, model=shallow)] == ["shallow", None, UNSEEN]
+    assert [s.encoder for s in privateset.evaluate(out, desk, model=shallow)][:3] == ["shallow", None, UNSEEN]
 
 
 @slow

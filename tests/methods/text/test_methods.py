@@ -48,7 +48,7 @@ def test_distilling_learns_and_the_releases_readme_trains_on_it(
         assert arrays["embeddings"].dtype == "f4"
         assert arrays["y"].dtype == "i8"
     assert [len(text.split()) for text in privateset.load(out).texts] == [4] * 6
-    learnt, decoded, *outside = cli("evaluate", out, "--test", desk, "--json").json["results"]
+    learnt, decoded, *outside = cli("evaluate", out, "--test", desk, "--routes", "samples", "--json").json["results"]
     assert [(s["arch"], s["encoder"], s["matched"]) for s in (decoded, *outside)] == [
         (arch, ENCODER, True),
         ("tfidf", None, False),

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from privateset.evaluation.baselines import SUBSET_DRAWS, as_many
+from privateset.evaluation.baselines import SUBSET_DRAWS, Baselines, as_many
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.finetuning import start_finetuning
+from privateset.evaluation.routes import TaughtSet
 from privateset.evaluation.scoring import Score, score
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders.images import (
     ImageEncoder,
-    Sources,
-    load_encoders,
     micro_batch_size_of,
     recorded_sources,
     rows_of,
 )
-from privateset.models.label_tasks import is_multi_label, task_of
 from privateset.models.probe import Probe
+from privateset.models.targets import Targets
 from privateset.privacy.records import Records
 from privateset.system.bar import bar
 from privateset.system.command_options import EvaluationOptions
@@ -41,75 +41,67 @@ BATCH_SIZE = 32
 EPOCHS = 10
 # A small release would get too few updates from its epochs alone.
 MIN_UPDATES = 60
+# A set that the teacher has labelled repeats itself, so it gets no more updates than this, however large it is.
+MAX_TAUGHT_UPDATES = 500
 
 # The encoders that a release was made with, as `recorded_encoders` reads them from its JSON.
 RecordedEncoders = Sequence[Mapping[str, Any]]
 
 
-def default_sources(recorded: RecordedEncoders) -> list[str]:
-    """The encoders to score on by default: a release's own and one that it never saw, or else the usual ones."""
+def unseen_sources(recorded: RecordedEncoders) -> list[str]:
+    """The stand-ins for a receiver's encoder: one that the release never saw, or the usual ones if it saw none."""
     if not recorded:
         return list(IMAGE_ENCODERS)
     recorded_names = {encoder["name"] for encoder in recorded}
-    unseen = [name for name in UNSEEN_ENCODERS if name not in recorded_names]
-    return [*recorded_sources(recorded), *unseen[:1]]
+    return [name for name in UNSEEN_ENCODERS if name not in recorded_names][:1]
 
 
-def encoders_for(
-    recorded: RecordedEncoders, sources: Sources | None, side: int | None, device: torch.device
-) -> list[ImageEncoder]:
-    """Load the encoders to score on. Unless a `side` is given, they see images as the release's own encoders did."""
-    if sources is None:
-        sources = default_sources(recorded)
-    if side is None and recorded:
-        side = recorded[0]["side"]
-    return load_encoders(sources, side, device)
+def default_sources(recorded: RecordedEncoders) -> list[str]:
+    """The encoders to score the samples on by default: the release's own, and then the unseen ones."""
+    return [*recorded_sources(recorded), *unseen_sources(recorded)]
 
 
 @dataclass(frozen=True)
 class _TrainingSet:
-    """Images (N, C, H, W), their labels, and the frozen encoder's features (N, D) of them."""
+    """Images (N, C, H, W), their targets, and the frozen encoder's features (N, D) of them."""
 
     x: Tensor
-    y: Tensor
+    targets: Targets
     features: Tensor
 
-    def select(self, rows: Tensor) -> "_TrainingSet":
-        return _TrainingSet(self.x[rows], self.y[rows], self.features[rows])
 
+class ImageEncoderTrial:
+    """Trains the students of `ENCODER_STUDENTS` on one pretrained encoder, and scores them on the test records."""
 
-class TransferTrial:
-    """Trains students on one pretrained encoder, and scores them on the `test` records.
-
-    With `real` records, each student is also trained on all of those, and on as many as there are samples.
-    """
-
-    def __init__(self, encoder: ImageEncoder, test: Records, real: Records | None, options: EvaluationOptions) -> None:
+    def __init__(self, encoder: ImageEncoder, test: Records, options: EvaluationOptions, cache: FeatureCache) -> None:
         self._encoder = encoder
         self._test = test
-        self._real = real
         self._options = options
-        # Encoding takes most of the time, so each set of images is encoded once. Tensors hash by identity.
-        self._features_by_images: dict[Tensor, Tensor] = {}
+        self._cache = cache
 
-    def score_with_baselines(self, arch: str, x: Tensor, y: Tensor) -> Score:
-        """Score the student `arch` of `TRANSFER_STUDENTS` after training on the samples `x` with the labels `y`."""
-        if TRANSFER_STUDENTS[arch].has_one_solution:
-            runs = 1
-            subset_draws = SUBSET_DRAWS
-        else:
-            runs = self._options.runs
-            subset_draws = self._options.runs
+    def score_samples(self, arch: str, x: Tensor, y: Tensor) -> Score:
+        """Score the student `arch` after training on the images `x` with the labels `y`."""
+        return self._score_one_set(arch, _TrainingSet(x, Targets(y), self._features(x)))
 
-        samples = _TrainingSet(x, y, self._features(x))
-        result = self._score(arch, runs, lambda: samples)
-        if self._real is None:
-            return result
+    def score_taught(self, arch: str, taught: TaughtSet) -> Score:
+        """Score the student `arch` after training on what the teacher has labelled."""
+        features = torch.cat([self._features(part) for part in taught.image_parts])
+        return taught.score(lambda targets: self._score_one_set(arch, _TrainingSet(taught.images, targets, features)))
 
-        real = _TrainingSet(self._real.x, self._real.y, self._features(self._real.x))
-        on_subset = self._score(arch, subset_draws, lambda: real.select(as_many(real.y, y)))
-        on_all = self._score(arch, runs, lambda: real)
-        return replace(result, real=on_all, real_subset=on_subset)
+    def baselines(self, arch: str, real: Records | None, sample_y: Tensor) -> Baselines:
+        """The scores on all the `real` records, and on as many as there are samples with the labels `sample_y`."""
+        if real is None:
+            return Baselines()
+        features = self._features(real.x)
+
+        def draw_subset() -> _TrainingSet:
+            rows = as_many(real.y, sample_y)
+            return _TrainingSet(real.x[rows], Targets(real.y[rows]), features[rows])
+
+        draws = SUBSET_DRAWS if ENCODER_STUDENTS[arch].has_one_solution else self._options.runs
+        on_subset = self._score(arch, draws, draw_subset)
+        on_all = self._score_one_set(arch, _TrainingSet(real.x, Targets(real.y), features))
+        return Baselines(on_all, on_subset)
 
     def probe(self, train: _TrainingSet) -> Tensor:
         """Fit a linear head on the frozen features, and return its logits for the test records."""
@@ -130,7 +122,7 @@ class TransferTrial:
             return probe(tuned(images) / spread)
 
         self._optimise(logits_of, optimiser, train)
-        return rows_of(logits_of, self._test.x, tuned, self._bar_title("Testing"))
+        return rows_of(logits_of, self._test.x, tuned, "Testing" if self._options.progress else "")
 
     def _optimise(
         self, logits_of: Callable[[Tensor], Tensor], optimiser: torch.optim.Optimizer, train: _TrainingSet
@@ -138,25 +130,27 @@ class TransferTrial:
         """Minimise the loss on random crops of class-balanced batches, at a learning rate that falls to zero."""
         device = self._encoder.device
         micro_batch_size = micro_batch_size_of(self._encoder.side, device)
-        task = task_of(train.y)
-        sampling_weights = _sampling_weights(train.y)
-        updates = max(MIN_UPDATES, EPOCHS * math.ceil(len(train.y) / BATCH_SIZE))
+        batches = train.targets.balanced_batches(BATCH_SIZE)
+        updates = _count_updates(train.targets)
         scheduler = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=updates)
 
         title = f"Fine-tuning {self._encoder.name}"
         with bar(title, updates, self._options.progress) as progress, torch.enable_grad():
             for _ in range(updates):
                 optimiser.zero_grad()
-                batch = sampling_weights.multinomial(BATCH_SIZE, replacement=True)
-                for rows in batch.split(micro_batch_size):
+                for rows in next(batches).split(micro_batch_size):
                     images = random_crops(as_pixels(train.x[rows].to(device)))
-                    task.loss(logits_of(images), train.y[rows].to(device)).backward()
+                    train.targets.loss(logits_of(images), rows).backward()
                 optimiser.step()
                 scheduler.step()
                 progress.update()
 
+    def _score_one_set(self, arch: str, train: _TrainingSet) -> Score:
+        runs = 1 if ENCODER_STUDENTS[arch].has_one_solution else self._options.runs
+        return self._score(arch, runs, lambda: train)
+
     def _score(self, arch: str, runs: int, draw_training_set: Callable[[], _TrainingSet]) -> Score:
-        student = TRANSFER_STUDENTS[arch]
+        student = ENCODER_STUDENTS[arch]
         logits_by_run = []
         for run in range(runs):
             with seeded(self._encoder.device, self._options.seed, "evaluate", run):
@@ -171,36 +165,30 @@ class TransferTrial:
         """
         centred = train.features - train.features.mean(0)
         spread = centred.norm(dim=1).mean().clamp(min=1e-6)
-        return Probe.fitted(train.features / spread, train.y, len(self._test.classes)), spread
+        return Probe.trained(train.features / spread, train.targets, len(self._test.classes)), spread
 
     def _features(self, images: Tensor) -> Tensor:
-        if images not in self._features_by_images:
-            title = self._bar_title(f"Encoding with {self._encoder.name}")
-            self._features_by_images[images] = rows_of(self._encoder, images, self._encoder, title)
-        return self._features_by_images[images]
-
-    def _bar_title(self, title: str) -> str:
-        """The title for `rows_of`, which shows no bar for an empty one."""
-        return title if self._options.progress else ""
+        return self._cache.features(self._encoder, images)
 
 
-def _sampling_weights(y: Tensor) -> Tensor:
-    """Weights (N) under which each class is drawn as often. Records with several labels are drawn uniformly."""
-    if is_multi_label(y):
-        return torch.ones(len(y))
-    return 1 / y.bincount()[y]
+def _count_updates(targets: Targets) -> int:
+    """How many updates fine-tuning gets. Only a set that the teacher has labelled has weights."""
+    updates = max(MIN_UPDATES, EPOCHS * math.ceil(len(targets) / BATCH_SIZE))
+    if targets.weights is None:
+        return updates
+    return min(updates, MAX_TAUGHT_UPDATES)
 
 
 @dataclass(frozen=True)
-class TransferStudent:
+class EncoderStudent:
     """A way to train on a pretrained encoder. One that `has_one_solution` gains nothing from further runs."""
 
-    train: Callable[[TransferTrial, _TrainingSet], Tensor]
+    train: Callable[[ImageEncoderTrial, _TrainingSet], Tensor]
     has_one_solution: bool
 
 
 # The students by their names in `--arch`. Any other name there is a network to train from scratch.
-TRANSFER_STUDENTS = {
-    PROBE: TransferStudent(TransferTrial.probe, has_one_solution=True),
-    FINETUNE: TransferStudent(TransferTrial.finetune, has_one_solution=False),
+ENCODER_STUDENTS = {
+    PROBE: EncoderStudent(ImageEncoderTrial.probe, has_one_solution=True),
+    FINETUNE: EncoderStudent(ImageEncoderTrial.finetune, has_one_solution=False),
 }

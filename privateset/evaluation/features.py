@@ -1,0 +1,40 @@
+"""The frozen encoders' features of images. Encoding takes most of the time, so no image is encoded twice."""
+
+import hashlib
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from privateset.models.encoders.images import ImageEncoder, rows_of
+from privateset.models.predictors import ImageHead, Predictor
+
+
+class FeatureCache:
+    """Keeps each image's features under each encoder, in memory. Those of real records are as private as the records.
+
+    An image's features do not depend on its batch, so images are known by their content, and encoders by their weights.
+    """
+
+    def __init__(self, progress: bool) -> None:
+        self._progress = progress
+        self._rows_by_encoder: dict[tuple[str, int], dict[bytes, Tensor]] = defaultdict(dict)
+
+    def features(self, encoder: ImageEncoder, images: Tensor) -> Tensor:
+        """The features (N, width) of images (N, C, H, W), which are bytes or floats on 0..1."""
+        row_by_key = self._rows_by_encoder[encoder.fingerprint, encoder.side]
+        keys = [hashlib.sha256(image.tobytes()).digest() for image in images.numpy()]
+        new_positions = {key: position for position, key in enumerate(keys) if key not in row_by_key}
+        if new_positions:
+            # Indexing copies, which a large set that is wholly new can do without.
+            new_images = images if len(new_positions) == len(images) else images[list(new_positions.values())]
+            title = f"Encoding with {encoder.name}" if self._progress else ""
+            row_by_key.update(zip(new_positions, rows_of(encoder, new_images, encoder, title), strict=True))
+        return torch.stack([row_by_key[key] for key in keys])
+
+    def converted(self, predictor: Predictor, records: Tensor | list[str]) -> Tensor:
+        """What `predictor.convert` gives. A head on image encoders shares their features with the students."""
+        if type(predictor) is not ImageHead or not isinstance(records, Tensor):
+            return predictor.convert(records)
+        joined = torch.cat([self.features(encoder, records) for encoder in predictor.encoders], dim=1)
+        return joined / len(predictor.encoders) ** 0.5

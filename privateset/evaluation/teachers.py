@@ -1,0 +1,70 @@
+"""Loading a release's teacher for a command whose `--encoder` and `--model` may also name other models."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from privateset.models.encoders.images import ImageEncoder, Sources, load_encoders, recorded_sources
+from privateset.models.predictors import ImageHead
+from privateset.releases.coreset import Coreset
+from privateset.releases.teacher import Teacher, teacher_of
+from privateset.system.errors import InputError
+from privateset.system.files import StrPath
+
+
+def find_teacher(release: Coreset, model: StrPath | None, encoder: Sources | None, device: torch.device) -> Teacher:
+    """Load the teacher with those of the given models that are its own, and with the rest from the hub.
+
+    Raises:
+        InputError: One of its encoders is neither given nor on the hub, or the teacher is damaged.
+    """
+    if release.spec.is_text:
+        return _text_teacher(release, model, encoder, device)
+    return teacher_of(release, encoder=_image_sources(release, encoder), device=device)
+
+
+def image_encoders_of(teacher: Teacher | None) -> Sequence[ImageEncoder]:
+    """The image encoders that a teacher has loaded, in the release's order."""
+    predictor = None if teacher is None else teacher.predictor(None, None, None)
+    return predictor.encoders if isinstance(predictor, ImageHead) else ()
+
+
+def _text_teacher(release: Coreset, model: StrPath | None, encoder: Sources | None, device: torch.device) -> Teacher:
+    """Either flag may name the teacher's encoder, or a model that has nothing to do with it."""
+    try:
+        return teacher_of(release, device=device)
+    except InputError:
+        if encoder is not None:
+            with suppress(InputError):
+                return teacher_of(release, encoder=encoder, device=device)
+        if model is not None:
+            with suppress(InputError):
+                return teacher_of(release, model=model, device=device)
+        raise
+
+
+def _image_sources(release: Coreset, given: Sources | None) -> list[StrPath] | None:
+    """Where each of the teacher's encoders is: at a `given` source if it is that encoder, and otherwise on the hub."""
+    if given is None:
+        return None
+    settings = release.spec.settings
+    given_encoders = load_encoders(given, settings.encoder_size, torch.device("cpu"))
+    candidates = list(zip(_listed(given), given_encoders, strict=True))
+
+    sources: list[StrPath] = []
+    for recorded in settings.to_json()["encoders"]:
+        matches = [source for source, encoder in candidates if encoder.is_like(recorded)]
+        sources += matches[:1] or recorded_sources([recorded])
+    return sources
+
+
+def _listed(sources: Sources) -> list[StrPath]:
+    """The items of `--encoder`, which `load_encoders` has checked. A folder's name may hold a comma."""
+    if isinstance(sources, str) and not Path(sources).expanduser().is_dir():
+        return [name.strip() for name in sources.split(",")]
+    if isinstance(sources, str | os.PathLike):
+        return [sources]
+    return list(sources)
