@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from privateset.jobs.generate import generate
     from privateset.jobs.inspect import inspect
     from privateset.jobs.ledger import ledger
+    from privateset.jobs.predict import predict
     from privateset.jobs.publish import publish
     from privateset.jobs.split import split
     from privateset.jobs.synthesise import synthesise
@@ -55,6 +56,7 @@ __all__ = [
     "ledger",
     "load",
     "load_model",
+    "predict",
     "publish",
     "report",
     "split",
@@ -83,6 +85,7 @@ _MODULE_OF = {
     "ledger": "jobs.ledger",
     "load": "releases.coreset",
     "load_model": "releases.loading",
+    "predict": "jobs.predict",
     "publish": "jobs.publish",
     "report": "review.page",
     "split": "jobs.split",

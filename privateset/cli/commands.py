@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import privateset
 from privateset.cli.budget import describe_budget
-from privateset.cli.console import Json, Output, paragraphs, table, warning_paragraphs
+from privateset.cli.console import Json, Output, counted, paragraphs, table, warning_paragraphs
 from privateset.cli.flags import keywords
 from privateset.cli.scores import scored
 from privateset.privacy.stages import epsilon_to_json
@@ -68,6 +68,16 @@ def synthesise(args: Namespace) -> Output:
 
 def expand(args: Namespace) -> Output:
     return released(privateset.expand(**keywords(args)), args.out)
+
+
+def predict(args: Namespace) -> Output:
+    data = privateset.predict(**keywords(args))
+    rows = [["Label", "Records"], *([name, f"{count:,}"] for name, count in data["counts"].items())]
+    text = f"Wrote {counted(data['records'], 'row')} to {args.out}, with the labels in {data['label_column']}."
+    if data["skipped"]:
+        text += f" {len(data['skipped']):,} could not be read, and have no prediction."
+    text += " The file is as private as the data, and no guarantee covers it."
+    return Output(data, f"{table(rows)}\n\n{text}")
 
 
 def generate(args: Namespace) -> Output:

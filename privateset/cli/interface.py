@@ -26,7 +26,7 @@ from privateset.cli.declaration import (
 from privateset.system.command_options import BudgetOptions, EvaluationOptions, MethodAuditOptions, ReleaseAuditOptions
 from privateset.system.method_options import GENERATORS, DistillOptions, KeywordOptions, MatchingOptions, PublishOptions
 from privateset.system.options import BASELINES, EXPORTS
-from privateset.system.reading_flags import UNITS, sides
+from privateset.system.reading_flags import UNITS, UNLABELLED_READING, ReadingFlags, sides
 from privateset.system.run_options import LEDGER, MACHINE, RunOptions
 
 _KINDS_OF_DATA = (
@@ -51,6 +51,7 @@ def declared_commands() -> dict[str, Command]:
         _distill(),
         _synthesise(),
         _expand(),
+        _predict(),
         _generate(),
         _publish(),
         _continual(),
@@ -135,6 +136,25 @@ def _expand() -> Command:
         *machine_flags(),
     ]
     return _command(commands.expand, summary, flags)
+
+
+def _predict() -> Command:
+    summary = "Label your own records with a release's teacher or a published model. Spends nothing."
+    kinds_of_data = "a folder of images or of .txt files, one file, a table, an .npz or .npy file, or an archive of one"
+    reading = flags_of(ReadingFlags, *UNLABELLED_READING)
+    reading.append(switch("skip_bad", "give bad records a row with no prediction, and list them"))
+    flags = [
+        _RELEASE,
+        positional("data", kinds_of_data),
+        Flag("out", "the table to write, which is as private as the data", metavar="FILE.csv", required=True),
+        switch("overwrite", "replace that file"),
+        Flag("encoder", "where the release's encoders are, if they cannot be downloaded", metavar="A,B"),
+        Flag("model", "the same, for the text encoder of distill or publish", metavar="NAME_OR_FOLDER"),
+        Flag("arch", "the network of a published model, if it is its maker's own", metavar="FILE.py"),
+        one_flag(RunOptions, "device"),
+        *in_group("reading the data (default: as the release's was read)", reading),
+    ]
+    return _command(commands.predict, summary, flags)
 
 
 def _generate() -> Command:

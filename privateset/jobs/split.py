@@ -85,6 +85,11 @@ def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
     table.keywords["bands"] = options.bands or None
 
 
+def label_separator_for(classes: Sequence[str]) -> str:
+    """What to write between several labels in one cell: a mark that is in none of their names."""
+    return next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
+
+
 def _add_multi_labels(table: _Table, records: ReadRecords) -> None:
     classes = records.classes
     given = records.options.label_separator
@@ -93,7 +98,7 @@ def _add_multi_labels(table: _Table, records: ReadRecords) -> None:
             table.add(name, list(map(str, column)))
         table.keywords["labels"] = ",".join(classes)
         return
-    separator = given or next(mark for mark in _LABEL_SEPARATORS if not any(mark in name for name in classes))
+    separator = given or label_separator_for(classes)
     table.add("label", [separator.join(names) for names in names_of(records)])
     table.keywords["label_separator"] = separator
 

@@ -266,6 +266,8 @@ class ReadingKeywords(TypedDict, total=False):
     skip_bad: bool
 
 
+# The flags that find and convert records for a model, which settles their size and needs no labels.
+UNLABELLED_READING = ("bands", "range", "window", "encoding", "text_column", "image_column", "images", "columns")
 PEOPLE = ("unit", "unit_pattern")
 UNITS = (*PEOPLE, "classes")
 # The flags of every command that reads records. A release settles the classes for the commands that score it.

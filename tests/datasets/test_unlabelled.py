@@ -81,6 +81,7 @@ ROWS = [["id", "Text", "label"], *([number, text, ""] for number, text in enumer
 TEXT = {
     "folder": lambda root: write_files(root, {f"{n}.txt": text.encode("utf-16") for n, text in enumerate(TEXTS)}),
     "one column": lambda root: file(root, "a.csv", table([["text"], *([text] for text in TEXTS)])),
+    "one unquoted column": lambda root: file(root, "a.csv", table([["text"], [" "], *zip(TEXTS)], ";")),
     "semicolons": lambda root: file(root, "a.csv", table([["My notes"], [], *ROWS, ["", "", ""]], ";", "\r\n")),
     "folder of a table": lambda root: write_files(root, {"a.csv": table(ROWS), "notes.txt": b"About them."}),
     "xlsx": lambda root: file(root, "a.xlsx", workbook(ROWS)),

@@ -18,7 +18,7 @@ from privateset.datasets.images.pixels import Bytes, Stored, convert
 from privateset.datasets.records.collectors import checked_text
 from privateset.datasets.spec import ALIGNED, ColumnRoles, Delimited, Sheet, TableFile
 from privateset.datasets.tables.cells import other_cell
-from privateset.datasets.tables.delimited import lines_of
+from privateset.datasets.tables.delimited import delimited_rows, lines_of
 from privateset.datasets.tables.raw import FailedFormula, is_blank, naming_damage
 from privateset.datasets.tables.table import SURVEY_ROW, Row, RowConverter, glimpse, raw_rows
 from privateset.datasets.unlabelled.source import (
@@ -36,6 +36,8 @@ from privateset.system.labelling import folded
 # Kaggle's tables and those of `export` have a column for each pixel, and each has one of these.
 _FIRST_PIXELS = ("pixel0", "pixel1")
 _PIXEL = re.compile(r"pixel\d+")
+# ASCII's unit separator, which nobody types.
+_NO_DELIMITER = "\x1f"
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,18 @@ def _keeping_spaces(file: TableFile) -> TableFile:
     return replace(file, format=replace(layout, skip_spaces=False))
 
 
+def _undivided(file: TableFile, findings: Findings) -> TableFile:
+    """A table of one column has nothing to divide, so a comma in it is text, whether or not it was quoted."""
+    layout = file.format
+    if not isinstance(layout, Delimited) or len(file.header) > 1 or layout.delimiter == ALIGNED:
+        return file
+    divided = sum(len(cells) > 1 for cells in delimited_rows(file.path, layout, 1, 0))
+    if not divided:
+        return file
+    findings.notice(f"The header has one column, so {{count}} rows with {layout.delimiter!r} were read whole.", divided)
+    return replace(file, format=replace(layout, delimiter=_NO_DELIMITER))
+
+
 def _shown(value: object) -> str:
     """A cell as it is written out again. Of an image that is stored in the table, that is its file's name."""
     if isinstance(value, FailedFormula):
@@ -139,11 +153,12 @@ class _Table:
 
     def _is_record(self, file: TableFile, converter: RowConverter, values: Sequence[object]) -> bool:
         """People leave empty rows and repeat the header. In a program's table, or in one column, those are records."""
-        is_aligned = isinstance(file.format, Delimited) and file.format.delimiter == ALIGNED
-        if not values or (is_aligned and is_blank(values)):
-            return False
-        if not isinstance(file.format, Delimited | Sheet) or len(file.header) == 1:
+        if not isinstance(file.format, Delimited | Sheet):
             return True
+        if len(file.header) == 1:
+            is_aligned = isinstance(file.format, Delimited) and file.format.delimiter == ALIGNED
+            is_quoted_empty = list(values) == [""] and not is_aligned
+            return is_quoted_empty or not is_blank(values)
         return not (is_blank(values) or converter.repeats_header(values))
 
     def _rows_of(self, file: TableFile) -> Iterator[_TableRow]:
@@ -237,4 +252,5 @@ def table_source(shards: Shards, wanted: Wanted, findings: Findings) -> Source:
     if roles.text:
         refuse_file_names(headers[0], columns[0])
     files = [table_file(header, roles, wanted.options, findings) for header in headers]
-    return _Table([_keeping_spaces(replace(file, other_columns=())) for file in files], roles, wanted).source()
+    files = [_undivided(_keeping_spaces(replace(file, other_columns=())), findings) for file in files]
+    return _Table(files, roles, wanted).source()
