@@ -55,7 +55,7 @@ class Centring:
     def measure(self, private_data: PrivateData, plan: EpochPlan) -> Iterator[str]:
         """Spend the plan's first events on the mean. With shuffled batches, an event takes every unit at once."""
         phases = planned_levels(private_data)
-        max_events = int(MAX_SHARE * plan.epochs * plan.noise.each)
+        max_events = int(MAX_SHARE * plan.event_count)
         query = sums_query(1, len(self.sums) - 1, 1.0, lambda batch: (one_group(batch), batch.x))
         while sum(map(private_data.used, phases)) < max_events and not self._is_precise():
             phase = next(filter(private_data.remaining, phases))

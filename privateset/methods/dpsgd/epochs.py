@@ -4,8 +4,10 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import AfterValidator, Field, ValidationInfo
 from torch import Tensor
 
 from privateset.methods.dpsgd.trainer import Steps
@@ -20,6 +22,17 @@ from privateset.privacy.stages import Event
 WINDOW = 5
 MIN_GAIN = 0.01
 STEPS_TAKEN = "steps taken"  # The name in the state of the steps so far, with those that a crash lost.
+MAX_OFFSET = 100  # No logit's offset comes near this, so a larger one is a sign of a damaged journal.
+
+
+def _check_offsets(offsets: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...]:
+    if offsets and len(offsets) != info.context:
+        raise ValueError("it is for other classes")
+    return offsets
+
+
+# One offset for each class, or none.
+Offsets = Annotated[tuple[Annotated[float, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)], ...], AfterValidator(_check_offsets)]
 
 
 def level_phase(level: int) -> str:
@@ -45,6 +58,8 @@ class EpochPlan(Plan):
         batches: The steps in an epoch.
         epochs: How many there are. Under the `validation` schedule there may be more.
         sigma: The first epoch's noise multiplier.
+        class_offsets: What is added to the logits in the loss, so that the model treats the classes alike.
+        label_events: With several labels per record, how many of the first events find those offsets instead.
     """
 
     schedule: str
@@ -53,6 +68,8 @@ class EpochPlan(Plan):
     epochs: Count
     sigma: Amount
     learning_rate: Amount
+    class_offsets: Offsets = ()
+    label_events: Count = 0
 
     @property
     def shuffled(self) -> bool:
@@ -64,6 +81,11 @@ class EpochPlan(Plan):
         if self.shuffled:
             return Schedule(self.schedule, self.sigma)
         return Schedule(self.schedule, self.sigma, rate=1 / self.batches, each=self.batches)
+
+    @property
+    def event_count(self) -> int:
+        """The events of all the `epochs`."""
+        return self.epochs * self.noise.each
 
     @property
     def adaptive(self) -> bool:

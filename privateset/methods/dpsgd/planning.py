@@ -18,8 +18,13 @@ FEW_STEPS = 80  # A run with fewer steps than this gets smaller batches by defau
 MAX_BATCHES_FOR_FEW_STEPS = 4  # but none under a quarter of the units.
 
 
-def check_budget(options: PublishOptions, defaults: Defaults, budget: Budget, declared_units: int | None) -> None:
-    """Refuse, from public values alone, a schedule that could not finish an epoch."""
+def check_budget(
+    options: PublishOptions, defaults: Defaults, budget: Budget, declared_units: int | None, by_class: bool
+) -> None:
+    """Refuse, from public values alone, a schedule that could not finish an epoch.
+
+    `by_class` is as in `measure_size`.
+    """
     if options.sigma is not None and not budget.private:
         raise InputError("--eps inf has no noise. Leave out --sigma.")
     if options.sigma is not None and options.batching == "poisson" and declared_units is None:
@@ -29,7 +34,7 @@ def check_budget(options: PublishOptions, defaults: Defaults, budget: Budget, de
         )
     if options.sigma is None and options.schedule != "validation":
         return
-    eps_left = budget.epsilon * (1 - size_share(declared_units, by_class=False))
+    eps_left = budget.epsilon * (1 - size_share(declared_units, by_class))
     trial = replace(options, epochs=None if options.schedule == "validation" else 1)
     # The margin is for round-off, by which the real run may have slightly less left.
     epoch_plan(trial, defaults, declared_units or ASSUMED_UNITS, eps_left * (1 - 1e-9), budget.delta)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from privateset.methods.auditing import AUDIT_BATCH_SIZE, AUDIT_STEPS, AuditCase, AuditKit
 from privateset.methods.dpsgd import centring
+from privateset.methods.dpsgd.balance import RATES_PREFIX, LabelRates, class_offsets, events_for_rates
 from privateset.methods.dpsgd.centring import Centring
 from privateset.methods.dpsgd.classifiers import untrained_classifier
 from privateset.methods.dpsgd.epochs import STEPS_TAKEN, EpochPlan, Epochs
@@ -19,7 +20,7 @@ from privateset.methods.dpsgd.trainer import STEPS, Trainee, Trainer
 from privateset.methods.invented import invented_pixels
 from privateset.methods.method import Estimate, Method, MethodOutput, Setup, describe_spending
 from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, typical_signal, units_for_signal
-from privateset.methods.state import State, outside, restore_weights, run_loop
+from privateset.methods.state import State, Tensors, outside, restore_weights, run_loop, under
 from privateset.models.encoders.images import seconds_per_image
 from privateset.models.label_tasks import task_of
 from privateset.models.predictors import AdaptedEncoder, ImageHead, Network, Predictor
@@ -58,26 +59,33 @@ def _trainable_weights(predictor: Predictor) -> nn.ParameterList:
     return nn.ParameterList(trainable(predictor.network).values())
 
 
-def classifier_trainee(predictor: Predictor, plan: EpochPlan, device: torch.device) -> Trainee:
-    """The predictor's trainable weights, under Adam."""
+def classifier_trainee(
+    predictor: Predictor, plan: EpochPlan, device: torch.device, offsets: tuple[float, ...] = ()
+) -> Trainee:
+    """The predictor's trainable weights, under Adam. The `offsets` are added to its logits in the loss."""
     weights = _trainable_weights(predictor)
     optimiser = torch.optim.Adam(weights, plan.learning_rate, ADAM_BETAS, fused=device.type != "meta")
-    return Trainee(WEIGHTS, weights, optimiser, lambda: predictor_query(predictor))
+    return Trainee(WEIGHTS, weights, optimiser, lambda: predictor_query(predictor, offsets))
+
+
+def _training_state(state: State) -> Tensors:
+    """The state without what was measured before the training began. It is empty until then."""
+    return outside(RATES_PREFIX, outside(centring.PREFIX, state))
 
 
 class Publication(Method[PublishOptions, EpochPlan]):
-    """The state holds the weights and Adam's moments, and for a probe on images the centre of the features."""
+    """The state holds the weights and Adam's moments, and any counts of labels and centre of the features."""
 
     name = "publish"
     plan_type = EpochPlan
     supports_multi_label = True
-    needs_class_sizes = False
 
     def __init__(self, setup: Setup, options: PublishOptions, validation: ValidationSet | None = None) -> None:
         super().__init__(setup, options)
         with seeded(setup.device, setup.seed, "network"):
             self._predictor = untrained_classifier(setup, options)
-        check_budget(options, self._predictor.defaults, setup.budget, setup.declared_units)
+        self.needs_class_sizes = not setup.schema.multi_label
+        check_budget(options, self._predictor.defaults, setup.budget, setup.declared_units, self.needs_class_sizes)
         with self._predictor.wrapping_errors():
             self.learnt_values = sum(weight.numel() for weight in self._predictor.weights().values())
         if not isinstance(self._predictor, Network):  # A network that trains from scratch takes the images as they are.
@@ -100,35 +108,48 @@ class Publication(Method[PublishOptions, EpochPlan]):
             signal = typical_signal(size, eps, delta, len(self.setup.schema.classes))
             factor = min(max(math.sqrt(signal / USUAL_SIGNAL), MIN_RATE_FACTOR), MAX_RATE_FACTOR)
             defaults = replace(defaults, learning_rate_scale=defaults.learning_rate_scale * factor)
-        return epoch_plan(self.options, defaults, size.units, eps, delta)
+        plan = epoch_plan(self.options, defaults, size.units, eps, delta)
+        if self.setup.schema.multi_label:
+            return replace(plan, label_events=events_for_rates(plan.event_count))
+        return replace(plan, class_offsets=class_offsets(size))
 
     def run(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
+        offsets = plan.class_offsets
+        if plan.label_events:
+            rates = LabelRates.saved_in(state, len(private_data.classes))
+            for phase in rates.measure(private_data, plan.label_events):
+                state.update(rates.state())
+                yield phase
+            offsets = rates.offsets()
         if isinstance(self._predictor, ImageHead):
             yield from self._find_centre(plan, private_data, state)
             self._predictor.centre_on(Centring.saved_in(state).centre())
-        yield from self._train(plan, private_data, state)
+        yield from self._train(plan, offsets, private_data, state)
 
     def _find_centre(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
-        if outside(centring.PREFIX, state):
+        if _training_state(state):
             return  # The training has begun, so the centre must stay as it is.
-        estimate = Centring.saved_in(state) if state else Centring.initial(private_data.layout[0])
+        has_begun = bool(under(centring.PREFIX, state))
+        estimate = Centring.saved_in(state) if has_begun else Centring.initial(private_data.layout[0])
         state.update(estimate.state())
         for phase in estimate.measure(private_data, plan):
             state.update(estimate.state())
             yield phase
 
-    def _train(self, plan: EpochPlan, private_data: PrivateData, state: State) -> Iterator[str]:
-        checkpoint = outside(centring.PREFIX, state)
-        centre = {name: value for name, value in state.items() if name not in checkpoint}
+    def _train(
+        self, plan: EpochPlan, offsets: tuple[float, ...], private_data: PrivateData, state: State
+    ) -> Iterator[str]:
+        checkpoint = _training_state(state)
+        measured = {name: value for name, value in state.items() if name not in checkpoint}
         validate = None if self._validation is None else self._validation_accuracy
         epochs = Epochs(private_data, plan, validate, checkpoint)
-        trainee = classifier_trainee(self._predictor, plan, private_data.device)
+        trainee = classifier_trainee(self._predictor, plan, private_data.device, offsets)
         trainer = Trainer(private_data, trainee, epochs, checkpoint)
 
         total_steps = plan.epochs * plan.batches
         accounted_until = 0.0
         with bar("Training", total_steps, self.setup.progress, min(total_steps, epochs.steps_taken)) as progress:
-            for phase in run_loop(trainer, state, keep=centre):
+            for phase in run_loop(trainer, state, keep=measured):
                 yield phase
                 if epochs.steps_taken > total_steps:  # An adaptive run goes on while its budget lasts.
                     total_steps += plan.batches

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privateset.methods.dpsgd.balance import with_offsets
 from privateset.models.encoders.text import ENCODER, of_equal_length
 from privateset.models.predictors import Adapted, AdaptedEncoder, Predictor
 from privateset.privacy.gradients import gradient_query, trainable
@@ -26,9 +27,8 @@ def _joined(pieces: Sequence[Vectors], order: Tensor) -> Vectors:
     return Vectors(left, torch.cat([piece.right for piece in pieces])[order])
 
 
-def _adapter_query(predictor: AdaptedEncoder) -> Query:
+def _adapter_query(predictor: AdaptedEncoder, network: nn.Module) -> Query:
     """Texts go through the encoder in groups of one length, so that no text's gradient depends on another's padding."""
-    network = predictor.network
 
     def vectors(batch: Batch) -> list[Layers]:
         groups = list(of_equal_length(batch.x, predictor.encoder.micro_batch_size))
@@ -40,11 +40,15 @@ def _adapter_query(predictor: AdaptedEncoder) -> Query:
     return Query((Part((1, size), BOUND),), vectors, micro_batch_size=TEXT_MICRO_BATCH_SIZE)
 
 
-def predictor_query(predictor: Predictor) -> Query:
-    """Each record's gradient at the predictor's trainable weights as they are, clipped to `BOUND`."""
+def predictor_query(predictor: Predictor, offsets: tuple[float, ...] = ()) -> Query:
+    """Each record's gradient at the predictor's trainable weights as they are, clipped to `BOUND`.
+
+    The `offsets` are added to the logits in the loss. They must be public.
+    """
+    network = with_offsets(predictor.network, offsets)
     if isinstance(predictor, AdaptedEncoder):
-        return _adapter_query(predictor)
-    return gradient_query(predictor.network, predictor.layout, BOUND, predictor.prepare, predictor.built_in)
+        return _adapter_query(predictor, network)
+    return gradient_query(network, predictor.layout, BOUND, predictor.prepare, predictor.built_in)
 
 
 def _gradient_of_row(layer: Vectors, row: int) -> Tensor:

@@ -12,6 +12,7 @@ import privateset
 from privateset.methods.dpsgd.epochs import has_stalled
 from privateset.models.encoders.scattering import Scattering
 from privateset.models.predictors import Predictor
+from privateset.privacy.size import HISTOGRAM_SHARE
 from privateset.releases.release import Manifest, seal
 from tests.support.cards import run_card
 from tests.support.crash import crash
@@ -110,14 +111,14 @@ def test_each_batching_has_its_own_accounting_and_the_draws_equal_it(
     _, events = plan_of(tmp_path / "model")
     assert [(event["sample_rate"], event["count"]) for event in events] == [(rate, count)] * 3
     assert [events[0]["noise_multiplier"] / e["noise_multiplier"] for e in events] == pytest.approx([1, 1.05, 1.1])
-    assert source.draws == ["gaussian"] * 12
+    assert source.draws == ["laplace"] + ["gaussian"] * 12  # The classes are counted first.
     assert cli("verify", tmp_path / "model").status == 0
 
 
 @pytest.mark.slow
 def test_with_sigma_a_run_lasts_as_long_as_the_paper_says(data):
     options = {"batching": "shuffle", "schedule": "step", "sigma": 10, "records": 600, "progress": False}
-    assert privateset.publish(data, 5.68, **options).recipe["settings"]["epochs_run"] == 31
+    assert privateset.publish(data, 5.68 / (1 - HISTOGRAM_SHARE), **options).recipe["settings"]["epochs_run"] == 31
 
 
 def test_one_seed_gives_two_noises(data):
@@ -157,7 +158,7 @@ def test_the_validation_schedule_follows_the_public_data_under_a_filter(
         stage, events = plan_of(tmp_path / name)
         epochs = [event["count"] // (1 if batching == "shuffle" else 2) for event in events]
         assert stage["accountant"] == accountant
-        assert len(source.draws) == 2 * sum(epochs)
+        assert source.draws == ["laplace"] + ["gaussian"] * 2 * sum(epochs)
         return epochs, [event["noise_multiplier"] / events[0]["noise_multiplier"] for event in events]
 
     assert run("stalled", 0) == ([10, 10, 2], pytest.approx([1, 0.8, 0.64]))
@@ -206,11 +207,11 @@ def test_a_refusal_spends_nothing(cli, data, public, tmp_path, source, flags, wo
 def test_kill_9_then_resume_forfeits_what_was_paid_for(cli, data, public, tmp_path, source, flags, draws, charged):
     out, validation = tmp_path / "model", ["--public-validation", public] * ("validation" in flags)
     command = ["publish", data, "--eps", 2, "--out", out, "--records", 600, "--batch-size", 150, *validation]
-    killed = crash(tmp_path, signal.SIGKILL, "draw", 9, [*command, *flags.split()])
+    killed = crash(tmp_path, signal.SIGKILL, "draw", 1 + 9, [*command, *flags.split()])
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     cli(*command, *flags.split(), "--resume", "--epochs", 9).refused("--epochs was")
     assert cli(*command, *flags.split(), "--resume").status == 0
-    assert len((tmp_path / "draws").read_text().split() + source.draws) == draws
+    assert len((tmp_path / "draws").read_text().split() + source.draws) == 1 + draws  # The first counts the classes.
     assert sum(event["count"] for event in plan_of(out)[1]) == charged
     assert cli("verify", out).status == 0
 
@@ -256,6 +257,7 @@ def test_a_model_and_a_stopped_run_of_format_1_still_open(cli, four, tmp_path, m
     assert cli("publish", four, "--eps", 8, "--out", tmp_path / "out", *flags).status == 0
     assert source.draws == ["gaussian"] * 2
     assert len(plan_of(tmp_path / "out")[1]) == 6
+    assert privateset.load_model(tmp_path / "out").recipe["settings"]["class_offsets"] == []
 
 
 @pytest.mark.parametrize("public", [slice(0, 150), slice(0, 30)], ids=["holds them", "is part of them"])
