@@ -9,23 +9,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+from privateset.datasets.checks.damage import naming_archive_damage
 from privateset.datasets.limits import MAX_ARCHIVE_BYTES, MAX_MEMBERS
-from privateset.system.errors import InputError, is_out_of_memory, reason
-from privateset.system.files import is_clutter, is_out_of_room
+from privateset.system.errors import InputError
+from privateset.system.files import is_clutter
 from privateset.system.scratch import in_scratch
 from privateset.system.workspaces import workspace
 
-_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 # The bit of a zip member's flags that says that its name is UTF-8.
 _UTF8_FLAG = 0x800
-
-
-def archive_of(path: Path) -> Path | None:
-    """The archive that `path` is, or leads into."""
-    for candidate in (path, *path.parents):
-        if candidate.name.lower().endswith(_SUFFIXES) and candidate.is_file():
-            return candidate
-    return None
 
 
 def _check_limits(count: int, size: int) -> None:
@@ -95,16 +87,9 @@ def unpacked(archive: Path, encoding: str | None) -> Iterator[Path]:
         with in_scratch():
             folder = stack.enter_context(workspace(Path(tempfile.gettempdir()))) / "unpacked"
             folder.mkdir()
-        try:
+        with naming_archive_damage(archive):
             if archive.suffix.lower() == ".zip":
                 _unpack_zip(archive, folder, encoding)
             else:
                 _unpack_tar(archive, folder)
-        except Exception as error:  # The formats' libraries raise errors of many types for a damaged file.
-            if isinstance(error, InputError) or is_out_of_memory(error):
-                raise
-            fix = "Get a sound copy, or unpack it yourself"
-            if isinstance(error, OSError) and is_out_of_room(error):
-                fix = "Set TMPDIR to a folder with more room"
-            raise InputError(f"Cannot unpack {archive}: {reason(error)}. {fix}.") from None
         yield folder

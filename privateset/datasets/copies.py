@@ -1,40 +1,20 @@
-"""Copies, which are equal converted records, and what two sets have in common. These figures are not private."""
+"""The holder's figures on copies, and on what two sets have in common. They are not private, and reach no release."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import compress
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from privateset.datasets.findings import holder_log
+from privateset.datasets.records.identity import contents as contents
+from privateset.datasets.records.identity import hashes as hashes
+from privateset.datasets.records.identity import names_of as names_of
+from privateset.datasets.records.identity import owners as owners
+from privateset.datasets.records.identity import without_copies as without_copies
 from privateset.datasets.result import ReadRecords
 from privateset.models.label_tasks import is_multi_label
 from privateset.privacy.records import Records
-from privateset.system.labelling import Modality
-
-
-def contents(records: Records) -> Iterator[bytes]:
-    """Each record's text or pixels, as bytes."""
-    if records.modality == Modality.TEXT:
-        return map(str.encode, records.texts)
-    return (row.tobytes() for row in records.x.numpy())
-
-
-def hashes(records: Records) -> list[bytes]:
-    return [hashlib.sha256(content).digest()[:16] for content in contents(records)]
-
-
-def names_of(records: Records) -> Iterator[str | tuple[str, ...]]:
-    """Each record's class, or its several labels."""
-    if records.schema.multi_label:
-        return (tuple(compress(records.classes, row)) for row in records.y.numpy())
-    return (records.classes[label] for label in records.y.tolist())
-
-
-def owners(records: Records) -> Tensor:
-    return torch.arange(len(records.y)) if records.owner is None else records.owner
 
 
 def label_entries(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,22 +38,6 @@ def sets_of_copies(records: Records) -> list[list[int]]:
     for row, content in enumerate(hashes(records)):
         rows[content].append(row)
     return [same for same in rows.values() if len(same) > 1]
-
-
-def without_copies(records: ReadRecords) -> ReadRecords:
-    """Where the unit is a record, copies with one label are one record.
-
-    One more record then adds at most one to the set that is left, and takes none from it.
-    """
-    if records.owner is not None:
-        return records
-    first_rows: dict[object, int] = {}
-    for row, key in enumerate(zip(hashes(records), names_of(records), strict=True)):
-        first_rows.setdefault(key, row)
-    if len(first_rows) == len(records.y):
-        return records
-    holder_log.warning(f"{len(records.y) - len(first_rows):,} records are copies with the same label, and count once.")
-    return records.select(list(first_rows.values()))
 
 
 def count_copies(records: Records) -> dict[str, int]:

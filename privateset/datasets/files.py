@@ -1,36 +1,20 @@
 """A dataset's files: walking its folders, what a path says, and reading no file twice."""
 
 import os
-import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from privateset.datasets.convert.labels import Label, class_key, parts_of
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import Label, class_key, parts_of
 from privateset.datasets.records.units import unit_key
 from privateset.releases.release import UNFINISHED, is_release
 from privateset.system.errors import reason
 from privateset.system.files import is_clutter
 from privateset.system.patterns import first_group
-
-# The split that each usual name of a folder or a table stands for.
-SPLITS = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-}
-# The name of a folder that only divides a download.
-PART_FOLDER = re.compile(r"(?i)(.*[-_ ])?(part|batch|chunk|shard|fold|images)[-_ ]?\d+")
-# The part of a path that marks a mask: an ending of the file's name, or a folder below the class's.
-MASK = re.compile(r"(?i)[-_ .](?:mask|seg|segmentation|gt)(?:[-_]?\d+)?(?=\.\w+$)|(?<=/)(?:masks?|segmentations?)/")
 
 
 @dataclass(frozen=True)

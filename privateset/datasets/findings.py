@@ -2,18 +2,14 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from privateset.datasets.checks.wording import notices_in_words, refusal_in_words, skipped_in_words
 from privateset.system.errors import InputError
 
 # Messages on this logger depend on the records, so they are not covered by the guarantee.
 holder_log = logging.getLogger("privateset.input")
-
-# These keep a message to a screenful.
-_MAX_CAUSES = 8
-_MAX_PLACES = 12
-_MAX_CHARACTERS = 160
 
 
 class BadRecordError(Exception):
@@ -23,36 +19,6 @@ class BadRecordError(Exception):
         super().__init__(cause, skippable)
         self.cause = cause
         self.skippable = skippable
-
-
-def _in_full(problems: Mapping[str, Sequence[str]]) -> str:
-    lines = []
-    for cause, places in problems.items():
-        lines.append(f"- {cause}")
-        lines += [f"    {place}" for place in places]
-    return "\n".join(lines)
-
-
-def _in_brief(problems: Mapping[str, Sequence[str]], hint: str) -> str:
-    """The first causes, each with a fair share of the places that are shown, and the `hint` if any is not."""
-    causes = list(problems)[:_MAX_CAUSES]
-    fair_share = _MAX_PLACES // len(causes)
-    room = _MAX_PLACES
-    lines = []
-    for index, cause in enumerate(causes):
-        places = problems[cause]
-        kept_for_later = sum(min(len(problems[later]), fair_share) for later in causes[index + 1 :])
-        shown = places[: room - kept_for_later]
-        room -= len(shown)
-        lines.append(f"- {cause}")
-        lines += [f"    {place[:_MAX_CHARACTERS]}" for place in shown]
-        if len(shown) < len(places):
-            lines[-1] += f", and {len(places) - len(shown):,} more"
-    if len(causes) < len(problems):
-        lines.append(f"- {len(problems) - len(causes):,} more causes.")
-    if len(causes) < len(problems) or sum(map(len, problems.values())) > _MAX_PLACES:
-        lines.append(hint)
-    return "\n".join(lines)
 
 
 class Findings:
@@ -105,21 +71,13 @@ class Findings:
     def refused(self) -> bool:
         return bool(self._refusals or (self._skippable and not self._skip_bad))
 
-    def _describe(self, problems: Mapping[str, Sequence[str]]) -> str:
-        return _in_full(problems) if self._list_all else _in_brief(problems, self.how_to_list_all)
-
     def conclude(self) -> None:
         """Log the notices, and then raise if any problem stands."""
-        notices = [text.replace("{count}", f"{count:,}") for text, count in self.notices.items() if count]
-        for notice in notices if self._list_all else notices[:_MAX_PLACES]:
+        for notice in notices_in_words(self.notices, self._list_all):
             holder_log.warning(notice)
+        hint = None if self._list_all else self.how_to_list_all
         if self.refused:
-            problems = dict(self._refusals)
-            if not self._skip_bad:
-                for cause, places in self._skippable.items():
-                    problems[f"{cause} Or leave these out with --skip-bad."] = places
-            problems |= {question: [] for question in self.questions}
-            raise InputError(f"Cannot use {self.source}:\n{self._describe(problems)}")
+            skippable = {} if self._skip_bad else self._skippable
+            raise InputError(refusal_in_words(self.source, self._refusals, skippable, self.questions, hint))
         if self._skippable:
-            count = sum(map(len, self._skippable.values()))
-            holder_log.warning("--skip-bad left out %s:\n%s", f"{count:,}", self._describe(self._skippable))
+            holder_log.warning(skipped_in_words(self._skippable, hint))

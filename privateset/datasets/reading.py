@@ -1,18 +1,16 @@
 """The calls by which commands read `DATA`: detect how it is laid out, and then read it."""
 
 import os
-import tempfile
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from privateset.datasets.archives import archive_of, unpacked
 from privateset.datasets.detect.objects import are_labels, detect_object
-from privateset.datasets.detect.paths import detect_path, unwrapped
+from privateset.datasets.detect.paths import detect_path
+from privateset.datasets.detect.places import on_disk
 from privateset.datasets.detect.tables import detect_labels_table
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
@@ -20,40 +18,14 @@ from privateset.datasets.read import read_by
 from privateset.datasets.result import ReadRecords
 from privateset.privacy.records import Records
 from privateset.system.devices import generators_kept
-from privateset.system.errors import InputError, multi_label_refusal, reason
+from privateset.system.errors import InputError, multi_label_refusal
 from privateset.system.files import StrPath
 from privateset.system.labelling import Modality, folded
 from privateset.system.memory import needing_memory
 from privateset.system.processes import Team
-from privateset.system.workspaces import clear_abandoned
 
 # `Sized` stands for a DataLoader, a DataFrame and a Hugging Face Dataset.
 Data = StrPath | tuple[Any, Any] | Dataset[Any] | Records | Sized
-
-
-@contextmanager
-def _naming_unreadable(source: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or source}: {reason(error)}. Check the path.") from None
-
-
-@contextmanager
-def on_disk(path: Path, options: ReadOptions, source: str) -> Iterator[Path]:
-    """Yield `path` or, if it is an archive or leads into one, where that has been unpacked for the block."""
-    clear_abandoned(Path(tempfile.gettempdir()))  # A killed run may have left an unpacked archive there.
-    archive = archive_of(path)
-    if archive is None:
-        with _naming_unreadable(source):
-            yield path
-        return
-    with unpacked(archive, options.encoding) as folder:
-        try:
-            with _naming_unreadable(source):
-                yield unwrapped(folder) if path == archive else folder / path.relative_to(archive)
-        except InputError as error:
-            raise InputError(str(error).replace(str(folder), str(archive))) from None
 
 
 def _read_files(path: Path, options: ReadOptions, findings: Findings) -> ReadRecords:

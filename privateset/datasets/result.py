@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from privateset.datasets.checks.people import Sign
+from privateset.datasets.convert.labels import class_key
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import class_key
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError
 from privateset.system.labelling import Labelling

@@ -1,6 +1,6 @@
 """`ReadSpec`: all that was decided about how the data is read. The guarantee assumes that it is public."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,7 +131,6 @@ class Folder:
         files: Each record's path from `root`, with / between the names.
         split: The name of the split that `root` is, with a final /, or nothing.
         unit_tag: The DICOM keyword that holds the unit, if one does.
-        has_masks: Whether files that are named like masks are masks, and so no records.
     """
 
     root: Path
@@ -139,18 +138,17 @@ class Folder:
     modality: Modality
     split: str = ""
     unit_tag: str | None = None
-    has_masks: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Npz:
-    """The keys of an archive's arrays. `people` pairs a name for `--unit` with the key of an array that may fit it."""
+    """The keys of an archive's arrays. `people` are its arrays (N) that may name people, which only a check reads."""
 
     path: Path
     images: str
     labels: str
     units: str | None
-    people: tuple[tuple[str, str], ...]
+    people: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -159,15 +157,6 @@ class Idx:
 
     images: Path
     labels: Path
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """A public dataset that torchvision reads, by the name of its class there."""
-
-    name: str
-    root: Path
-    download: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +177,7 @@ class Items:
     labelled: bool = True
 
 
-Layout = TextTable | ImageTable | Folder | Npz | Idx | Benchmark | Arrays | Items
+Layout = TextTable | ImageTable | Folder | Npz | Idx | Arrays | Items
 
 
 @dataclass(frozen=True)

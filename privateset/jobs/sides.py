@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from privateset.datasets.copies import hashes, names_of, owners
+from privateset.datasets.records.identity import hashes, names_of, owners
 from privateset.privacy.records import Records
 
 

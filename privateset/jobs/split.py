@@ -9,14 +9,15 @@ from typing import Any, Unpack
 
 from PIL import Image
 
-from privateset.datasets.copies import label_entries, names_of, owners, sets_of_copies, without_copies
+from privateset.datasets.copies import label_entries, sets_of_copies
+from privateset.datasets.detect.splits import SPLIT_NOTE, write_settings
 from privateset.datasets.detect.tables import IMAGE_COLUMNS
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
+from privateset.datasets.records.identity import names_of, owners, without_copies
 from privateset.datasets.records.labels import MIN_UNITS
 from privateset.datasets.result import ReadRecords, refuse_questions
-from privateset.datasets.splits import SPLIT_NOTE, write_settings
 from privateset.jobs.admission import Census
 from privateset.jobs.sides import choose_sides
 from privateset.releases.release import check_outside_releases

@@ -349,6 +349,16 @@ def test_one_more_unit_leaves_the_others_as_they_were_read(container):
     check_neighbours(container)
 
 
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_the_checks_change_no_record(container, monkeypatch):
+    by_person = CONTAINERS[container][1] is not None
+    checked = units_read(container, others("long"), by_person, skip_bad=False)
+    for check in ("sign_of_people", "check_collected", "check_records"):
+        monkeypatch.setattr(read, check, lambda *_: None)
+    assert checked
+    assert units_read(container, others("long"), by_person, skip_bad=False) == checked
+
+
 def test_every_reader_is_tested(monkeypatch):
     met = set()
 
@@ -359,7 +369,7 @@ def test_every_reader_is_tested(monkeypatch):
     monkeypatch.setattr(reading, "read_by", read_by)
     for container in CONTAINERS:
         units_read(container, others("long"), by_person=False, skip_bad=False)
-    assert {layout.__name__ for layout in read.READERS.keys() - met} == {"Benchmark"}  # Those are fixed public files.
+    assert {layout.__name__ for layout in read.READERS.keys() - met} == set()
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,13 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /p
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "_BATCH_SIZE", 4)
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    monkeypatch.setattr(workers, "cores", lambda: 2)
     return write_files(tmp_path / "data", tree(map(picture, GREY), map("{}/{}".format, NAMES, PEOPLE)))
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_workers_give_the_records_their_problems_and_their_notices(folder, monkeypatch, caplog, platform):
-    monkeypatch.setattr(workers.sys, "platform", platform if sys.platform == "linux" else "darwin")
+    monkeypatch.setattr(sys, "platform", platform if sys.platform == "linux" else "darwin")
     (folder / "oak" / "p0" / "bad.png").write_bytes(b"")
     assert_holds(read_as(folder, unit="folder", skip_bad=True, range=(0, 4095)), GREY, NAMES, PEOPLE)
     assert "66 8-bit images" in caplog.text

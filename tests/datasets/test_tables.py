@@ -279,3 +279,20 @@ def test_the_first_record_does_not_choose_how_a_column_is_spelt(saved):
     odd, usual = json_lines(NOTES[:1], ["text", "LABEL"]), json_lines(NOTES, ["text", "Label"])
     first, last = (read_any(saved(both, "a.jsonl"), ReadOptions()).labelling for both in (odd + usual, usual + odd))
     assert list(first.columns) == list(last.columns) == ["label"]
+
+
+def test_texts_may_have_several_labels(tmp_path):
+    marks = [[1, 0], [1, 1], [0, 0]]
+    names = [["a"], ["b", "a"], []]
+    texts = ["one", "two", "three"]
+    rows = [[text, "|".join(own), *row] for text, own, row in zip(texts, names, marks, strict=True)]
+    (tmp_path / "a.csv").write_bytes(table([["text", "label", "a", "b"], *rows]))
+    for data, flags in [
+        (tmp_path / "a.csv", {"labels": "a,b"}),
+        (tmp_path / "a.csv", {"label_separator": "|", "classes": "a,b"}),
+        ((texts, marks), {"labels": "a,b"}),
+        ((texts, names), {"label_separator": "|", "classes": "a,b"}),
+    ]:
+        records = read_any(data, ReadOptions.of(flags))
+        assert records.classes == ("a", "b")
+        assert records.y.tolist() == marks

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from privateset.datasets.convert.labels import listed_labels
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import MIN_UNITS, Classified, listed_labels
+from privateset.datasets.records.labels import MIN_UNITS, Classified
 from privateset.datasets.records.units import Origin
 from privateset.system.labelling import Labelling, class_count, folded
 from privateset.system.options import MAX_CLASSES
@@ -47,8 +48,9 @@ def _check_rare_classes(
     entry_units = classified.rows if owner is None else owner[classified.rows]
     distinct_pairs = (entry_units * len(classes) + classified.labels).unique()
     units = (distinct_pairs % len(classes)).bincount(minlength=len(classes)).tolist()
+    examples = dict(zip(classified.spellings.values(), classified.first_places, strict=True))
     rare = [
-        f"{name!r} has {count}, such as {classified.examples[name]}"
+        f"{name!r} has {count}, such as {examples[name]}"
         for name, count in zip(classes, units, strict=True)
         if count < MIN_UNITS and folded(name) not in options.vetted_classes
     ]
@@ -84,6 +86,19 @@ def check_classes(
         )
         return
     _check_rare_classes(classified, column, owner, options, findings)
+
+
+def tell_of_spellings(classified: Classified, findings: Findings) -> None:
+    """Note the spellings that were merged, and the declared classes that no record has."""
+    spellings = defaultdict(list)
+    for spelling, name in classified.spellings.items():
+        spellings[name].append(spelling)
+    for name, variants in spellings.items():
+        if len(variants) > 1:
+            findings.notice(f"The labels {sorted(variants)} were read as one class, {name!r}.")
+    absent = [repr(name) for name in classified.classes if name not in spellings]
+    if absent:
+        findings.notice(f"No record has the class {', '.join(absent)}.")
 
 
 def check_combinations(labelling: Labelling, findings: Findings) -> None:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from privateset.datasets.files import PART_FOLDER, SPLITS
+from privateset.datasets.checks.names import PART_FOLDER, SPLITS
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.units import Origin, unit_key
 from privateset.datasets.spec import ColumnRoles

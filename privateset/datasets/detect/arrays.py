@@ -1,15 +1,23 @@
 """Which arrays are the data: the keys of an `.npz`, the files of an IDX folder, or a benchmark by its name."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+import sys
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from privateset.datasets.checks.damage import naming_array_damage
+from privateset.datasets.convert.pixels import Array
 from privateset.datasets.detect.table_files import wanted_split
-from privateset.datasets.images.array_files import opened_npz
+from privateset.datasets.images.array_files import npy_stream
 from privateset.datasets.options import FOR_FILES, ReadOptions
-from privateset.datasets.spec import Benchmark, Idx, Npz
-from privateset.system.errors import InputError
+from privateset.datasets.spec import Arrays, Idx, Npz
+from privateset.system.errors import InputError, reason
 from privateset.system.files import is_clutter
 from privateset.system.labelling import folded
 from privateset.system.people import kind_of_name
@@ -41,10 +49,32 @@ def _keys_of_people(keys: Sequence[str], split: str, options: ReadOptions) -> di
     return people
 
 
+def keys_of(path: Path) -> list[str]:
+    """The names of the arrays in an `.npz` file."""
+    with naming_array_damage(path), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def _ids_of_people(path: Path, images: str, keys: Mapping[str, str]) -> dict[str, Array]:
+    """The arrays of these `keys`, by their names. If one's ids cannot be read, its name still asks for a unit."""
+    if not keys:
+        return {}
+    people = {}
+    with naming_array_damage(path), zipfile.ZipFile(path) as archive:
+        with archive.open(f"{images}.npy") as file:
+            count = npy_stream(file).count
+        for name, key in keys.items():
+            people[name] = np.full(count, "")
+            with contextlib.suppress(ValueError), archive.open(f"{key}.npy") as file:
+                ids = npy_stream(file)
+                if ids.shape in ((count,), (count, 1)):
+                    people[name] = ids.take(0, count).ravel()
+    return people
+
+
 def detect_npz(path: Path, options: ReadOptions) -> Npz:
     options.refuse("arrays", *FOR_FILES)
-    with opened_npz(path) as archive:
-        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    keys = keys_of(path)
     split = wanted_split(options)
     if not any(folded(key) in spellings_of(IMAGE_KEYS, split) for key in keys):
         split = ""
@@ -59,12 +89,13 @@ def detect_npz(path: Path, options: ReadOptions) -> Npz:
             )
         return matching[0]
 
+    images = only_key(IMAGE_KEYS, "images")
     return Npz(
         path,
-        images=only_key(IMAGE_KEYS, "images"),
+        images=images,
         labels=only_key(_LABEL_KEYS, "labels"),
         units=only_key([folded(options.unit)], f"ids for --unit {options.unit}") if options.unit else None,
-        people=tuple(_keys_of_people(keys, split, options).items()),
+        people=_ids_of_people(path, images, _keys_of_people(keys, split, options)),
     )
 
 
@@ -98,23 +129,52 @@ def detect_idx(folder: Path, options: ReadOptions, source: str) -> Idx | None:
     return Idx(only_file("images", 3), only_file("labels", 1))
 
 
-def _benchmark(path: Path) -> Benchmark | None:
+@dataclass(frozen=True)
+class _Benchmark:
+    """A public dataset that torchvision reads, by the name of its class there."""
+
+    name: str
+    root: Path
+    download: bool
+
+
+def _benchmark(path: Path) -> _Benchmark | None:
     for folder in (path, *(path / name for name in _CIFAR_FOLDERS)):
         if folder.name in _CIFAR_FOLDERS and folder.is_dir():
-            return Benchmark(_CIFAR_FOLDERS[folder.name], folder.parent, download=False)
+            return _Benchmark(_CIFAR_FOLDERS[folder.name], folder.parent, download=False)
     if path.exists() or str(path).lower() not in BENCHMARKS:
         return None
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "privateset"
-    return Benchmark(BENCHMARKS[str(path).lower()], cache, download=True)
+    return _Benchmark(BENCHMARKS[str(path).lower()], cache, download=True)
 
 
-def detect_benchmark(path: Path, options: ReadOptions, source: str) -> Benchmark | Idx | None:
+def _arrays_of(benchmark: _Benchmark, options: ReadOptions, source: str) -> Arrays:
+    """torchvision checks a file's published hash before it unpacks or unpickles it, so the records are public."""
+    from torchvision import datasets
+
+    dataset_class = getattr(datasets, benchmark.name)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            dataset = dataset_class(benchmark.root, train=not options.test, download=benchmark.download)
+    except (OSError, RuntimeError, EOFError) as error:
+        verb = "download" if benchmark.download else "read"
+        raise InputError(
+            f"Could not {verb} {source}: {reason(error)}. Give the path of a copy in its place: "
+            "a folder of IDX files, an .npz file, or a folder with one subfolder for each class."
+        ) from None
+    labels = np.asarray(dataset.targets)
+    if benchmark.name.startswith("CIFAR"):
+        labels = np.array(dataset.classes)[labels]
+    return Arrays(dataset.data, labels)
+
+
+def detect_benchmark(path: Path, options: ReadOptions, source: str) -> Arrays | Idx | None:
     """A folder of CIFAR's batches, or a benchmark's name, which is a path that does not exist."""
     benchmark = _benchmark(path)
     if benchmark is None:
         return None
     options.refuse_unit(source)
     options.refuse("arrays", *FOR_FILES)
-    if benchmark.download:
-        return detect_idx(_CHECKOUT_DATA / str(path).lower(), options, source) or benchmark
-    return benchmark
+    options.refuse_text_flags(source)
+    in_checkout = detect_idx(_CHECKOUT_DATA / str(path).lower(), options, source) if benchmark.download else None
+    return in_checkout or _arrays_of(benchmark, options, source)

@@ -5,14 +5,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from privateset.datasets.checks.names import MASK, PART_FOLDER, SPLITS
 from privateset.datasets.checks.people import suggested_unit_pattern
+from privateset.datasets.convert.image_files import is_dicom, is_image
 from privateset.datasets.detect import suggestions
 from privateset.datasets.detect.previews import coco_refusal, is_coco
 from privateset.datasets.detect.side_tables import ask_about_table_of_people, refuse_table_of_labels
 from privateset.datasets.detect.table_files import wanted_split
-from privateset.datasets.files import MASK, PART_FOLDER, SPLITS, listing, walk
+from privateset.datasets.files import listing, walk
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.files import is_dicom, is_image
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.spec import Folder
 from privateset.system.errors import InputError
@@ -119,6 +120,15 @@ def _has_masks(names: Sequence[str]) -> bool:
     return 2 * sum(identity(MASK.sub("", name)) in images for name in masks) > len(masks)
 
 
+def _without_masks(names: Sequence[str], split: str, findings: Findings) -> list[str]:
+    error = BadRecordError(
+        "The file is a mask of the image beside it. Only a label for each whole image is read, so move the masks away."
+    )
+    for name in filter(MASK.search, names):
+        findings.bad_record(error, split + name)
+    return [name for name in names if not MASK.search(name)]
+
+
 def _well_placed(names: Sequence[str], split: str, options: ReadOptions, findings: Findings) -> list[str]:
     """The files whose own paths have a place for their label and, with `--unit folder`, for their person."""
     loose = [name for name in names if "/" not in name]
@@ -162,5 +172,6 @@ def detect_folder(path: Path, options: ReadOptions, findings: Findings) -> Folde
         raise InputError(f"Text files have no column {unit_tag}. Use --unit folder or --unit-pattern.")
     split = "" if root == path else f"{root.name}/"
     files = _well_placed(names, split, options, findings)
-    has_masks = modality == Modality.IMAGE and _has_masks(files)
-    return Folder(root, tuple(files), modality, split, unit_tag, has_masks)
+    if modality == Modality.IMAGE and _has_masks(files):
+        files = _without_masks(files, split, findings)
+    return Folder(root, tuple(files), modality, split, unit_tag)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from privateset.datasets.checks.damage import naming_damage
 from privateset.datasets.checks.people import columns_that_may_name_people
 from privateset.datasets.detect.previews import TITLE_ROWS, Preview
 from privateset.datasets.detect.quoting import RowShape, is_quoted
@@ -11,7 +12,6 @@ from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.spec import ColumnRoles, Delimited, Json, Sheet, TableFile
 from privateset.datasets.tables.delimited import lines_of
-from privateset.datasets.tables.raw import naming_damage
 from privateset.datasets.tables.table import declared_labels
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded

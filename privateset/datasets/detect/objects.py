@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from privateset.datasets.detect.class_names import class_names_of
 from privateset.datasets.detect.paths import checked_spec
 from privateset.datasets.detect.previews import NumberedRow, Preview, arrow_preview, frame_preview
 from privateset.datasets.detect.table_files import wanted_split
@@ -81,7 +82,7 @@ def _table_layout(table: Any, options: ReadOptions, findings: Findings) -> Layou
 
 def _dataset_layout(dataset: Dataset[Any], options: ReadOptions) -> Items:
     """The first sound item says whether they are texts or images. A stream may be read only once, so it is kept."""
-    items = named_items(dataset, options)
+    items = named_items(dataset, class_names_of(dataset, options), options)
     fetched = []
     modality = None
     for item in items:

@@ -4,32 +4,19 @@ from pathlib import Path
 
 from privateset.datasets.detect.arrays import BENCHMARKS, detect_benchmark, detect_idx, detect_npz
 from privateset.datasets.detect.folders import detect_folder
+from privateset.datasets.detect.splits import with_split_settings
 from privateset.datasets.detect.table_files import tables_at
 from privateset.datasets.detect.tables import detect_table_files
-from privateset.datasets.files import SPLITS, listing
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.spec import Folder, Items, Layout, ReadSpec, TextTable
-from privateset.datasets.splits import with_split_settings
 from privateset.system.errors import InputError
-from privateset.system.labelling import Modality, folded
+from privateset.system.labelling import Modality
 
 _READABLE = (
     "a table of text and label (CSV, TSV, JSON Lines, Parquet or xlsx), a folder with one subfolder for each class, "
     "a folder of IDX files, an .npz file, a table of images and labels, or a zip or tar archive of one of those"
 )
-
-
-def unwrapped(folder: Path) -> Path:
-    """What an archive's folder stands for. A folder that only wraps one thing, and perhaps a README, is passed."""
-    while folder.is_dir():
-        names = listing(folder)
-        contents = names.folders or names.files
-        beside = [name for name in names.files if names.folders and not name.lower().startswith(("readme", "licen"))]
-        if len(contents) != 1 or beside or folded(contents[0]) in SPLITS:
-            break
-        folder /= contents[0]
-    return folder
 
 
 def checked_spec(layout: Layout, options: ReadOptions, source: str) -> ReadSpec:

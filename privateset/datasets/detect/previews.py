@@ -15,18 +15,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
+from privateset.datasets.checks.damage import naming_damage
+from privateset.datasets.convert.cells import other_cell
+from privateset.datasets.convert.json_objects import record_of
 from privateset.datasets.detect.quoting import RowShape, spans_of
+from privateset.datasets.detect.splits import SPLIT_NOTE
 from privateset.datasets.encodings import decoded, encoding_of, is_legacy
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.limits import MAX_COLUMNS
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.spec import ALIGNED, ArrowFile, Delimited, InMemory, Json, Sheet, TableFormat
-from privateset.datasets.splits import SPLIT_NOTE
 from privateset.datasets.tables.arrow import arrow_rows, arrow_source, frame_rows, open_parquet
-from privateset.datasets.tables.cells import other_cell
 from privateset.datasets.tables.delimited import delimited_rows, lines_of
-from privateset.datasets.tables.json_records import numbered_values, parsed, record_of
-from privateset.datasets.tables.raw import check_unpacked, content_of, is_blank, naming_damage
+from privateset.datasets.tables.json_records import numbered_values, parsed
+from privateset.datasets.tables.raw import check_unpacked, content_of, is_blank
 from privateset.releases.release import is_release
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
@@ -219,7 +221,7 @@ def _json_preview(path: Path, content: bytes, encoding: str) -> Preview:
     records = []
     for value in values:
         try:
-            records.append(record_of(value, layout))
+            records.append(record_of(value, layout.is_label_studio))
         except BadRecordError:  # It is reported when the table is read.
             continue
     header, patchy = _json_header(records)

@@ -6,8 +6,8 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.detect.previews import Preview
-from privateset.datasets.images.files import EXTENSIONS
 from privateset.datasets.images.locating import Locator
 from privateset.system.labelling import folded
 from privateset.system.people import NameKind, kind_of_name

@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
+from privateset.datasets.checks.names import SPLITS
+from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.detect.headers import find_header
 from privateset.datasets.detect.previews import is_table, may_be_table, previews_of
-from privateset.datasets.files import SPLITS, listing
+from privateset.datasets.files import listing
 from privateset.datasets.findings import Findings
-from privateset.datasets.images.files import EXTENSIONS
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.detect import suggestions
 from privateset.datasets.detect.headers import Header, find_header, table_file
 from privateset.datasets.detect.previews import Preview, previews_of
+from privateset.datasets.detect.splits import is_split
 from privateset.datasets.detect.table_files import other_splits_beside, tables_at
 from privateset.datasets.findings import Findings
-from privateset.datasets.images.files import EXTENSIONS
 from privateset.datasets.images.locating import Locator
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.spec import ColumnRoles, ImageTable, ReadSpec, TextTable
-from privateset.datasets.splits import is_split
 from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 

@@ -1,1 +1,1 @@
-"""Images from files and arrays, as bytes of one shape."""
+"""Going through the images of files and arrays, each of which `convert/` turns into bytes of one shape."""

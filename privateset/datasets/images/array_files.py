@@ -1,32 +1,25 @@
-"""Files of arrays: NumPy's `.npz` without pickle, MNIST's IDX, and the benchmarks that torchvision reads."""
+"""Files of arrays: NumPy's `.npz` without pickle, and MNIST's IDX."""
 
-import contextlib
 import gzip
 import math
 import struct
-import sys
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 
+from privateset.datasets.checks.damage import naming_array_damage, naming_idx_damage
+from privateset.datasets.convert.pixels import Array
 from privateset.datasets.findings import Findings
 from privateset.datasets.images.arrays import Stream, Streams, read_streams
-from privateset.datasets.images.pixels import Array
 from privateset.datasets.limits import MAX_ARRAY_BYTES
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.result import ReadRecords
-from privateset.datasets.spec import Benchmark, Idx, Npz
-from privateset.system.errors import InputError, reason
+from privateset.datasets.records.collectors import Collector
+from privateset.datasets.spec import Idx, Npz
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-# What NumPy, zipfile and gzip raise for a damaged file.
-DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, struct.error, zlib.error)
 
 
 def _stream_of(file: IO[bytes] | gzip.GzipFile, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stream:
@@ -48,18 +41,6 @@ def _stream_of(file: IO[bytes] | gzip.GzipFile, shape: tuple[int, ...], dtype: n
     return Stream(shape, take)
 
 
-@contextmanager
-def opened_npz(path: Path) -> Iterator[zipfile.ZipFile]:
-    """Yield the archive, and turn what its damage raises into an `InputError`."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (*DAMAGE, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read {path}: {reason(error)}. Save it again with numpy.savez.") from None
-
-
 def npy_stream(file: IO[bytes]) -> Stream:
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_column_major, dtype = np.lib.format.read_array_header_1_0(file)
@@ -74,31 +55,16 @@ def _npy_stream(archive: zipfile.ZipFile, key: str, stack: ExitStack) -> Stream:
     return npy_stream(stack.enter_context(archive.open(f"{key}.npy")))
 
 
-def read_npz(npz: Npz, options: ReadOptions, findings: Findings) -> ReadRecords:
-    with opened_npz(npz.path) as archive, ExitStack() as stack:
+def read_npz(npz: Npz, options: ReadOptions, findings: Findings) -> Collector:
+    with naming_array_damage(npz.path), zipfile.ZipFile(npz.path) as archive, ExitStack() as stack:
         images = _npy_stream(archive, npz.images, stack)
         labels = _npy_stream(archive, npz.labels, stack)
         units = None if npz.units is None else _npy_stream(archive, npz.units, stack)
-        people = {}
-        for name, key in npz.people:
-            people[name] = np.full(images.count, "")  # If its ids cannot be read, its name still asks for a unit.
-            with contextlib.suppress(ValueError):
-                ids = _npy_stream(archive, key, stack)
-                if ids.shape in ((images.count,), (images.count, 1)):
-                    people[name] = ids.take(0, images.count).ravel()
-        return read_streams(Streams(images, labels, units, people), options, findings)
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DAMAGE as error:
-        raise InputError(f"{path} is damaged or unreadable: {reason(error)}. Copy or download it again.") from None
+        return read_streams(Streams(images, labels, units, npz.people), options, findings)
 
 
 def idx_stream(path: Path, stack: ExitStack) -> Stream:
-    with _naming_damage(path):
+    with naming_idx_damage(path):
         raw = stack.enter_context(path.open("rb"))
         file = stack.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         zero, type_code, rank = struct.unpack(">HBB", file.read(4))
@@ -108,36 +74,12 @@ def idx_stream(path: Path, stack: ExitStack) -> Stream:
         stream = _stream_of(file, shape, np.dtype(_IDX_TYPES[type_code]))
 
     def take(start: int, stop: int) -> Array:
-        with _naming_damage(path):
+        with naming_idx_damage(path):
             return stream.take(start, stop)
 
     return Stream(shape, take)
 
 
-def read_idx(idx: Idx, options: ReadOptions, findings: Findings) -> ReadRecords:
+def read_idx(idx: Idx, options: ReadOptions, findings: Findings) -> Collector:
     with ExitStack() as stack:
         return read_streams(Streams(idx_stream(idx.images, stack), idx_stream(idx.labels, stack)), options, findings)
-
-
-def benchmark_streams(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> Streams:
-    """torchvision checks a file's published hash before it unpacks or unpickles it."""
-    from torchvision import datasets
-
-    dataset_class = getattr(datasets, benchmark.name)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            dataset = dataset_class(benchmark.root, train=not options.test, download=benchmark.download)
-    except (OSError, RuntimeError, EOFError) as error:
-        verb = "download" if benchmark.download else "read"
-        raise InputError(
-            f"Could not {verb} {findings.source}: {reason(error)}. Give the path of a copy in its place: "
-            "a folder of IDX files, an .npz file, or a folder with one subfolder for each class."
-        ) from None
-    labels = np.asarray(dataset.targets)
-    if benchmark.name.startswith("CIFAR"):
-        labels = np.array(dataset.classes)[labels]
-    return Streams(Stream.of(dataset.data), Stream.of(labels))
-
-
-def read_benchmark(benchmark: Benchmark, options: ReadOptions, findings: Findings) -> ReadRecords:
-    return read_streams(benchmark_streams(benchmark, options, findings), options, findings)

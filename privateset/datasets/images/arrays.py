@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from privateset.datasets.convert.pixels import Array, convert, from_array
+from privateset.datasets.convert.values import as_array, as_text, image_label, unit_name
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.pixels import Array, convert, from_array
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.collectors import ImageCollector
+from privateset.datasets.records.collectors import Collector, ImageCollector
 from privateset.datasets.records.units import Origin
-from privateset.datasets.records.values import as_array, as_text, image_label, unit_name
-from privateset.datasets.result import ReadRecords
 from privateset.datasets.spec import Arrays
 from privateset.system.errors import InputError
 
@@ -104,7 +103,7 @@ def _add_chunk(collector: ImageCollector, streams: Streams, start: int, images: 
             collector.findings.bad_record(error, place)
 
 
-def read_streams(streams: Streams, options: ReadOptions, findings: Findings) -> ReadRecords:
+def read_streams(streams: Streams, options: ReadOptions, findings: Findings) -> Collector:
     """Records are numbered from 0."""
     count = streams.images.shape[0] if streams.images.shape else 0
     check_count(findings.source, count, streams.labels, "labels")
@@ -112,12 +111,11 @@ def read_streams(streams: Streams, options: ReadOptions, findings: Findings) -> 
     if len(streams.labels.shape) > 2 and math.prod(streams.labels.shape[1:]) > 1 and not options.multi_hot_columns:
         raise InputError(f"A label of {findings.source} has the shape {streams.labels.shape[1:]}. Give each one class.")
     collector = ImageCollector(options, findings, expected=count)
-    collector.watch_columns(streams.people, "array")
     for start, images in converted_chunks(streams.images, options, findings):
         _add_chunk(collector, streams, start, images)
-    return collector.finish()
+    return collector
 
 
-def read_given_arrays(arrays: Arrays, options: ReadOptions, findings: Findings) -> ReadRecords:
+def read_given_arrays(arrays: Arrays, options: ReadOptions, findings: Findings) -> Collector:
     units = None if options.unit_ids is None else Stream.of_values(options.unit_ids)
     return read_streams(Streams(Stream.of(arrays.images), Stream.of_values(arrays.labels), units), options, findings)

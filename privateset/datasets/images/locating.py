@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.files import walk
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.files import EXTENSIONS
 
 _MAX_DEPTH = 10
 # A path on another machine, such as /data/upload/…, C:\… or a URL. Only its end can be the same here.

@@ -1,25 +1,21 @@
 """Decoding many images on all the cores. Each is converted on its own, and they are added in their order."""
 
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
+from privateset.datasets.convert.image_files import Decoded, is_dicom, read_image
+from privateset.datasets.convert.labels import Label
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.files import Decoded, is_dicom, read_image
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.collectors import ImageCollector
-from privateset.datasets.records.labels import Label
 from privateset.datasets.records.units import Origin
 from privateset.system.errors import InputError
+from privateset.system.pools import cores, processes_or_threads
 from privateset.system.processes import Team
 
 _BATCH_SIZE = 128
@@ -66,34 +62,12 @@ def _decode(
     return batch
 
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        os._exit(1)
-
-
-def _begin_worker() -> None:
-    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _pool(workers: int, first_batch: Sequence[Pending]) -> Executor:
     """Processes are for many images, and for DICOM, some of whose decoders end their process on a damaged file."""
-    are_many = workers > 1 and len(first_batch) == _BATCH_SIZE
-    are_fragile = any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1])
-    # Only Linux forks safely, and a spawned process would run the user's script again.
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if can_fork and (are_many or are_fragile):
-        return ProcessPoolExecutor(workers if are_many else 1, multiprocessing.get_context("fork"), _begin_worker)
+    if workers > 1 and len(first_batch) == _BATCH_SIZE:
+        return processes_or_threads(workers)
+    if any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1]):
+        return processes_or_threads(1)
     return ThreadPoolExecutor(workers)
 
 
@@ -101,7 +75,7 @@ def decoded_in_order(
     entries: Iterator[_Entry], options: ReadOptions, findings: Findings, unit_tag: str | None = None
 ) -> Iterator[tuple[_Entry, Decoded | BadRecordError]]:
     """Each entry with its image. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
-    workers = max(1, min(_MAX_WORKERS, _cores() // options.team.size))
+    workers = max(1, min(_MAX_WORKERS, cores() // options.team.size))
     options = replace(options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
     batch = list(islice(entries, _BATCH_SIZE))
     pool = _pool(workers, batch)

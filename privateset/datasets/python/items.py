@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from privateset.datasets.convert.values import as_array
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.records.units import Origin
-from privateset.datasets.records.values import as_array
 from privateset.system.devices import seed_all
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.people import kind_of_name

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from PIL import Image
 
+from privateset.datasets.convert.pixels import convert
+from privateset.datasets.convert.values import image_label, plain_text, stored_image, text_labels, unit_name
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images.arrays import Stream, check_count
-from privateset.datasets.images.pillow import from_pillow
-from privateset.datasets.images.pixels import Stored, convert, from_array
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.python.items import Pair
-from privateset.datasets.records.collectors import ImageCollector, TextCollector
-from privateset.datasets.records.labels import Label
-from privateset.datasets.records.values import as_array, as_text, image_label, multi_hot_label, unit_name
-from privateset.datasets.result import ReadRecords
+from privateset.datasets.records.collectors import Collector, ImageCollector, TextCollector
 from privateset.datasets.spec import Items
 from privateset.system.errors import InputError
 from privateset.system.labelling import Modality
@@ -38,14 +35,7 @@ def _of_one_modality(layout: Items) -> Iterator[object]:
         yield item
 
 
-def stored_image(content: object, options: ReadOptions) -> Stored:
-    """One image that is given as Pillow's, or as an array."""
-    if isinstance(content, Image.Image):
-        return from_pillow(content)
-    return from_array(as_array(content)[None], options)
-
-
-def _read_images(items: Iterable[object], count: int | None, options: ReadOptions, findings: Findings) -> ReadRecords:
+def _read_images(items: Iterable[object], count: int | None, options: ReadOptions, findings: Findings) -> Collector:
     units = None if options.unit_ids is None else Stream.of_values(options.unit_ids)
     if units is not None and count is None:
         items = list(items)
@@ -61,33 +51,11 @@ def _read_images(items: Iterable[object], count: int | None, options: ReadOption
             label = image_label(item.label, options)
             stored = stored_image(item.content, options)
             unit = None if units is None else unit_name(units.take(index, index + 1)[0])
-            collector.watch_columns(item.origin.cells, "key")
             collector.add(convert(stored, options, findings)[0], label, unit, f"record {index}", item.origin)
-    return collector.finish()
+    return collector
 
 
-def _plain_text(value: object) -> str:
-    text = as_text(value)
-    if text is None:
-        raise BadRecordError("A value is a list or an object. Give one plain value.")
-    return text
-
-
-def _text_labels(value: object, columns: Sequence[str], options: ReadOptions) -> list[Label]:
-    """A label for each column. With several columns, `value` is a sequence with one for each."""
-    if not columns:
-        return []
-    if options.multi_hot_columns:
-        return [multi_hot_label(value, options)]
-    values = [value]
-    if len(columns) > 1 and isinstance(value, Iterable) and not isinstance(value, str):
-        values = list(value)
-    if len(values) != len(columns):
-        raise BadRecordError(f"The label does not have a value for each of {', '.join(columns)}. Give it them.")
-    return [_plain_text(value) for value in values]
-
-
-def _read_texts(items: Sequence[object], labelled: bool, options: ReadOptions, findings: Findings) -> ReadRecords:
+def _read_texts(items: Sequence[object], labelled: bool, options: ReadOptions, findings: Findings) -> Collector:
     columns = (options.label_column or ("label",)) if labelled and not options.no_labels else ()
     units = [None] * len(items) if options.unit_ids is None else list(options.unit_ids)
     if len(units) != len(items):
@@ -99,13 +67,12 @@ def _read_texts(items: Sequence[object], labelled: bool, options: ReadOptions, f
                 raise item
             if not (isinstance(item, Pair) and isinstance(item.content, str)):
                 raise BadRecordError("The record is not a text with its label. Give each a str.")
-            labels = _text_labels(item.label, columns, options)
-            collector.watch_columns(item.origin.cells, "key")
-            collector.add(item.content, labels, _plain_text(unit), f"record {index}", item.origin)
-    return collector.finish()
+            labels = text_labels(item.label, columns, options)
+            collector.add(item.content, labels, plain_text(unit), f"record {index}", item.origin)
+    return collector
 
 
-def read_items(layout: Items, options: ReadOptions, findings: Findings) -> ReadRecords:
+def read_items(layout: Items, options: ReadOptions, findings: Findings) -> Collector:
     items = _of_one_modality(layout)
     if layout.modality == Modality.TEXT:
         return _read_texts(list(items), layout.labelled, options, findings)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from privateset.datasets.copies import contents
+from privateset.datasets.records.identity import contents
 from privateset.datasets.result import ReadRecords
 from privateset.system.errors import InputError
 from privateset.system.processes import Team

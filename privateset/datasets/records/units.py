@@ -9,12 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from privateset.datasets.convert.labels import MISSING
 from privateset.system.labelling import folded
 
-# What programs write where a value is missing, or where a spreadsheet's formula failed. NA and None may be names.
-MISSING = frozenset(
-    {"nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!"}
-)
 _WHOLE_NUMBER = re.compile(r"(-?)0*([0-9]+)(?:\.0+)?")
 
 

@@ -2,24 +2,14 @@
 
 import gzip
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.limits import MAX_TABLE_BYTES
-from privateset.system.errors import InputError, is_out_of_memory, reason
 
 # A row's number as an editor shows it, and its values or why it has none.
 RawRow = tuple[int, Sequence[object] | BadRecordError]
-
-
-@dataclass(frozen=True)
-class FailedFormula:
-    """A spreadsheet's cell that shows an error, such as #NAME?. It matters only if its column is used."""
-
-    error: str
 
 
 def is_blank(values: Iterable[object]) -> bool:
@@ -40,14 +30,3 @@ def content_of(path: Path) -> bytes:
     with gzip.open(io.BytesIO(content)) as file:
         check_unpacked(file.seek(MAX_TABLE_BYTES + 1))
     return gzip.decompress(content)
-
-
-@contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
-    """Turn the many types of error that the formats' libraries raise for a damaged file into an `InputError`."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise InputError(f"Cannot read {path}: {reason(error)}. Check the file, or save it as a UTF-8 CSV.") from None

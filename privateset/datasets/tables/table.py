@@ -6,15 +6,16 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
+from privateset.datasets.checks.damage import glimpse, naming_damage
+from privateset.datasets.convert.cells import image_cell, label_cell, other_cell, plain_cell
+from privateset.datasets.convert.labels import Label, from_multi_hot
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import Label, from_multi_hot
 from privateset.datasets.spec import ColumnRoles, Delimited, InMemory, Json, Sheet, TableFile
 from privateset.datasets.tables.arrow import arrow_rows, arrow_source, frame_rows
-from privateset.datasets.tables.cells import image_cell, label_cell, other_cell, plain_cell
 from privateset.datasets.tables.delimited import delimited_rows
 from privateset.datasets.tables.json_records import json_rows
-from privateset.datasets.tables.raw import RawRow, is_blank, naming_damage
+from privateset.datasets.tables.raw import RawRow, is_blank
 from privateset.system.labelling import folded
 from privateset.system.spreadsheets import unused_name
 
@@ -123,12 +124,6 @@ class RowConverter:
         unit = None if roles.unit is None else plain_cell(values[self.places[roles.unit]], roles.unit)
         others = [(name, other_cell(values[place])) for name, place in self._other_places.items()]
         return Row(number, self._text(values), image_path, image_content, labels, unit, others)
-
-
-def glimpse(values: Sequence[object] | BadRecordError) -> str:
-    if isinstance(values, BadRecordError):
-        return "unreadable"
-    return ",".join(other_cell(value)[:60] for value in values[:60])[:60]
 
 
 def _sound_rows(file: TableFile, roles: ColumnRoles, options: ReadOptions, findings: Findings) -> Iterator[Row]:

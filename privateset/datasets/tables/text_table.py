@@ -1,23 +1,19 @@
 """Reading a table of texts."""
 
-from privateset.datasets.checks.people import columns_that_may_name_people
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.collectors import TextCollector
+from privateset.datasets.records.collectors import Collector, TextCollector
 from privateset.datasets.records.units import Origin
-from privateset.datasets.result import ReadRecords
 from privateset.datasets.spec import TextTable
 from privateset.datasets.tables.table import placed_rows
 
 
-def read_text_table(table: TextTable, options: ReadOptions, findings: Findings) -> ReadRecords:
+def read_text_table(table: TextTable, options: ReadOptions, findings: Findings) -> Collector:
     collector = TextCollector(options, findings, table.label_names)
-    for file in table.files:
-        collector.watch_columns(columns_that_may_name_people(file.other_columns, table.roles, options))
     for place, row in placed_rows(table.files, table.roles, options, findings):
         text = row.text
         if table.roles.text_is_optional and not text:
             text = place  # In a count, a row with no text is a copy of no other.
         with findings.record(place):
             collector.add(text, row.labels_for(options), row.unit, place, Origin(dict(row.others)))
-    return collector.finish()
+    return collector

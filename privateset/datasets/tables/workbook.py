@@ -13,8 +13,9 @@ from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet.cell_range import CellRange
 
+from privateset.datasets.convert.cells import FailedFormula
 from privateset.datasets.limits import MAX_SHEET_ROWS
-from privateset.datasets.tables.raw import FailedFormula, check_unpacked, content_of, is_blank
+from privateset.datasets.tables.raw import check_unpacked, content_of, is_blank
 
 _MERGED_RANGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=.([A-Z]+[0-9]+:[A-Z]+[0-9]+)")
 

@@ -1,21 +1,23 @@
 """Unlabelled arrays: in memory, in an `.npz` or an `.npy` file, in IDX files, or a benchmark's."""
 
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from privateset.datasets.detect.arrays import IMAGE_KEYS, detect_benchmark, detect_idx, spellings_of
+from privateset.datasets.checks.damage import naming_array_damage
+from privateset.datasets.convert.cells import other_cell, plain_cell
+from privateset.datasets.convert.texts import checked_text
+from privateset.datasets.detect.arrays import IMAGE_KEYS, detect_benchmark, detect_idx, keys_of, spellings_of
 from privateset.datasets.detect.table_files import wanted_split
 from privateset.datasets.findings import Findings
-from privateset.datasets.images.array_files import DAMAGE, benchmark_streams, idx_stream, npy_stream, opened_npz
+from privateset.datasets.images.array_files import idx_stream, npy_stream
 from privateset.datasets.images.arrays import Stream, converted_chunks
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.collectors import checked_text
-from privateset.datasets.spec import Benchmark, Idx
-from privateset.datasets.tables.cells import other_cell, plain_cell
+from privateset.datasets.spec import Arrays, Idx
 from privateset.datasets.unlabelled.source import Record, Source, Wanted, converted, other_modality
-from privateset.system.errors import InputError, reason
+from privateset.system.errors import InputError
 from privateset.system.labelling import folded
 
 # Each call opens the array afresh, at its first row.
@@ -72,20 +74,20 @@ def array_source(opened: Opener, wanted: Wanted, source: str) -> Source:
     return Source(["record"], count, images)
 
 
+def in_memory(array: object) -> Opener:
+    stream = Stream.of(array)
+    return lambda: nullcontext(stream)
+
+
 @contextmanager
 def _opened_npy(path: Path) -> Iterator[Stream]:
-    try:
-        with path.open("rb") as file:
-            yield npy_stream(file)
-    except InputError:
-        raise
-    except DAMAGE as error:
-        raise InputError(f"Cannot read {path}: {reason(error)}. Save it again with numpy.save.") from None
+    with naming_array_damage(path), path.open("rb") as file:
+        yield npy_stream(file)
 
 
 @contextmanager
 def _opened_member(path: Path, key: str) -> Iterator[Stream]:
-    with opened_npz(path) as archive, archive.open(f"{key}.npy") as file:
+    with naming_array_damage(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
         yield npy_stream(file)
 
 
@@ -97,8 +99,7 @@ def _opened_idx(path: Path) -> Iterator[Stream]:
 
 def _key_of_records(path: Path, options: ReadOptions, findings: Findings) -> str:
     """The archive's only array, or the one that is named for records: of the wanted split, of none, or of another."""
-    with opened_npz(path) as archive:
-        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    keys = keys_of(path)
     if len(keys) == 1:
         return keys[0]
     own_names = _TEXT_KEYS if options.text_only else IMAGE_KEYS
@@ -124,9 +125,9 @@ def _opener(path: Path, options: ReadOptions, findings: Findings) -> Opener | No
     if isinstance(layout, Idx):
         findings.notice(f"Only {layout.images.name} was read.")
         return partial(_opened_idx, layout.images)
-    if isinstance(layout, Benchmark):
+    if isinstance(layout, Arrays):
         findings.notice(f"Only the {wanted_split(options)} split was read.")
-        return partial(nullcontext, benchmark_streams(layout, options, findings).images)
+        return in_memory(layout.images)
     return None
 
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from privateset.datasets.checks.names import SPLITS
+from privateset.datasets.convert.image_files import is_image
+from privateset.datasets.convert.texts import checked_text, text_of_file
 from privateset.datasets.detect.folders import records_among
 from privateset.datasets.detect.previews import is_table, may_be_table, previews_of
+from privateset.datasets.detect.splits import is_split
 from privateset.datasets.detect.table_files import split_of, tables_at, wanted_split
-from privateset.datasets.files import SPLITS, listing, status_of_regular, walk
+from privateset.datasets.files import listing, status_of_regular, walk
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.folders import text_of_file
-from privateset.datasets.images.files import is_image
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.collectors import checked_text
 from privateset.datasets.spec import ALIGNED, Delimited
-from privateset.datasets.splits import is_split
 from privateset.datasets.unlabelled.arrays import array_file_source
 from privateset.datasets.unlabelled.source import (
     PendingRecord,

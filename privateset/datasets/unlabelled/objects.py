@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,19 +10,19 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from privateset.datasets.convert.cells import other_cell
+from privateset.datasets.convert.image_files import EXTENSIONS, read_image
+from privateset.datasets.convert.pixels import Bytes, convert
+from privateset.datasets.convert.texts import checked_text
+from privateset.datasets.convert.values import stored_image
 from privateset.datasets.detect.objects import is_table_object, preview_of_object, wanted_table
 from privateset.datasets.files import status_of_regular
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.arrays import Stream
-from privateset.datasets.images.files import EXTENSIONS, read_image
-from privateset.datasets.images.pixels import Bytes, convert
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.python.items import INPUT_KEYS, Pair, items_of
 from privateset.datasets.python.loaders import behind_loader
-from privateset.datasets.python.pairs import modality_of_item, stored_image
-from privateset.datasets.records.collectors import checked_text
-from privateset.datasets.tables.cells import other_cell
-from privateset.datasets.unlabelled.arrays import array_source
+from privateset.datasets.python.pairs import modality_of_item
+from privateset.datasets.unlabelled.arrays import array_source, in_memory
 from privateset.datasets.unlabelled.source import Record, Source, Wanted, converted, other_modality
 from privateset.datasets.unlabelled.tables import table_source
 from privateset.system.errors import InputError
@@ -104,11 +103,11 @@ def object_source(data: Any, wanted: Wanted, findings: Findings) -> Source:
     if is_table_object(data):
         return table_source([[preview_of_object(wanted_table(data, options), findings.source)]], wanted, findings)
     if isinstance(data, Dataset):
-        is_indexed = isinstance(data, Sized) and not isinstance(data, IterableDataset)
+        count = len(data) if isinstance(data, Sized) and not isinstance(data, IterableDataset) else None
         items = partial(items_of, data, private=False, in_order=False)
-        return _items_source(items, len(data) if is_indexed else None, options)
+        return _items_source(items, count, options)
     if isinstance(data, torch.Tensor) or (isinstance(data, np.ndarray) and data.dtype != np.object_):
-        return array_source(partial(nullcontext, Stream.of(data)), wanted, findings.source)
+        return array_source(in_memory(data), wanted, findings.source)
     if isinstance(data, Image.Image):
         data = [data]
     if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | set):

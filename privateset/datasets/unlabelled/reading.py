@@ -9,10 +9,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from privateset.datasets.detect.places import on_disk
+from privateset.datasets.detect.splits import with_split_settings
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.reading import Data, on_disk
-from privateset.datasets.splits import with_split_settings
+from privateset.datasets.reading import Data
 from privateset.datasets.unlabelled.files import path_source
 from privateset.datasets.unlabelled.objects import object_source
 from privateset.datasets.unlabelled.source import Record, Source, Wanted

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from privateset.datasets.convert.pixels import Bytes
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.pixels import Bytes
 from privateset.datasets.images.workers import Pending, decoded_in_order
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError

@@ -8,19 +8,20 @@ from functools import partial
 
 import numpy as np
 
+from privateset.datasets.checks.damage import glimpse, naming_damage
+from privateset.datasets.convert.cells import FailedFormula, other_cell
+from privateset.datasets.convert.pixels import Bytes, Stored, convert
+from privateset.datasets.convert.texts import checked_text
 from privateset.datasets.detect import suggestions
 from privateset.datasets.detect.headers import Header, find_header, table_file
 from privateset.datasets.detect.previews import Preview
 from privateset.datasets.detect.tables import IMAGE_COLUMNS, Shards, refuse_file_names
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.images.locating import Locator
-from privateset.datasets.images.pixels import Bytes, Stored, convert
-from privateset.datasets.records.collectors import checked_text
 from privateset.datasets.spec import ALIGNED, ColumnRoles, Delimited, Sheet, TableFile
-from privateset.datasets.tables.cells import other_cell
 from privateset.datasets.tables.delimited import delimited_rows, lines_of
-from privateset.datasets.tables.raw import FailedFormula, is_blank, naming_damage
-from privateset.datasets.tables.table import SURVEY_ROW, Row, RowConverter, glimpse, raw_rows
+from privateset.datasets.tables.raw import is_blank
+from privateset.datasets.tables.table import SURVEY_ROW, Row, RowConverter, raw_rows
 from privateset.datasets.unlabelled.source import (
     PendingRecord,
     Record,

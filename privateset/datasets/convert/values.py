@@ -2,15 +2,17 @@
 
 import datetime
 import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from PIL import Image
 
+from privateset.datasets.convert.labels import Label, from_multi_hot
+from privateset.datasets.convert.pillow import from_pillow
+from privateset.datasets.convert.pixels import Array, Stored, from_array
 from privateset.datasets.findings import BadRecordError
-from privateset.datasets.images.pixels import Array
 from privateset.datasets.options import ReadOptions
-from privateset.datasets.records.labels import Label, from_multi_hot
 
 
 def as_array(value: object) -> Array:
@@ -49,12 +51,8 @@ def _as_row(value: object) -> Array:
 
 
 def _name(value: object, noun: str) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, str | int):
-        return str(value)
+    if isinstance(value, str | bytes | int) or (isinstance(value, float) and value.is_integer()):
+        return plain_text(value)
     raise BadRecordError(f"The {noun} is missing, or is neither a whole number nor text. Correct it.")
 
 
@@ -89,3 +87,33 @@ def unit_name(value: object) -> str:
     if len(row) != 1:
         raise BadRecordError(f"A unit id has the shape {row.shape}. Give each record one.", skippable=False)
     return _name(row.tolist()[0], "unit id")
+
+
+def stored_image(content: object, options: ReadOptions) -> Stored:
+    """One image that is given as Pillow's, or as an array."""
+    if isinstance(content, Image.Image):
+        return from_pillow(content)
+    return from_array(as_array(content)[None], options)
+
+
+def plain_text(value: object) -> str:
+    text = as_text(value)
+    if text is None:
+        raise BadRecordError("A value is a list or an object. Give one plain value.")
+    return text
+
+
+def text_labels(value: object, columns: Sequence[str], options: ReadOptions) -> list[Label]:
+    """A text's label for each column. With several columns, `value` is a sequence with one for each."""
+    if not columns:
+        return []
+    if options.multi_hot_columns:
+        return [multi_hot_label(value, options)]
+    if options.multi_label and isinstance(value, list | tuple | set):
+        return [tuple(map(plain_text, value))]
+    values = [value]
+    if len(columns) > 1 and isinstance(value, Iterable) and not isinstance(value, str):
+        values = list(value)
+    if len(values) != len(columns):
+        raise BadRecordError(f"The label does not have a value for each of {', '.join(columns)}. Give it them.")
+    return [plain_text(value) for value in values]

@@ -6,8 +6,8 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
+from privateset.datasets.convert.pixels import Stored, check_sides
 from privateset.datasets.findings import BadRecordError
-from privateset.datasets.images.pixels import Stored, check_sides
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError
 

@@ -3,18 +3,25 @@
 import io
 import json
 import re
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from PIL import Image
 
+from privateset.datasets.convert.pillow import in_plain_mode, is_deep
+from privateset.datasets.convert.values import as_array, as_text
 from privateset.datasets.findings import BadRecordError
-from privateset.datasets.images.pillow import in_plain_mode, is_deep
 from privateset.datasets.limits import MAX_CELL
-from privateset.datasets.records.values import as_array, as_text
-from privateset.datasets.tables.raw import FailedFormula
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class FailedFormula:
+    """A spreadsheet's cell that shows an error, such as #NAME?. It matters only if its column is used."""
+
+    error: str
 
 
 def plain_cell(value: object, column: str) -> str:

@@ -8,9 +8,9 @@ from typing import IO
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
+from privateset.datasets.convert.pillow import SEVERAL_FRAMES, read_with_pillow
+from privateset.datasets.convert.pixels import Array, Stored, check_sides
 from privateset.datasets.findings import BadRecordError
-from privateset.datasets.images.pillow import SEVERAL_FRAMES, read_with_pillow
-from privateset.datasets.images.pixels import Array, Stored, check_sides
 from privateset.datasets.limits import MAX_IMAGE_VALUES
 from privateset.datasets.options import ReadOptions
 

@@ -8,10 +8,10 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from privateset.datasets.convert.dicom import read_dicom
+from privateset.datasets.convert.pillow import read_with_pillow
+from privateset.datasets.convert.pixels import Bytes, convert, from_array
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.dicom import read_dicom
-from privateset.datasets.images.pillow import read_with_pillow
-from privateset.datasets.images.pixels import Bytes, convert, from_array
 from privateset.datasets.limits import MAX_IMAGE_PIXELS
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError, is_out_of_memory, reason
@@ -70,7 +70,7 @@ def _decode(file: IO[bytes], name: str, options: ReadOptions, findings: Findings
             skippable=False,
         )
     if start.startswith(_TIFF_SIGNATURES):
-        from privateset.datasets.images.tiff import read_tiff
+        from privateset.datasets.convert.tiff import read_tiff
 
         stored = read_tiff(file, options)
     elif start.startswith(np.lib.format.MAGIC_PREFIX):

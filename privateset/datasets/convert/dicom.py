@@ -7,9 +7,9 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from privateset.datasets.checks.contrast import CT_WITHOUT_CONTRAST, tissue_is_faint
+from privateset.datasets.convert.pillow import SEVERAL_FRAMES
+from privateset.datasets.convert.pixels import Array, Stored, check_sides
 from privateset.datasets.findings import BadRecordError, Findings
-from privateset.datasets.images.pillow import SEVERAL_FRAMES
-from privateset.datasets.images.pixels import Array, Stored, check_sides
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.labelling import folded
