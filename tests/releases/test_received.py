@@ -140,8 +140,10 @@ def test_a_pipe_or_a_link_is_never_opened(cli, tmp_path, name, kind):
 
 
 def test_a_false_claim_is_refuted_without_the_fine_grid(monkeypatch):
-    grids, on_grid = [], accounting._on_grid
-    monkeypatch.setattr(accounting, "_on_grid", lambda *given: grids.append(given[2]) or on_grid(*given))
+    grids, on_grid = [], accounting.distributions.epsilon_on_grid
+    monkeypatch.setattr(
+        accounting.distributions, "epsilon_on_grid", lambda *given: grids.append(given[2]) or on_grid(*given)
+    )
     events = [Event("gaussian", multiplier, 1e-3, 1) for multiplier in np.linspace(0.3, 0.5, 50).tolist()]
     assert accounting.epsilon(events, 1e-5, scale=0.01) > 1
     assert min(grids) > 1e-3
