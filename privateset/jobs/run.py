@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -121,7 +120,8 @@ class Run:
         if self.stopped_setting("--unit") == RECORD and not reading.unit:
             reading = replace(reading, by_record=True)
         self._reading = reading
-        self._checked_ledger(command, RECORD if reading.by_record else reading.unit, location=None)
+        self._ledger = self._requested_ledger()
+        self._check_ledger()
 
     def stopped_setting(self, flag: str) -> Any:
         """The JSON value that the stopped run had for a flag, or None. It overrules a default that the data decides."""
@@ -146,7 +146,9 @@ class Run:
         if not keep_copies:
             records = without_copies(records)
 
-        self._checked_ledger(self.command, records.options.unit or RECORD, location)
+        if self._ledger:  # The data may have decided the unit.
+            self._ledger = replace(self._ledger, unit=records.options.unit or RECORD, location=location)
+            self._check_ledger()
         if not (self._stopped_facts and predates_questions(self._stopped_facts)):
             census = Census.of(records, self.team)
             refuse_questions(questions(records, census, self.whole_budget, self.options.records))
@@ -179,11 +181,13 @@ class Run:
     def begin(self, work: Work, records: ReadRecords, data: Data) -> Iterator[Spending]:
         """Rehearse the work, encode the records, reserve the budget, and put the records in a `PrivateData`.
 
-        `records` were read from `data`. From here on they are seen only through queries, so all that is logged, saved
-        or returned is covered by the guarantee.
+        `records` are what `read` gave for `data`. From here on they are seen only through queries, so all that is
+        logged, saved or returned is covered by the guarantee.
         """
         location = location_of(data)
-        ledger = self._checked_ledger(work.name, records.options.unit or RECORD, location)
+        ledger = self._ledger
+        if ledger:
+            ledger = replace(ledger, notes={"method": work.name, **self._provenance})
         settings = self._settings(work, records, ledger)
         if self._stopped:
             check_unchanged(self._stopped, settings)
@@ -197,6 +201,7 @@ class Run:
                 private_data = self.protect(rows, self._shared_journal(own_journal, settings))
             journal = private_data.journal
             with explaining_failures(journal, self.folder, self._stopped is not None, self.device):
+                private_data.check_journal()
                 self._reserve(ledger, journal)
                 saved = self.team.gather(self.folder.load(journal) if self.folder else {})[0]
                 yield Spending(
@@ -231,18 +236,21 @@ class Run:
         """Put the encoded records where only queries can reach them."""
         return PrivateData(records, self.whole_budget, self.device, journal, team=self.team)
 
-    def _checked_ledger(self, name: str, unit: str | None, location: Path | None) -> Ledger | None:
-        """The ledger, once it is known to have room for this run. `unit` is None while the data may yet decide it."""
+    def _requested_ledger(self) -> Ledger | None:
+        """The ledger that the options name. Its unit is None if the data may yet decide that."""
         path = self.options.ledger
         if path is None:
             if self.options.total_eps is not None:
                 raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
             return None
         self.check_apart(path, "--ledger")
-        notes = {"method": name, **self._provenance}
-        ledger = Ledger(resolve(path), self.options.total_eps, self.whole_budget, unit, notes, location)
-        ledger.check(self._stopped or Journal())
-        return ledger
+        unit = RECORD if self._reading.by_record else self._reading.unit
+        return Ledger(resolve(path), self.options.total_eps, self.whole_budget, unit)
+
+    def _check_ledger(self) -> None:
+        """Refuse early what the ledger would refuse. `_reserve` has the last word, under the ledger's lock."""
+        if self._ledger:
+            self._ledger.check(self._stopped or Journal())
 
     def _ledger_setting(self, ledger: Ledger | None) -> str | None:
         """A ledger that holds the stopped run is that run's own, wherever it has been moved to."""

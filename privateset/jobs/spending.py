@@ -12,7 +12,7 @@ from privateset.jobs.checkpoint import Checkpoint, RunFolder
 from privateset.jobs.metadata import RunFacts, release_of
 from privateset.jobs.progress import Progress
 from privateset.methods.method import Method, MethodOutput, Setup
-from privateset.methods.plan import Plan, PlanT, restore_plan
+from privateset.methods.plan import Plan, PlanT, check_fits_settings, restore_plan
 from privateset.methods.state import State
 from privateset.privacy.ledger import Ledger
 from privateset.privacy.private_data import PrivateData
@@ -74,11 +74,20 @@ class Spending:
         return measure_size(self.private_data, self.budget.epsilon, self.options.records, by_class)
 
     def has_stored(self, key: str) -> bool:
-        """Whether a stopped run left its plan or plans under this key."""
+        """Whether a stopped run left its plan or plans under this key.
+
+        Raises:
+            ValueError: What it left is damaged.
+        """
         journal = self.private_data.journal
-        if journal.planned and key not in journal.facts:
-            raise ValueError("it has the events of a plan, but not the plan")
-        return key in journal.facts
+        if key not in journal.facts:
+            if journal.planned:
+                raise ValueError("it has the events of a plan, but not the plan")
+            return False
+        plans = journal.facts[key] if key == TASK_PLANS else [journal.facts[key]]
+        for plan in plans:
+            check_fits_settings(plan, journal.facts["settings"])
+        return True
 
     def fix_plan(self, method: Method[Any, PlanT], size: PublicSize) -> PlanT:
         """Give the rest of the budget to the method's plan. A stopped run keeps the plan that it had."""

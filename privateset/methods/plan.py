@@ -10,8 +10,11 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationE
 
 from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Event
+from privateset.system.options import MAX_STEPS, flag_of
 
 MAX_AMOUNT = 10**15  # No setting comes near this, so a larger one is a sign of a damaged journal.
+# A plan's field of one of these names repeats the option of that name, whenever that option was given.
+_REPEATED_OPTIONS = ("preset", "spc", "steps", "tokens", "rounds")
 
 
 def _check_one_per_class(values: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...]:
@@ -23,6 +26,8 @@ def _check_one_per_class(values: tuple[float, ...], info: ValidationInfo) -> tup
 # Types for a plan's fields. Their limits are checked when a plan is restored from a journal.
 Count = Annotated[int, Field(ge=0, le=MAX_AMOUNT)]
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 PerClass = Annotated[tuple[Amount, ...], AfterValidator(_check_one_per_class)]
 
 
@@ -58,6 +63,20 @@ class Plan(ABC):
 
 
 PlanT = TypeVar("PlanT", bound=Plan)
+
+
+def check_fits_settings(stored: object, settings: Mapping[str, object]) -> None:
+    """Compare a stored plan with the `settings` of its run, which are by flag.
+
+    Raises:
+        ValueError: The plan has another value than the user gave, and so is damaged.
+    """
+    if not isinstance(stored, Mapping):
+        raise ValueError("its plan is not an object")
+    for name in _REPEATED_OPTIONS:
+        given = settings.get(flag_of(name))
+        if given is not None and stored.get(name, given) != given:
+            raise ValueError(f"its plan's {name} is not that of {flag_of(name)} {given}")
 
 
 def restore_plan(plan_type: type[PlanT], stored: object, classes: int) -> PlanT:

@@ -228,6 +228,19 @@ class PrivateData:
 
     # Planning
 
+    def check_journal(self) -> None:
+        """Hold a stopped run's stages to the rules under which they were planned, before any more is drawn.
+
+        Raises:
+            OverspendError: They cost more than the budget, as they can if the journal's file was damaged.
+        """
+        epsilon, delta = total(self.journal.stages)
+        if epsilon > self.budget.epsilon or delta > self.budget.delta:
+            raise OverspendError("its stages add up to more than its budget")
+        for planned, charged in zip(self.journal.stages, self.journal.charged_stages(), strict=True):
+            if not accounting.within_budget(charged if planned.is_filter else planned):
+                raise OverspendError("the events of a stage cost more than that stage's budget")
+
     def left_of(self, epsilon: float) -> float:
         """What the stages so far leave of `epsilon`, rounded down so that they and it never add up to more."""
         if math.isinf(epsilon):

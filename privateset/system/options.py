@@ -1,4 +1,7 @@
-"""Every option's default, check and help. Flags and keywords both fill these. It imports no torch, for `--help`."""
+"""How an option is declared, with its default, its check and its help, and the limits that several options share.
+
+Flags and keywords both fill the same dataclasses. This module imports no torch, so that `--help` is quick.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
@@ -13,13 +16,17 @@ TFIDF = "tfidf"
 EXPORTS = ("images", "csv", "idx", "pt", "parquet")
 SCHEDULES = ("uniform", "time", "step", "exponential", "polynomial", "validation")
 MAX_EPOCHS = 1000
+MAX_STEPS = 10**6  # Of gradient matching. It is the limit of --steps.
 # Calibration never goes below this. A huge ε then gets more noise than it needs, which is safe.
 MIN_MULTIPLIER = 0.1
 IMAGE_ENCODERS = ("timm/resnet18.a1_in1k", "facebook/dinov2-small", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
-# The side that image encoders see by default, and the least and the most.
-ENCODER_SIZE, ENCODER_SIZES = 112, (16, 1024)
+# The side that image encoders see by default.
+ENCODER_SIZE = 112
+# The least and the most that `--encoder-size` may be.
+ENCODER_SIZES = (16, 1024)
 # The least and the most side of an image, as it is read or made.
-MIN_SIDE, MAX_SIDE = 8, 256
+MIN_SIDE = 8
+MAX_SIDE = 256
 MAX_CLASSES = 1000
 MAX_CLASS_NAME = 1000
 MAX_ENCODERS = 16
@@ -28,11 +35,15 @@ MAX_CLUSTERS = 12
 
 
 def flag_of(name: str) -> str:
+    """The flag for an option's name, such as `--batch-size` for `batch_size`."""
     return f"--{name.replace('_', '-')}"
 
 
 def option(help: str, default: Any = None, check: Callable[[str, Any], Any] | None = None, **flag: Any) -> Any:
-    """`check(flag, value)` gives the value to keep, and `flag` goes to argparse."""
+    """Declare a field of an `Options` class. The functions below declare the usual kinds.
+
+    `check(flag, value)` gives the value to keep, or refuses it. The keywords `flag` say how the command line reads it.
+    """
     return field(default=default, metadata={"help": help, "check": check, "flag": flag})
 
 
@@ -58,7 +69,7 @@ def switch(help: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """A value of None is left to the method."""
+    """A set of options, which are checked as it is made. Where a value is None, the method or the data decides."""
 
     def __post_init__(self) -> None:
         for known in fields(self):
@@ -73,7 +84,7 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """From those keywords that are its own. None stands for the default."""
+        """The options from a call's keywords, of which it takes only its own. None stands for the default."""
         return cls(**{name: given[name] for name in cls.names() if given.get(name) is not None})
 
     def is_given(self, name: str) -> bool:
@@ -82,9 +93,12 @@ class Options:
         return not (value is None or value is False or (isinstance(value, tuple) and not value))
 
     def pick(self, *names: str) -> dict[str, Any]:
+        """The values of these options, by name."""
         return {name: getattr(self, name) for name in names}
 
 
 def refuse_unknown(call: str, given: Mapping[str, Any], *kinds: type[Options]) -> None:
-    if unknown := given.keys() - {name for kind in kinds for name in kind.names()}:
+    """Refuse, as Python would, a keyword of `call` that is no option of these `kinds`."""
+    unknown = given.keys() - {name for kind in kinds for name in kind.names()}
+    if unknown:
         raise TypeError(f"{call}() got an unexpected keyword argument {min(unknown)!r}")

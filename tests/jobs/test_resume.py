@@ -7,6 +7,8 @@ import os
 import resource
 import shutil
 import signal
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 import pytest
@@ -248,6 +250,29 @@ def test_a_run_with_a_part_missing_or_misspelt_spends_no_more(cli, stopped, sour
     folder, command = stopped
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     cli(*command).refused("damaged", "elete")
+    assert source.draws == []
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "words"),
+    [
+        (("facts", "recipe", "spc"), 10**9, "--spc 2"),
+        (("facts", "recipe", "steps"), 11, "--steps 10"),
+        (("facts", "recipe", "start_rounds"), 10**9, "start_rounds"),
+        (("facts", "recipe", "augmented"), 10**7, "augmented"),
+        (("facts", "recipe", "jitter"), 10**7, "jitter"),
+        (("stages", 1, "branches", 0, 1, "count"), 10**9, "cost more"),
+        (("stages", 1, "branches", 0, 1, "noise_multiplier"), 1, "cost more"),
+        (("stages", 1, "branches", 0, 1, "noise_multiplier"), 0, "cost more"),
+        (("stages", 1, "epsilon"), None, "more than its budget"),
+    ],
+)
+def test_a_journal_that_asks_for_more_work_or_less_noise_is_refused_at_once(cli, stopped, source, place, value, words):
+    folder, command = stopped
+    journal = json.loads((folder / "journal.json").read_text())
+    reduce(getitem, place[:-1], journal)[place[-1]] = value
+    (folder / "journal.json").write_text(json.dumps(journal))
+    cli(*command).refused("damaged", words)
     assert source.draws == []
 
 

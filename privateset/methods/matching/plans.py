@@ -2,13 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
-from privateset.methods.plan import Amount, Count, PerClass, Plan
+from pydantic import Field
+
+from privateset.methods.labels import MAX_DISTILLED_SAMPLES
+from privateset.methods.plan import Amount, Count, PerClass, Plan, Share, Steps
 from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.stages import Event
 
 START = "start"  # The phase that finds where the samples begin.
 STEPS = "steps"  # The phase that matches gradients.
+
+# Planning gives at most 50 rounds, copies, epochs or pixels. Time and memory grow with each, so a plan that is restored
+# with many more is refused as damaged.
+Few = Annotated[int, Field(ge=0, le=100)]
+Shift = Annotated[float, Field(ge=0, le=100)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +32,13 @@ class MatchingPlan(Plan):
     """
 
     preset: str
-    spc: Count
-    steps: Count
-    sample_rate: Amount
+    spc: Annotated[int, Field(ge=1, le=MAX_DISTILLED_SAMPLES)]
+    steps: Steps
+    sample_rate: Share
     expected_batch_size: Amount
     learning_rate: Amount
     bound: Amount
-    prior: str
+    prior: Annotated[str, Field(pattern="^(pixels|generator|tokens)$")]
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         return {STEPS: calibrate(eps, delta, self.sample_rate, self.steps)}
@@ -61,19 +70,19 @@ class FastPlan(MatchingPlan):
         class_shares: Each class's share of the units after weighting.
     """
 
-    start_rounds: Count
-    start_share: Amount
-    start_sample_rate: Amount
+    start_rounds: Few
+    start_share: Share
+    start_sample_rate: Share
     textures: bool
-    augmented: Count
+    augmented: Few
     life: Count
-    trained: Amount
-    jitter: Amount
+    trained: Share
+    jitter: Shift
     blur: Amount
     pooled: Amount
     whitening: Amount
     smoothing: Amount
-    colour: Amount
+    colour: Share
     ridge: Amount
     temperature: Amount
     mean_weight: Amount
@@ -103,10 +112,10 @@ class PaperPlan(MatchingPlan):
     rounds. `distance` names how two gradients are compared.
     """
 
-    outer: Count
-    batches: Count
-    inner: Count
-    distance: str
+    outer: Steps
+    batches: Steps
+    inner: Few
+    distance: Annotated[str, Field(pattern="^(rows|cosine|squared)$")]
 
 
 @dataclass(frozen=True, kw_only=True)
