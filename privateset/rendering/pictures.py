@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import matplotlib
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
-from torchvision.utils import make_grid
 
 # Class names are the user's text: "$5 and $10" must not be typeset as mathematics. The values are `Any` because
 # Matplotlib's types accept nothing else as unpacked keywords.
@@ -24,6 +25,11 @@ _PREVIEW_SAMPLES_PER_CLASS = 20
 _PREVIEW_IMAGE_SIDE = 58
 # The preview of many classes is shrunk to this many pixels.
 _MAX_PREVIEW_HEIGHT = 16_000
+# Pillow's own font has no Greek or Cyrillic letters.
+_PREVIEW_FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+# These two are in pixels.
+_PREVIEW_FONT_SIZE = 14
+_PREVIEW_MARGIN = 8
 
 # With more classes than this, the cells of a confusion matrix have no room for their numbers.
 _MAX_CLASSES_WITH_NUMBERS = 30
@@ -42,7 +48,7 @@ def _shortened(name: str, max_length: int = _MAX_NAME_LENGTH) -> str:
     return line
 
 
-def _save(figure: Figure, title: str, path: Path | IO[bytes]) -> None:
+def _save(figure: Figure, title: str, path: Path) -> None:
     with warnings.catch_warnings():
         # A class's name may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -50,32 +56,47 @@ def _save(figure: Figure, title: str, path: Path | IO[bytes]) -> None:
 
 
 def draw_preview(x: Tensor, multi_hot: Tensor, classes: Sequence[str], title: str, path: Path | IO[bytes]) -> None:
-    """Draw a row of the first images of each class, from images (N, C, H, W) and their boolean labels (N, classes)."""
-    grid = _grid_by_class(x, multi_hot).numpy()
-    grid_height, grid_width, _ = grid.shape
+    """Draw a row of the first images of each class, from images (N, C, H, W) and their boolean labels (N, classes).
+
+    Every release has a preview, so Pillow draws it, in a small fraction of the time that Matplotlib would take.
+    """
+    grid = _grid_by_class(x, multi_hot)
     zoom = max(1, round(_PREVIEW_IMAGE_SIDE / max(x.shape[2:])))
-    scale = min(zoom, _MAX_PREVIEW_HEIGHT / grid_height)
+    scale = min(zoom, _MAX_PREVIEW_HEIGHT / grid.height)
+    size = (max(1, round(grid.width * scale)), round(grid.height * scale))
+    grid = grid.resize(size, Image.Resampling.NEAREST)
 
-    figure = Figure(figsize=(grid_width * scale / _DPI, grid_height * scale / _DPI))
-    axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[])
-    axes.imshow(grid, interpolation="nearest")
-    row_height = x.shape[2] + 1
-    row_centres = row_height * (np.arange(len(classes)) + 0.5)
-    axes.set_yticks(row_centres, [_shortened(name) for name in classes], **_PLAIN_TEXT)
-    axes.tick_params(length=0)
-    axes.set_title(title, fontsize=11, **_PLAIN_TEXT)
-    _save(figure, title, path)
+    font = ImageFont.truetype(_PREVIEW_FONT, _PREVIEW_FONT_SIZE)
+    names = [_shortened(name) for name in classes]
+    names_end = _PREVIEW_MARGIN + math.ceil(max(font.getlength(name) for name in names))
+    left = names_end + _PREVIEW_MARGIN
+    top = _PREVIEW_FONT_SIZE + 2 * _PREVIEW_MARGIN
+    width = max(grid.width, math.ceil(font.getlength(title)))
+
+    page = Image.new("RGB", (left + width + _PREVIEW_MARGIN, top + grid.height + _PREVIEW_MARGIN), "white")
+    page.paste(grid, (left, top))
+    pen = ImageDraw.Draw(page)
+    pen.text((left + width / 2, top / 2), title, "black", font, anchor="mm")
+    for row, name in enumerate(names):
+        pen.text((names_end, top + grid.height * (row + 0.5) / len(names)), name, "black", font, anchor="rm")
+    metadata = PngInfo()
+    metadata.add_text("Title", title)
+    page.save(path, "PNG", pnginfo=metadata)
 
 
-def _grid_by_class(x: Tensor, multi_hot: Tensor) -> Tensor:
-    """One picture (height, width, 3) with a row for each class. Short rows are filled up with white."""
-    rows = [x[has_label][:_PREVIEW_SAMPLES_PER_CLASS].clamp(0, 1) for has_label in multi_hot.T]
+def _grid_by_class(x: Tensor, multi_hot: Tensor) -> Image.Image:
+    """One picture with a row for each class, and a white line around each image. Short rows are filled with white."""
+    rows = [x[has_label][:_PREVIEW_SAMPLES_PER_CLASS] for has_label in multi_hot.T]
+    height, width = x.shape[2:]
     columns = max(len(row) for row in rows)
-    cells = []
-    for row in rows:
-        cells.append(row)
-        cells.append(row.new_ones(columns - len(row), *x.shape[1:]))
-    return make_grid(torch.cat(cells), nrow=columns, padding=1, pad_value=1).permute(1, 2, 0)
+    grid = np.full((len(rows) * (height + 1) + 1, columns * (width + 1) + 1, 3), 255, np.uint8)
+    for row, images in enumerate(rows):
+        top = 1 + row * (height + 1)
+        pixels = (255 * images.clamp(0, 1)).round().byte().permute(0, 2, 3, 1).numpy()
+        for column, image in enumerate(pixels):
+            left = 1 + column * (width + 1)
+            grid[top : top + height, left : left + width] = image
+    return Image.fromarray(grid)
 
 
 def draw_confusion(matrices: Sequence[tuple[str, Sequence[Sequence[int]], Sequence[str]]], path: Path) -> None:

@@ -4,12 +4,36 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from privateset.system.files import staged, writing
 
 _DISTANCE_BARS = 40
+# In inches, the room for the labels on the left and below, and the room on the other two sides.
+_LEFT_MARGIN = 0.95
+_BOTTOM_MARGIN = 0.55
+_OTHER_MARGINS = 0.3
+
+
+def _figure(width: float, height: float) -> Figure:
+    """A figure of so many inches, for one plot. Its margins are fixed, as finding them takes longer than drawing."""
+    figure = Figure(figsize=(width, height))
+    figure.subplots_adjust(
+        left=_LEFT_MARGIN / width,
+        bottom=_BOTTOM_MARGIN / height,
+        right=1 - _OTHER_MARGINS / width,
+        top=1 - _OTHER_MARGINS / height,
+    )
+    return figure
+
+
+def _label_in_percent(axes: Axes, whole: float = 1) -> None:
+    """Label both axes in percent of `whole`. A logarithmic axis's powers of ten and minor ticks are slow to draw."""
+    axes.minorticks_off()
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda value, _: f"{100 * value / whole:g}%")
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -43,9 +67,10 @@ def roc_figure(
         limits: The same for each named upper bound.
         least: The rate at which both axes start.
     """
-    figure = Figure(figsize=(5.6, 5.6), layout="constrained")
+    figure = _figure(5.6, 5.6)
     axes = figure.add_subplot(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.05))
     axes.set(xlabel="Non-members taken for members (false positives)", ylabel="Members found (true positives)")
+    _label_in_percent(axes)
     for name, (false_positives, true_positives) in curves.items():
         axes.plot(false_positives, true_positives, label=name)
     for name, (false_positives, true_positives) in limits.items():
@@ -65,15 +90,14 @@ def limits_figure(false_positives: Sequence[float], limits: Mapping[str, Sequenc
         limits: Each named bound on the true positives at those rates, in percent.
         marked: The rate at which an upright line is drawn.
     """
-    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    figure = _figure(6.4, 3.8)
     axes = figure.add_subplot(xscale="log", xlim=(false_positives[0], 100), ylim=(0, 102))
     axes.set(xlabel="Outsiders wrongly flagged", ylabel="Members found, at most")
     for name, true_positives in limits.items():
         axes.plot(false_positives, true_positives, label=name)
     axes.plot(false_positives, false_positives, ":", color="grey", label="Guessing")
     axes.axvline(marked, color="black", linewidth=0.6)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}%")
+    _label_in_percent(axes, whole=100)
     axes.grid(alpha=0.3)
     axes.legend(loc="best", fontsize=9)
     return figure
@@ -81,7 +105,7 @@ def limits_figure(false_positives: Sequence[float], limits: Mapping[str, Sequenc
 
 def distances_figure(sets: Mapping[str, Sequence[float]]) -> Figure:
     """Plot a histogram of each named set's distances to the nearest training record, in percent of that set."""
-    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+    figure = _figure(6.4, 3.2)
     axes = figure.add_subplot(xlabel="Distance to the nearest training record", ylabel="Share (%)")
     largest = max(max(distances) for distances in sets.values())
     # The bars need a width even if every distance is 0.
