@@ -156,7 +156,7 @@ class Merf(Method[GeneratorOptions, MerfPlan]):
     def _class_means(self, class_sizes: Sequence[float], state: State, blocks: Sequence[int]) -> Tensor:
         """Each class's noised mean features, laid out as `fourier_features` does for all the blocks' frequencies."""
         cosines_and_sines = [state[f"block {block}"].view(len(class_sizes), 2, -1) for block in blocks]
-        sums = torch.cat([sums.to(self.setup.device) for sums in cosines_and_sines], dim=2).flatten(1)
+        sums = torch.cat([part.to(self.setup.device) for part in cosines_and_sines], dim=2).flatten(1)
         means = sums / math.sqrt(len(blocks)) / sums.new_tensor(class_sizes)[:, None]
         return means / means.norm(dim=1, keepdim=True).clamp(min=1)  # A mean of unit vectors is no longer than 1.
 

@@ -1,7 +1,7 @@
 """Running an autoregressive transformers network on a batch of token ids, in one pass or a token at a time."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,29 +47,23 @@ class CausalNetwork:
         else:
             self._cache_keyword = "past_key_values"
 
-    def last_logits(self, batch: LeftPadded, count: int) -> Tensor:
-        """Return the logits (N, count, vocabulary) that follow each of the batch's last `count` tokens."""
+    def _forward(self, batch: LeftPadded, count: int, caching: Mapping[str, object]) -> Any:
         with quietly(library("transformers")):
-            output = self._network(
+            return self._network(
                 input_ids=batch.ids,
                 attention_mask=batch.mask,
                 position_ids=batch.positions(),
-                use_cache=False,
                 logits_to_keep=count,
+                **caching,
             )
-        return output.logits
+
+    def last_logits(self, batch: LeftPadded, count: int) -> Tensor:
+        """Return the logits (N, count, vocabulary) that follow each of the batch's last `count` tokens."""
+        return self._forward(batch, count, {"use_cache": False}).logits
 
     def next_logits(self, batch: LeftPadded, cache: Any) -> tuple[Tensor, Any]:
         """Read `batch` after what `cache` holds, if anything. Return the next logits (N, vocabulary) and the cache."""
-        with quietly(library("transformers")):
-            output = self._network(
-                input_ids=batch.ids,
-                attention_mask=batch.mask,
-                position_ids=batch.positions(),
-                use_cache=True,
-                logits_to_keep=1,
-                **{self._cache_keyword: cache},
-            )
+        output = self._forward(batch, 1, {"use_cache": True, self._cache_keyword: cache})
         if cache is None:  # A cache that was passed in has been updated in place.
             cache = getattr(output, self._cache_keyword, None) or output.past_key_values
         return output.logits[:, -1], cache

@@ -28,7 +28,7 @@ def max_weights(classes: int) -> int:
 
 
 class Generator(nn.Module):
-    """Maps codes (N, CODE) and class numbers (N) to images of `shape` on 0..1."""
+    """Maps codes (N, CODE_LENGTH) and class numbers (N) to images of `shape` on 0..1."""
 
     def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()

@@ -127,7 +127,7 @@ def fingerprint_of_weights(network: nn.Module) -> str:
     Their names and order do not enter, so the fingerprint outlives a library's renaming them.
     """
     digests = [
-        hashlib.sha256(weight.cpu().numpy().tobytes()).digest()
+        hashlib.sha256(weight.cpu().contiguous().numpy().data).digest()
         for name, weight in network.named_parameters()
         if not _is_in_pooler(name)
     ]

@@ -110,16 +110,17 @@ def _rename(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def _remove_old_files(folder: Path, draft: Path, last: str) -> None:
+def _remove_old_files(folder: Path, draft: Path, last: str | None) -> None:
     """Remove a folder's files, its drafts and the folders that `draft` replaces. The file `last` goes first."""
-    _remove(folder / last)
+    if last is not None:
+        _remove(folder / last)
     for path in list(folder.iterdir()):
         is_replaced = (draft / path.name).exists()
         if (path.is_file() or is_draft(path.name) or is_replaced) and not draft.is_relative_to(path):
             _remove(path)
 
 
-def _fill(folder: Path, draft: Path, last: str) -> None:
+def _fill(folder: Path, draft: Path, last: str | None) -> None:
     """Move a draft's files into a folder that cannot be replaced.
 
     The file named `last` is the first to be removed and the last to arrive, so a folder that has it is complete.
@@ -150,7 +151,7 @@ def _set_aside(folder: Path, backup: Path) -> None:
             raise
 
 
-def _put_in_place(draft: Path, target: Path, backup: Path, last: str) -> None:
+def _put_in_place(draft: Path, target: Path, backup: Path, last: str | None) -> None:
     if target.is_dir() and not draft.is_relative_to(target):
         _set_aside(target, backup)  # A rename cannot replace a folder that holds files.
     if target.is_dir():
@@ -161,7 +162,7 @@ def _put_in_place(draft: Path, target: Path, backup: Path, last: str) -> None:
 
 
 @contextmanager
-def staged(target: Path, scratch: Path | None = None, last: str = "-") -> Iterator[Path]:
+def staged(target: Path, scratch: Path | None = None, last: str | None = None) -> Iterator[Path]:
     """Yield a free path at which to write a file or a folder. On success it replaces `target`, and else it is removed.
 
     The path is in `scratch` if that is given, and otherwise beside the target. A target that is a mount point is filled

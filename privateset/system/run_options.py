@@ -1,4 +1,4 @@
-"""The options of every command that spends. It imports no torch, for `--help`."""
+"""The options of every command that spends. This module imports no torch, so that `--help` is quick."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -83,7 +83,7 @@ def recover(target: Path) -> None:
 
 
 @contextmanager
-def staged_output(target: Path, last: str = "-") -> Iterator[Path]:
+def staged_output(target: Path, last: str | None = None) -> Iterator[Path]:
     """As `files.staged`, with the draft in a workspace, so that `recover` can clear up after a kill."""
     target.parent.mkdir(parents=True, exist_ok=True)
     recover(target)

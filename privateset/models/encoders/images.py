@@ -34,6 +34,8 @@ _CPU = torch.device("cpu")
 # How many images of the default size go through an encoder at once.
 _CPU_MICRO_BATCH_SIZE = 10
 _GPU_MICRO_BATCH_SIZE = 160
+# On a CPU no more small images than this go at once, since the blanks that fill the last micro-batch take time too.
+_MAX_CPU_MICRO_BATCH_SIZE = 100
 
 
 class ImageEncoder:
@@ -179,8 +181,11 @@ def filled_to(images: Tensor, count: int) -> Tensor:
 
 def micro_batch_size_of(side: int, device: torch.device) -> int:
     """Return how many images go through an encoder at once, if it sees them at this side."""
-    at_default_size = _CPU_MICRO_BATCH_SIZE if device.type == "cpu" else _GPU_MICRO_BATCH_SIZE
-    return max(1, at_default_size * ENCODER_SIZE**2 // side**2)
+    if device.type == "cpu":
+        size = min(_MAX_CPU_MICRO_BATCH_SIZE, _CPU_MICRO_BATCH_SIZE * ENCODER_SIZE**2 // side**2)
+    else:
+        size = _GPU_MICRO_BATCH_SIZE * ENCODER_SIZE**2 // side**2
+    return max(1, size)
 
 
 @torch.no_grad()
