@@ -43,11 +43,35 @@ def write_pngs(task: Task, source: str, folder: Path) -> None:
             if task.only and label not in task.only:
                 continue
             rows = (records.y == label).nonzero().flatten().tolist()
-            if split == "train":
-                rows = rows[: task.only[label]] if task.only else [row for row in rows if row < (task.first or 0)]
+            if split == "train" and task.only:
+                rows = rows[: task.only[label]]
+            elif split == "train" and task.first:
+                rows = [row for row in rows if row < task.first]
             (folder / split / name).mkdir(parents=True)
             for row in rows:
                 Image.fromarray(records.x[row, 0].numpy()).save(folder / split / name / f"{row}.png")
+
+
+def measure(name: str, data: str, eps: float, seed: int) -> dict[str, object]:
+    """Distil and score one release of the task with this name."""
+    task = TASKS[name]
+    began = time.perf_counter()
+    coreset = privateset.distill(data, eps, seed=seed)
+    seconds = time.perf_counter() - began
+    coreset.save(f"runs/{name}-eps{eps:g}-seed{seed}", overwrite=True)
+    runs = 3 if task.only else 1  # Two classes train quickly, and vary more.
+    [score] = privateset.evaluate(coreset, data, protocol=task.protocol, runs=runs, seed=seed)
+    return {
+        "task": name,
+        "eps": eps,
+        "seed": seed,
+        "threads": torch.get_num_threads(),
+        "distill_seconds": round(seconds),
+        "protocol": task.protocol,
+        "runs": runs,
+        "accuracy": round(score.accuracy, 2),
+        "balanced_accuracy": round(score.balanced_accuracy, 2),
+    }
 
 
 def main() -> None:
@@ -64,15 +88,7 @@ def main() -> None:
             write_pngs(task, data, Path(folder))
             data = folder
         for seed in args.seeds:
-            began = time.perf_counter()
-            coreset = privateset.distill(data, args.eps, seed=seed)
-            row = {"task": args.task, "eps": args.eps, "seed": seed, "threads": torch.get_num_threads()}
-            row["distill_seconds"] = round(time.perf_counter() - began)
-            coreset.save(f"runs/{args.task}-eps{args.eps:g}-seed{seed}", overwrite=True)
-            runs = 3 if task.only else 1  # Two classes train quickly, and vary more.
-            [score] = privateset.evaluate(coreset, data, protocol=task.protocol, runs=runs, seed=seed)
-            row |= {"protocol": task.protocol, "runs": runs, "accuracy": round(score.accuracy, 2)}
-            row["balanced_accuracy"] = round(score.balanced_accuracy, 2)
+            row = measure(args.task, data, args.eps, seed)
             print(json.dumps(row))
             with (HERE / "results" / "accuracy.jsonl").open("a") as file:
                 print(json.dumps(row), file=file)

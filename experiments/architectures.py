@@ -12,15 +12,17 @@ PUBLISHED = {
 
 
 def table(data: str) -> Table:
-    merf, names = Release("generate", data, 10, (("method", "merf"),)), [name.lower() for name in NETWORKS]
+    merf = Release("generate", data, 10, (("method", "merf"),))
+    names = [name.lower() for name in NETWORKS]
+    their_method, their_merf = PUBLISHED[data]
     return Table(
         f"architectures: {data}",
         [NAMES[data], *NETWORKS],
         [
             ["Ours", *(Cell(distilled(data), arch=name) for name in names)],
-            ["Chen and others", *PUBLISHED[data][0]],
+            ["Chen and others", *their_method],
             ["Our DP-MERF", *(Cell(merf, arch=name) for name in names)],
-            ["DP-MERF, in Chen and others", *PUBLISHED[data][1]],
+            ["DP-MERF, in Chen and others", *their_merf],
         ],
     )
 

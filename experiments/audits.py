@@ -15,8 +15,13 @@ def bound(method: str, eps: float, **options: Any) -> Cell:
 
 
 def row(method: str, clips: bool, **options: Any) -> list[Entry]:
-    """A method whose vectors never pass the bound loses nothing without clipping."""
-    faulty = (bound(method, 1, fault=fault, **options) if clips or fault != "no clipping" else None for fault in FAULTS)
+    """A method's bounds. Unless it `clips`, its vectors never pass the bound, and it loses nothing without clipping."""
+    faulty: list[Entry] = []
+    for fault in FAULTS:
+        if fault == "no clipping" and not clips:
+            faulty.append(None)
+        else:
+            faulty.append(bound(method, 1, fault=fault, **options))
     name = " ".join([method, *(f"--{flag} {value}" for flag, value in options.items())])
     return [f"`{name}`", bound(method, 1, **options), *faulty, bound(method, math.inf, **options)]
 
@@ -26,10 +31,10 @@ TABLES = [
         "audits",
         ["", "ε = 1", *(f"ε = 1, {fault}" for fault in FAULTS), "ε = ∞"],
         [
-            row("distill", True),
-            row("distill", True, preset="paper"),
-            row("publish", True),
-            *(row(method, False) for method in ("merf", "finetune", "evolve")),
+            row("distill", clips=True),
+            row("distill", clips=True, preset="paper"),
+            row("publish", clips=True),
+            *(row(method, clips=False) for method in ("merf", "finetune", "evolve")),
         ],
     )
 ]

@@ -7,17 +7,14 @@ from harness.plots import panels
 from harness.tables import GREY, NAMES, Cell, Release, Table
 
 TASKS = (1, 2, 3, 4, 5)
-LINES = {
-    NAMES[data]: {
-        name: [
-            (task, Cell(Release("continual", data, 10, (("baselines", "dpsgd,merf"),)), learner=key, task=task - 1))
-            for task in TASKS
-        ]
-        for key, name in STRATEGIES.items()
-    }
-    for data in GREY
-}
 
+
+def curve(data: str, learner: str) -> list[tuple[int, Cell]]:
+    release = Release("continual", data, 10, (("baselines", "dpsgd,merf"),))
+    return [(task, Cell(release, learner=learner, task=task - 1)) for task in TASKS]
+
+
+LINES = {NAMES[data]: {name: curve(data, learner) for learner, name in STRATEGIES.items()} for data in GREY}
 TABLES = [
     Table(
         "continual",

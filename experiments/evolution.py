@@ -6,7 +6,9 @@ from typing import Any
 from harness.command import main
 from harness.tables import Entry, Release, Table, figure
 
-FIGURES = ("category balanced", "stars balanced", "balanced", "distance", "seconds")
+BUDGETS = (1, math.inf)
+ACCURACIES = ("category balanced", "stars balanced", "balanced")
+FIGURES = (*ACCURACIES, "distance", "seconds")
 
 
 def evolved(eps: float, call: str = "generate", **options: Any) -> Release:
@@ -17,15 +19,15 @@ def row(name: str, release: Release) -> list[Entry]:
     return [name, f"{release.eps:g}".replace("inf", "∞"), *(figure(release, kind) for kind in FIGURES)]
 
 
-ROWS = [row("Random API", evolved(1, rounds=0)), row("Random and variation APIs", evolved(1, "varied"))]
-for name, options in {
-    "One round": {"rounds": 1},
-    "All 5 rounds": {},
-    "The older PE": {"selection": "resample"},
-}.items():
-    ROWS += [row(name, evolved(eps, **options)) for eps in (1, math.inf)]  # type: ignore[arg-type]
 REAL = Release("real", "yelp", math.inf)
-ROWS.append(["All 5,000 real records", "∞", *(figure(REAL, kind) for kind in FIGURES[:3]), None, None])
+ROWS: list[list[Entry]] = [
+    row("Random API", evolved(1, rounds=0)),
+    row("Random and variation APIs", evolved(1, "varied")),
+    *(row("One round", evolved(eps, rounds=1)) for eps in BUDGETS),
+    *(row("All 5 rounds", evolved(eps)) for eps in BUDGETS),
+    *(row("The older PE", evolved(eps, selection="resample")) for eps in BUDGETS),
+    ["All 5,000 real records", "∞", *(figure(REAL, kind) for kind in ACCURACIES), None, None],
+]
 TABLES = [Table("evolution", ["", "ε", "Category", "Stars", "Mean", "Distance", "Seconds"], ROWS)]
 
 if __name__ == "__main__":

@@ -23,22 +23,22 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     args = parser.parse(None)
     args.out = args.out or f"runs/mnist-eps{args.eps:g}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    scoring = args.eval_arch != "none"
-    if scoring:
+    is_scored = args.eval_arch != "none"
+    if is_scored:
         commands.check_arch(args.eval_arch)
 
     coreset = privateset.distill(MNIST, **flags.keywords(args, "eval_arch", "protocol"))
-    reports = [commands.released(coreset, args.out)]
+    outputs = [commands.released(coreset, args.out)]
     summary = f"ε = {coreset.epsilon:g}, δ = {coreset.delta:g}"
-    if scoring:
+    if is_scored:
         shared = {name: getattr(args, name) for name in ("protocol", "device", "seed", "skip_bad")}
         scores = privateset.evaluate(coreset, MNIST, arch=args.eval_arch, **shared)
-        reports.append(scored(scores))
+        outputs.append(scored(scores))
         summary = f"Accuracy {scores[0].accuracy:.1f}% ({scores[0].arch}, {args.protocol} protocol) at {summary}"
     seconds = time.perf_counter() - began
-    reports.append(Output({"seconds": seconds}, f"{summary}, in {seconds:.0f} s. The release is in {args.out}"))
-    data = {key: value for report in reports for key, value in report.data.items()}
-    show(Output(data, "\n\n".join(report.text for report in reports)), args.json)
+    outputs.append(Output({"seconds": seconds}, f"{summary}, in {seconds:.0f} s. The release is in {args.out}"))
+    data = {key: value for output in outputs for key, value in output.data.items()}
+    show(Output(data, "\n\n".join(output.text for output in outputs)), args.json)
     return 0
 
 

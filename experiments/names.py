@@ -20,8 +20,8 @@ from privateset.methods.text.screen import Screen
 from privateset.methods.text.terms import READ_CHARACTERS, content_words
 
 NAMES = 200
-TEXTS_A_NAME = 50
-TEXTS_A_TERM = 20
+TEXTS_PER_NAME = 50
+TEXTS_PER_TERM = 20
 LOCALES = ("en_US", "en_GB", "en_IN", "de_DE", "es_MX", "fr_FR", "it_IT", "pl_PL", "tr_TR", "pt_BR")
 PLACES = (
     "{text} Thanks, {name}",
@@ -52,7 +52,7 @@ def usual_name(chance: random.Random) -> str:
 
 def _common_words(texts: Iterable[str]) -> set[str]:
     counts = Counter(word for text in texts for word in content_words(text))
-    return {word for word, count in counts.items() if count >= TEXTS_A_TERM}
+    return {word for word, count in counts.items() if count >= TEXTS_PER_TERM}
 
 
 def possible_terms(texts: Iterable[str], screen: Screen) -> set[str]:
@@ -66,7 +66,7 @@ def share_withheld(texts: list[str], name_from: Callable[[random.Random], str], 
     for _ in range(NAMES):
         name = name_from(chance)
         written = name.lower() if lower_case else name
-        hosts = chance.sample(texts, TEXTS_A_NAME)
+        hosts = chance.sample(texts, TEXTS_PER_NAME)
         planted = [chance.choice(PLACES).format(text=text[:500], name=written) for text in hosts]
         withheld += possible_terms(planted, screen).isdisjoint(content_words(name))
     return withheld / NAMES

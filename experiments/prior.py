@@ -3,7 +3,8 @@
 from harness.command import main
 from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 
-SPCS, MAX_SPC = (1, 10, 20), 50
+SPCS = (1, 10, 20)
+MAX_SPC = 50
 # Chen, Kerkouche and Fritz (2022).
 PUBLISHED = {
     "mnist": {"pixels": (81.4, 94.9, 95.6), "generator": (88.2, 92.2, 90.6)},
@@ -15,9 +16,9 @@ def table(data: str) -> Table:
     rows: list[list[Entry]] = []
     for prior, published in PUBLISHED[data].items():
         paper = [distilled(data, spc=spc, preset="paper", prior=prior) for spc in SPCS]
-        most = Cell(distilled(data, spc=MAX_SPC)) if prior == "pixels" else None
+        largest = Cell(distilled(data, spc=MAX_SPC)) if prior == "pixels" else None
         rows += [
-            [prior.title(), "`fast` preset", *(Cell(distilled(data, spc=spc, prior=prior)) for spc in SPCS), most],
+            [prior.title(), "`fast` preset", *(Cell(distilled(data, spc=spc, prior=prior)) for spc in SPCS), largest],
             [None, "`paper` preset", *(Cell(release, "paper", heavy=True) for release in paper), None],
             [None, "Chen and others", *published, None],
         ]

@@ -15,19 +15,19 @@ def defaults() -> Table:
         ["Ours, seconds", *(published(release, "seconds") for release in ours)],
     ]
     rows += [[f"Tramèr and Boneh: {name}", *values, None] for name, values in PUBLISHED.items()]
-    return Table("publishing: defaults", ["", *(f"{NAMES[r.data]}, ε = {r.eps:g}" for r in ours)], rows)
+    return Table(
+        "publishing: defaults", ["", *(f"{NAMES[release.data]}, ε = {release.eps:g}" for release in ours)], rows
+    )
 
 
 def for_images() -> Table:
     columns = [(data, eps) for eps in (1, 10) for data in GREY]
+    models = (published(Release("publish", data, eps)) for data, eps in columns)
+    coresets = (Cell(distilled(data, eps)) for data, eps in columns)
     merf = (Cell(Release("generate", data, eps, (("method", "merf"),))) for data, eps in columns)
     rows: list[list[Entry]] = [
-        ["`publish`", "One classifier, as accurate as can be", *(published(Release("publish", *c)) for c in columns)],
-        [
-            "`distill`",
-            "100 images, to train small networks on from scratch",
-            *(Cell(distilled(*column)) for column in columns),
-        ],
+        ["`publish`", "One classifier, as accurate as can be", *models],
+        ["`distill`", "100 images, to train small networks on from scratch", *coresets],
         ["`generate --method merf`", "Thousands of varied images", *merf],
     ]
     header = ["Images", "When the receiver needs", *(f"{NAMES[data]}, ε = {eps}" for data, eps in columns)]
@@ -41,19 +41,18 @@ def for_text() -> Table:
         Release("publish", "banking77", 8),
         Release("publish", "imdb", 8, (first,)),
     ]
-    sets = [distilled("sst2", 8), distilled("banking77", 8, spc=1), distilled("imdb", 8, first=1000)]
+    coresets = [distilled("sst2", 8), distilled("banking77", 8, spc=1), distilled("imdb", 8, first=1000)]
+
+    embeddings = (figure(coreset, "embeddings accuracy") for coreset in coresets)
+    words = (figure(coreset, "accuracy") for coreset in coresets)
 
     def written(method: str) -> list[Entry]:
         return [None, None, figure(Release("generate", "imdb", 8, (("method", method), first)), "accuracy")]
 
     rows: list[list[Entry]] = [
         ["`publish`", "One classifier, as accurate as can be", *map(published, models)],
-        [
-            "`distill`, embeddings",
-            "A set to train on, with our encoder",
-            *(figure(s, "embeddings accuracy") for s in sets),
-        ],
-        ["`distill`, words", "Strings to train on, with our encoder", *(figure(s, "accuracy") for s in sets)],
+        ["`distill`, embeddings", "A set to train on, with our encoder", *embeddings],
+        ["`distill`, words", "Strings to train on, with our encoder", *words],
         ["`generate --method finetune`", "Sentences, from a model that you can train", *written("finetune")],
         ["`generate --method evolve`", "Sentences, from a model that you can only call", *written("evolve")],
     ]

@@ -10,7 +10,9 @@ from harness.command import main
 from harness.tables import Cell, Release, Results, Table, published
 
 # The exact ε of ρ = 0.78125 at δ = 1e-5, rounded up.
-EPSILON, RUNS = 5.68, 3
+EPSILON = 5.68
+RUNS = 3
+FIGURES = ("accuracy", "epochs", "seconds")
 
 
 def run(schedule: str, name: str) -> Cell:
@@ -27,7 +29,8 @@ def plot(results: Results, path: Path) -> None:
     scores = figure.add_subplot(1, 2, 2, ylabel="Test accuracy (%)", title="Each run, and their mean")
     for place, schedule in enumerate(SCHEDULES):
         cell = run(schedule, "accuracy")
-        if accuracies := cell.values(results):
+        accuracies = cell.values(results)
+        if accuracies:
             sigmas = [sigma for sigma, epochs in results[cell.key][0]["noise"] for _ in range(epochs)]
             noise.stairs(sigmas, baseline=None, color=f"C{place}", label=schedule, linewidth=1.5)
             scores.plot([place] * len(accuracies), accuracies, "o", color=f"C{place}", alpha=0.7)
@@ -43,7 +46,7 @@ TABLES = [
     Table(
         "schedules",
         ["`--schedule`", "Accuracy", "Epochs", "Seconds"],
-        [[f"`{s}`", *(run(s, name) for name in ("accuracy", "epochs", "seconds"))] for s in SCHEDULES],
+        [[f"`{schedule}`", *(run(schedule, name) for name in FIGURES)] for schedule in SCHEDULES],
         plot=plot,
     )
 ]

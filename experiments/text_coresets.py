@@ -24,7 +24,11 @@ TABLES = [
     Table(
         "text_coresets: fast",
         ["", "Embeddings", "Decoded text", "Class names", "As many real records", "`publish`", "All real data"],
-        [row("sst2", 8, 10, 2), row("sst2", 1, 10, 2), row("banking77", 8, 1, 1)],
+        [
+            row("sst2", 8, spc=10, releases=2),
+            row("sst2", 1, spc=10, releases=2),
+            row("banking77", 8, spc=1, releases=1),
+        ],
     ),
     Table(
         "text_coresets: paper",

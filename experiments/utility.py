@@ -4,7 +4,8 @@ from harness.command import main
 from harness.plots import Lines, panels
 from harness.tables import GREY, NAMES, Cell, Entry, Table, distilled
 
-EPSILONS, IMAGES = (1, 2, 4, 10), (*GREY, "cifar10")
+EPSILONS = (1, 2, 4, 10)
+IMAGES = (*GREY, "cifar10")
 # Chen, Kerkouche and Fritz (2022), for ε = 1 and 10.
 PUBLISHED = {
     "mnist": {"Chen and others, 20 per class": (80.9, 95.6), "DP-MERF, in Chen and others": (72.7, 85.7)},
@@ -20,7 +21,7 @@ def headline() -> Table:
         ["NDPDC, ε = 1", 93.1, 77.7, 39.4],
         ["Dosser, ε = 1, with auxiliary images", 95.3, 81.6, 44.2],
     ]
-    return Table("utility: headline", ["", *map(NAMES.__getitem__, IMAGES)], rows)
+    return Table("utility: headline", ["", *(NAMES[data] for data in IMAGES)], rows)
 
 
 def many_samples() -> Table:
@@ -30,7 +31,7 @@ def many_samples() -> Table:
         ["NDPDC, ε = 1", 78.8, 42.3],
         ["Dosser, ε = 1, with auxiliary images", 81.8, 49.1],
     ]
-    return Table("utility: 50 per class", ["50 per class", *map(NAMES.__getitem__, IMAGES[1:])], rows)
+    return Table("utility: 50 per class", ["50 per class", *(NAMES[data] for data in IMAGES[1:])], rows)
 
 
 def by_epsilon() -> Table:

@@ -17,120 +17,191 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MNIST = Path(__file__).parents[1] / "experiments" / "data" / "mnist"
-MEAN, STD = 0.1307, 0.3081
-LABELS = torch.arange(10).repeat_interleave(10)
+MEAN = 0.1307
+STD = 0.3081
+BLACK = -MEAN / STD
+WHITE = (1 - MEAN) / STD
+CLASSES = 10
+SPC = 10
+LABELS = torch.arange(CLASSES).repeat_interleave(SPC)
+
+# These have the meanings of the `fast` preset's settings.
+BIAS = 0.3
+BOUND = 0.5
+TEMPERATURE = 8
+HEAD_WEIGHT = 8
+MEAN_WEIGHT = 40
+START_ROUNDS = 10
+SUM_SHARE = 0.95
+# These two are the published settings of the `paper` preset.
+PAPER_BOUND = 0.1
+PAPER_BATCH_SIZE = 256
+
 Step = Callable[[], object]
+
+
+def _idx_values(name: str, header_bytes: int) -> Tensor:
+    content = gzip.decompress((MNIST / name).read_bytes())
+    return torch.tensor(np.frombuffer(content[header_bytes:], np.uint8))
 
 
 def digits() -> tuple[Tensor, Tensor]:
     """Normalised training images, and their labels."""
-    x, y = (
-        torch.tensor(np.frombuffer(gzip.decompress((MNIST / f"train-{name}-ubyte.gz").read_bytes())[skip:], np.uint8))
-        for name, skip in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    return (x.view(-1, 1, 28, 28) / 255 - MEAN) / STD, y.long()
+    x = _idx_values("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)
+    y = _idx_values("train-labels-idx1-ubyte.gz", 8)
+    return (x / 255 - MEAN) / STD, y.long()
 
 
 def _clipped(rows: Tensor, bound: float, norms: Tensor | None = None) -> Tensor:
-    return rows / ((rows.norm(dim=1) if norms is None else norms) / bound).clamp(min=1)[:, None]
+    if norms is None:
+        norms = rows.norm(dim=1)
+    return rows / (norms / bound).clamp(min=1)[:, None]
 
 
 def _noised(total: Tensor, deviation: float) -> Tensor:
     return total + deviation * torch.randn_like(total)
 
 
-def fast_step(
-    samples: Tensor, x: Tensor, y: Tensor, batch: int, sigma: float, optimiser: torch.optim.Optimizer
-) -> None:
-    """A fresh ConvNet of widths 16, 32 and 64 in stock layers, a ridge head, and the two clipped sums."""
+def _with_bias(features: Tensor) -> Tensor:
+    return F.pad(features, (0, 1), value=BIAS)
+
+
+def _random_convnet() -> nn.Module:
+    """A frozen ConvNet of widths 16, 32 and 64, in stock layers."""
     network = nn.Sequential()
-    for before, width in ((1, 16), (16, 32), (32, 64)):
-        convolution = nn.Conv2d(before, width, 3, padding=3 if before == 1 else 1)
+    for channels, width in ((1, 16), (16, 32), (32, 64)):
+        convolution = nn.Conv2d(channels, width, 3, padding=3 if channels == 1 else 1)
         network.extend([convolution, nn.GroupNorm(width, width), nn.ReLU(), nn.AvgPool2d(2)])
-    network.append(nn.Flatten()).requires_grad_(False).to(memory_format=torch.channels_last)
+    network.append(nn.Flatten())
+    network.requires_grad_(False).to(memory_format=torch.channels_last)
+    return network
+
+
+@torch.no_grad()
+def _noised_sums(features: Tensor, y: Tensor, head: Tensor, means: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+    """The records' gradient at the head, and their residuals from the class means. Each has half of the event."""
+    multiplier = sigma * math.sqrt(2)
+    inputs = _with_bias(features)
+    one_hot = F.one_hot(y, CLASSES).float()
+    grad_logits = (TEMPERATURE * inputs @ head).softmax(1) - one_hot
+    gradient = inputs.T @ _clipped(grad_logits, BOUND, norms=grad_logits.norm(dim=1) * inputs.norm(dim=1))
+    residuals = one_hot.T @ _clipped(features - means[y], 1)
+    return _noised(gradient, BOUND * multiplier), _noised(residuals, multiplier)
+
+
+def fast_step(
+    samples: Tensor, x: Tensor, y: Tensor, batch_size: int, sigma: float, optimiser: torch.optim.Optimizer
+) -> None:
+    """A step of the `fast` preset: a fresh ConvNet, a ridge head, and the two clipped sums."""
+    network = _random_convnet()
     raw = network(samples)
     centre = raw.detach().mean(0)
-    spread = (raw.detach() - centre).norm() / math.sqrt(len(raw))
-    ours = F.pad((raw - centre) / spread, (0, 1), value=0.3)
-    means = ours[:, :-1].unflatten(0, (10, -1)).mean(1)
-    head = ours.T @ torch.linalg.solve(ours @ ours.T + torch.eye(len(ours)) / 100, F.one_hot(LABELS) - 0.1)
-    with torch.no_grad():
-        rows = (torch.rand(len(y)) < batch / len(y)).nonzero()[:, 0]
-        features = (torch.cat([network(x[some]) for some in rows.split(128)]) - centre) / spread
-        theirs, truth = F.pad(features, (0, 1), value=0.3), F.one_hot(y[rows], 10).float()
-        error = (8 * theirs @ head).softmax(1) - truth
-        slope = _noised(theirs.T @ _clipped(error, 0.5, error.norm(dim=1) * theirs.norm(dim=1)), 0.5 * sigma * 2**0.5)
-        gap = _noised(truth.T @ _clipped(features - means[y[rows]], 1), sigma * 2**0.5)
+    scale = (raw.detach() - centre).norm() / math.sqrt(len(raw))
+    inputs = _with_bias((raw - centre) / scale)
+    means = inputs[:, :-1].unflatten(0, (CLASSES, -1)).mean(1)
+    gram = inputs @ inputs.T + torch.eye(len(inputs)) / 100
+    head = inputs.T @ torch.linalg.solve(gram, F.one_hot(LABELS) - 1 / CLASSES)
+
+    rows = (torch.rand(len(y)) < batch_size / len(y)).nonzero()[:, 0]
+    features = (torch.cat([network(x[micro_batch]) for micro_batch in rows.split(128)]) - centre) / scale
+    gradient, residuals = _noised_sums(features, y[rows], head, means, sigma)
+
+    loss = (HEAD_WEIGHT * (gradient * head).sum() - MEAN_WEIGHT * (residuals * means).sum()) / batch_size
     optimiser.zero_grad()
-    ((8 * (slope * head).sum() - 40 * (gap * means).sum()) / batch).backward()
+    loss.backward()
     optimiser.step()
 
 
+def _split_largest(centres: Tensor, counts: Tensor) -> Tensor:
+    largest = counts.topk(min(len(centres), SPC - len(centres))).indices
+    nudge = F.interpolate(torch.randn(len(largest), 1, 7, 7), 28, mode="bilinear").flatten(1) / 20
+    return torch.cat([centres.index_add(0, largest, nudge), centres[largest] - nudge])
+
+
 def _centres(rows: Tensor, sigma: float) -> Tensor:
-    """Ten noisy rounds of k-means on one class."""
+    """Noisy rounds of k-means on one class."""
     centres = torch.zeros(1, rows.shape[1])
-    for turn in range(10):
-        bound, nearest = 15 if turn else 30, torch.cdist(rows, centres).argmin(1)
+    for round_number in range(START_ROUNDS):
+        bound = 30 if round_number == 0 else 15
+        deviation = bound * sigma / math.sqrt(SUM_SHARE)
+        nearest = torch.cdist(rows, centres).argmin(1)
         sums = torch.zeros_like(centres).index_add_(0, nearest, _clipped(rows - centres[nearest], bound))
-        counts = _noised(nearest.bincount(minlength=len(centres)).float(), sigma / 0.05**0.5).clamp(min=1)[:, None]
-        deviation = bound * sigma / 0.95**0.5
-        centres += _noised(sums, deviation) / counts / (1 + 10 * (deviation / counts) ** 2)
-        centres.clamp_(-MEAN / STD, (1 - MEAN) / STD)
-        if turn % 2 == 0 and len(centres) < 10:
-            large = counts[:, 0].topk(min(len(centres), 10 - len(centres))).indices
-            apart = F.interpolate(torch.randn(len(large), 1, 7, 7), 28, mode="bilinear").flatten(1) / 20
-            centres = torch.cat([centres.index_add(0, large, apart), centres[large] - apart])
+        exact_counts = nearest.bincount(minlength=len(centres)).float()
+        counts = _noised(exact_counts, sigma / math.sqrt(1 - SUM_SHARE)).clamp(min=1)[:, None]
+
+        shrinkage = 1 + 10 * (deviation / counts) ** 2
+        centres += _noised(sums, deviation) / counts / shrinkage
+        centres.clamp_(BLACK, WHITE)
+        if round_number % 2 == 0 and len(centres) < SPC:
+            centres = _split_largest(centres, counts[:, 0])
     return centres
 
 
-def whole_run(out: str, batch: int = 512, steps: int = 1500) -> None:
-    x, y = digits()
-    start = math.sqrt(10) * dpa.get_sigma_gaussian(3.5, 1e-5)
+def _calibrated_sigma(start_sigma: float, sample_rate: float, steps: int) -> float:
+    """The steps' noise multiplier, with which they and the start spend ε = 10."""
 
-    def plan(sigma: float) -> dpa.DpEvent:
-        rounds, step = dpa.GaussianDpEvent(start), dpa.PoissonSampledDpEvent(batch / len(y), dpa.GaussianDpEvent(sigma))
-        return dpa.ComposedDpEvent([dpa.SelfComposedDpEvent(rounds, 10), dpa.SelfComposedDpEvent(step, steps)])
+    def events(sigma: float) -> dpa.DpEvent:
+        start = dpa.SelfComposedDpEvent(dpa.GaussianDpEvent(start_sigma), START_ROUNDS)
+        step = dpa.PoissonSampledDpEvent(sample_rate, dpa.GaussianDpEvent(sigma))
+        return dpa.ComposedDpEvent([start, dpa.SelfComposedDpEvent(step, steps)])
 
-    sigma = dpa.calibrate_dp_mechanism(
+    return dpa.calibrate_dp_mechanism(
         lambda: dpa.pld.PLDAccountant(value_discretization_interval=1e-3),
-        *(plan, 10, 1e-5, dpa.ExplicitBracketInterval(0.2, 200)),
+        events,
+        target_epsilon=10,
+        target_delta=1e-5,
+        bracket_interval=dpa.ExplicitBracketInterval(0.2, 200),
         tol=1e-3,
     )
-    samples = torch.cat([_centres(x[y == label].flatten(1), start) for label in range(10)]).view(-1, 1, 28, 28)
-    optimiser = torch.optim.Adam([samples.requires_grad_()], 0.03)
+
+
+def whole_run(out: str, batch_size: int = 512, steps: int = 1500) -> None:
+    """Distil MNIST at ε = 10, and save the samples as `x` in the file `out`."""
+    x, y = digits()
+    start_sigma = math.sqrt(START_ROUNDS) * dpa.get_sigma_gaussian(3.5, 1e-5)
+    sigma = _calibrated_sigma(start_sigma, batch_size / len(y), steps)
+    centres = [_centres(x[y == label].flatten(1), start_sigma) for label in range(CLASSES)]
+    samples = torch.cat(centres).view(-1, 1, 28, 28).requires_grad_()
+
+    optimiser = torch.optim.Adam([samples], 0.03)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
-        fast_step(samples, x, y, batch, sigma, optimiser)
+        fast_step(samples, x, y, batch_size, sigma, optimiser)
         decay.step()
-        samples.data.clamp_(-MEAN / STD, (1 - MEAN) / STD)
+        samples.data.clamp_(BLACK, WHITE)
     np.savez(out, x=(samples.detach() * STD + MEAN).clamp(0, 1).numpy())
 
 
 class PaperStep:
-    """The published step at a copy of a network, with the records' gradients from Opacus's GradSampleModule."""
+    """The published step. The records' gradients come from Opacus's GradSampleModule, on a `twin` of the network."""
 
     def __init__(self, network: nn.Module, twin: nn.Module, samples: Tensor) -> None:
         from opacus import GradSampleModule
 
-        self._network, self._hooked = network, GradSampleModule(twin, loss_reduction="sum")
-        self.samples = samples.requires_grad_()
-        self._optimiser = torch.optim.SGD([samples], 0.1, 0.5)
+        self._network = network
+        self._hooked = GradSampleModule(twin, loss_reduction="sum")
+        self._samples = samples.requires_grad_()
+        self._optimiser = torch.optim.SGD([samples], lr=0.1, momentum=0.5)
 
     def clipped_sums(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """The sum of the records' clipped gradients, for each weight."""
         with warnings.catch_warnings(action="ignore"):
             F.cross_entropy(self._hooked(x), y, reduction="sum").backward()
-        each = [weight.grad_sample for weight in self._hooked.parameters()]
+        per_record = [weight.grad_sample for weight in self._hooked.parameters()]
         self._hooked.zero_grad(set_to_none=True)
-        factors = (0.1 / torch.stack([rows.flatten(1).norm(dim=1) for rows in each]).norm(dim=0)).clamp(max=1)
-        return [torch.tensordot(factors, rows, 1) for rows in each]
+        norms = torch.stack([rows.flatten(1).norm(dim=1) for rows in per_record]).norm(dim=0)
+        factors = (PAPER_BOUND / norms).clamp(max=1)
+        return [torch.tensordot(factors, rows, 1) for rows in per_record]
 
     def __call__(self, x: Tensor, y: Tensor, sigma: float) -> None:
-        theirs = [_noised(total, 0.1 * sigma) / 256 for total in self.clipped_sums(x, y)]
-        fit = F.cross_entropy(self._network(self.samples), LABELS.to(x.device))
-        ours = torch.autograd.grad(fit, list(self._network.parameters()), create_graph=True)
-        pairs = [(a.flatten(1), b.flatten(1)) for a, b in zip(ours, theirs, strict=True) if a.ndim > 1]
-        distance = torch.cat([1 - F.cosine_similarity(a, b, eps=1e-12) for a, b in pairs]).sum()
-        [self.samples.grad] = torch.autograd.grad(distance, self.samples)
+        targets = [_noised(total, PAPER_BOUND * sigma) / PAPER_BATCH_SIZE for total in self.clipped_sums(x, y)]
+        loss = F.cross_entropy(self._network(self._samples), LABELS.to(x.device))
+        gradients = torch.autograd.grad(loss, list(self._network.parameters()), create_graph=True)
+        distances = []
+        for gradient, target in zip(gradients, targets, strict=True):
+            if gradient.ndim > 1:
+                distances.append(1 - F.cosine_similarity(gradient.flatten(1), target.flatten(1), eps=1e-12))
+        [self._samples.grad] = torch.autograd.grad(torch.cat(distances).sum(), self._samples)
         self._optimiser.step()
 
 
@@ -167,7 +238,7 @@ class PretrainedStep:
 def train_and_test(
     network: nn.Module, x: Tensor, test: Tensor, epochs: int, augment: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The evaluation protocol, for 10 normalised samples a class. Returns the test images' labels."""
+    """The evaluation protocol, for 10 normalised samples per class. Returns the test images' labels."""
     optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=5e-4)
     decay = torch.optim.lr_scheduler.StepLR(optimiser, epochs // 2)
     for _ in range(epochs):
@@ -179,22 +250,23 @@ def train_and_test(
         return torch.cat([network(part).argmax(1) for part in test.split(256)])
 
 
-def opacus_epoch(network: nn.Module, x: Tensor, y: Tensor, batch: int, mode: str) -> Step:
+def opacus_epoch(network: nn.Module, x: Tensor, y: Tensor, batch_size: int, mode: str) -> Step:
     """An epoch of PrivacyEngine, without secure noise. Its batches are gathered at once, which is its best case."""
     from opacus import PrivacyEngine
 
     loss: Callable[[Tensor, Tensor], Tensor] = nn.CrossEntropyLoss()
     with warnings.catch_warnings(action="ignore"):
-        module, optimiser, *rest, loader = PrivacyEngine().make_private(
+        module, optimiser, *ghost_loss, loader = PrivacyEngine().make_private(
             module=network,
             optimizer=torch.optim.Adam(network.parameters(), fused=True),
-            data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch),
+            data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size),
             criterion=loss,
             noise_multiplier=1.0,
             max_grad_norm=1.0,
             grad_sample_mode=mode,
         )
-    loss = rest[0] if rest else loss
+    if ghost_loss:  # In this mode alone, Opacus also wraps the loss.
+        [loss] = ghost_loss
 
     def epoch() -> None:
         for rows in map(torch.tensor, loader.batch_sampler):

@@ -7,17 +7,22 @@ import argparse
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-STEPS, DISTINCT = 20, 500
+STEPS = 20
+DISTINCT = 500  # So many images are drawn. That takes long, so the others are shifted repeats of them.
+CLASSES = 4
 ROOT = Path(__file__).parents[1]
 # The command line is the same in every version. Importing is left out of the time.
 _INSPECT = """
@@ -31,55 +36,109 @@ print(time.perf_counter() - began)
 """
 
 
+@dataclass(frozen=True)
+class ReadingCase:
+    """Square images to write and to read. `kind` is their files' ending, and `mode` is Pillow's."""
+
+    kind: str
+    mode: str
+    side: int
+    count: int
+    flags: tuple[str, ...] = ()
+
+
+READING_CASES = (
+    ReadingCase("jpeg", "RGB", 224, 4000),
+    ReadingCase("png", "RGB", 224, 4000),
+    ReadingCase("png", "L", 28, 30_000),
+    ReadingCase("jpeg", "RGB", 224, 4000, ("--size", "112", "--channels", "1")),
+)
+
+
+def _invented_image(side: int, random: np.random.Generator) -> NDArray[np.uint8]:
+    """Colour noise with detail at every scale."""
+    levels = []
+    for level in range(1, 8):
+        noise = random.integers(0, 256, (2**level, 2**level, 3), np.uint8)
+        levels.append(np.asarray(Image.fromarray(noise).resize((side, side))))
+    return np.average(levels, axis=0, weights=0.6 ** np.arange(len(levels))).astype(np.uint8)
+
+
 def write(folder: Path, count: int, side: int, kind: str, mode: str) -> None:
-    """Invented images with detail at every scale, in four classes. Drawing takes long, so most are shifted repeats."""
-    random, images = np.random.default_rng(0), []
-    for _ in range(DISTINCT):
-        levels = (Image.fromarray(random.integers(0, 256, (2**n, 2**n, 3), np.uint8)) for n in range(1, 8))
-        x = np.average([level.resize((side, side)) for level in levels], 0, 0.6 ** np.arange(7))
-        images.append(x.astype(np.uint8))
+    """Write invented images, with a folder for each class."""
+    random = np.random.default_rng(0)
+    images = [_invented_image(side, random) for _ in range(DISTINCT)]
     for index in range(count):
-        (folder / str(index % 4)).mkdir(exist_ok=True)
+        class_folder = folder / str(index % CLASSES)
+        class_folder.mkdir(exist_ok=True)
         shift = divmod(index // DISTINCT, side)
         shifted = np.roll(images[index % DISTINCT], shift, axis=(0, 1))
-        Image.fromarray(shifted).convert(mode).save(folder / str(index % 4) / f"{index}.{kind}")
+        Image.fromarray(shifted).convert(mode).save(class_folder / f"{index}.{kind}")
 
 
-def seconds_to_inspect(checkout: Path, folder: Path, flags: list[str]) -> float:
-    command, environment = [sys.executable, "-c", _INSPECT, str(folder), *flags], os.environ | {"PYTHONPATH": ""}
-    return float(subprocess.run(command, check=True, capture_output=True, cwd=checkout, env=environment).stdout)
+def _seconds_to_inspect(checkout: Path, folder: Path, flags: tuple[str, ...]) -> float:
+    command = [sys.executable, "-c", _INSPECT, str(folder), *flags]
+    environment = os.environ | {"PYTHONPATH": ""}
+    done = subprocess.run(command, check=True, capture_output=True, cwd=checkout, env=environment)
+    return float(done.stdout)
 
 
 def reading(beside: Path | None, runs: int) -> None:
-    cases: list[tuple[str, str, int, int, list[str]]]
-    cases = [("jpeg", "RGB", 224, 4000, []), ("png", "RGB", 224, 4000, []), ("png", "L", 28, 30_000, [])]
-    cases += [("jpeg", "RGB", 224, 4000, ["--size", "112", "--channels", "1"])]
-    for kind, mode, side, count, flags in cases:
+    """Print the median time of `inspect` for each case."""
+    checkouts = {"seconds": ROOT}
+    if beside is not None:
+        checkouts["seconds_beside"] = beside
+    for case in READING_CASES:
+        times: dict[str, list[float]] = {name: [] for name in checkouts}
         with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder), count, side, kind, mode)
-            checkouts = [ROOT, *filter(None, [beside])]
-            times = [[seconds_to_inspect(checkout, Path(folder), flags) for checkout in checkouts] for _ in range(runs)]
-        found = dict(zip(("seconds", "seconds_beside"), np.median(times, 0).round(2), strict=False))
-        print(json.dumps({"files": f"{count} {kind} {mode} {side}", "flags": " ".join(flags)} | found), flush=True)
+            write(Path(folder), case.count, case.side, case.kind, case.mode)
+            for _ in range(runs):
+                for name, checkout in checkouts.items():
+                    times[name].append(_seconds_to_inspect(checkout, Path(folder), case.flags))
+        medians = {name: round(statistics.median(seconds), 2) for name, seconds in times.items()}
+        files = f"{case.count} {case.kind} {case.mode} {case.side}"
+        print(json.dumps({"files": files, "flags": " ".join(case.flags), **medians}), flush=True)
+
+
+def _anonymous_kilobytes() -> int:
+    """The memory that this process holds, apart from files that are mapped into it."""
+    [kilobytes] = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes)
 
 
 def measure(path: str) -> dict[str, float]:
-    """`inspect`, and then a `distill` of a few steps."""
+    """Time `inspect` and then a `distill` of a few steps, and find their peak memory."""
     import privateset
 
-    anonymous, marks, done = [0], [time.perf_counter()], threading.Event()
+    kilobytes = [0]
+    is_done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.02):
-            anonymous.append(int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]))
+        while not is_done.wait(0.02):
+            kilobytes.append(_anonymous_kilobytes())
 
     threading.Thread(target=watch, daemon=True).start()
+    began = time.perf_counter()
     privateset.inspect(path)
-    marks.append(time.perf_counter())
+    inspected = time.perf_counter()
     privateset.distill(path, 10, delta=1e-7, spc=1, steps=STEPS, batch_size=32, progress=False)
-    done.set()
-    inspect, distill = np.diff([*marks, time.perf_counter()]).round(1)
-    return {"inspect_seconds": inspect, "distill_seconds": distill, "anonymous_mb": round(max(anonymous) * 1024 / 1e6)}
+    distilled = time.perf_counter()
+    is_done.set()
+    return {
+        "inspect_seconds": round(inspected - began, 1),
+        "distill_seconds": round(distilled - inspected, 1),
+        "anonymous_mb": round(max(kilobytes) * 1024 / 1e6),
+    }
+
+
+def growth(counts: list[int]) -> None:
+    """Print the figures of `measure` for each number of records."""
+    command = [sys.executable, str(Path(__file__).resolve()), "measure"]
+    for count in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), count, 224, "jpeg", "L")
+            done = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder)
+        print(json.dumps({"records": count, **json.loads(done.stdout)}), flush=True)
 
 
 def main() -> None:
@@ -91,14 +150,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.what == "reading":
         reading(args.beside, args.runs)
-    elif args.what == "measure":
+    elif args.what == "growth":
+        growth(args.records)
+    else:
         print(json.dumps(measure(".")))
-    for count in args.records * (args.what == "growth"):
-        with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder), count, 224, "jpeg", "L")
-            command = [sys.executable, str(Path(__file__).resolve()), "measure"]
-            found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder).stdout)
-        print(json.dumps({"records": count} | found), flush=True)
 
 
 if __name__ == "__main__":

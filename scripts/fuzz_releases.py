@@ -7,6 +7,7 @@ Usage: python scripts/fuzz_releases.py [--cases 1000] [--seed 0] [--with-models]
 
 import argparse
 import contextlib
+import gc
 import hashlib
 import importlib
 import io
@@ -271,6 +272,14 @@ def run_case(case: int, originals: list[StoredRelease], with_models: bool) -> in
         return _open_in_child(release, original, with_models)
 
 
+def _warm_up(original: StoredRelease) -> None:
+    """Open an unedited release, so that no case has to load the fonts, the templates and the later imports."""
+    with tempfile.TemporaryDirectory() as folder:
+        release = shutil.copytree(original.manifest.folder, Path(folder) / "release")
+        _open_with_every_command(release, original, with_models=False)
+    gc.freeze()  # A collection in a child would otherwise copy every page of the libraries' objects.
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=1000, help="default: 1000")
@@ -279,10 +288,12 @@ def main() -> int:
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    for name in SLOW_IMPORTS + MODEL_IMPORTS if args.with_models else SLOW_IMPORTS:
+    names = SLOW_IMPORTS + MODEL_IMPORTS if args.with_models else SLOW_IMPORTS
+    for name in names:
         importlib.import_module(name)
     # This also fills the accountant's caches, which every child then inherits.
     originals = [read_verified(folder) for folder in RELEASES]
+    _warm_up(read_verified(FIXTURES / "pretrained-release-1"))
 
     outcomes: Counter[str] = Counter()
     for case in range(args.seed, args.seed + args.cases):

@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
-from privateset.privacy.noise import add_noise
-
-
-def _scaled(share: float) -> tuple[str, Any]:
-    return "private_data.add_noise", lambda exact, mechanism, scale, source: add_noise(
-        exact, mechanism, share * scale, source
-    )
+from privateset.privacy.noise import Source, add_noise
 
 
+def _scaled_noise(share: float) -> tuple[str, object]:
+    def add_less_noise(exact: Tensor, mechanism: str, scale: float, source: Source) -> Tensor:
+        return add_noise(exact, mechanism, share * scale, source)
+
+    return "private_data.add_noise", add_less_noise
+
+
+# For each fault, the function of `privateset.privacy` that is replaced, and its replacement.
 FAULTS = {
-    "no noise": _scaled(0),
+    "no noise": _scaled_noise(0),
     "no clipping": ("clipping._factor", lambda norms, bound: torch.ones_like(norms)),
-    "a quarter of the noise": _scaled(0.25),
+    "a quarter of the noise": _scaled_noise(0.25),
 }
 
 

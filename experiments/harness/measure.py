@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 import privateset
@@ -15,14 +16,18 @@ from privateset.attacks.one_run import audit
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read
 from privateset.releases.release import UNFINISHED
+from privateset.system.devices import choose_device
 from privateset.system.files import write_json
 
 from harness.faults import planted
 from harness.tables import TEXTS, Cell, Release
 from harness.text import TextBench
 
+# One cell's result for one release, as the results file holds it.
+Measurement = dict[str, Any]
 
-def read_results(path: Path) -> dict[str, list[dict[str, Any]]]:
+
+def read_results(path: Path) -> dict[str, list[Measurement]]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
@@ -39,91 +44,134 @@ class Bench:
         (self.runs / "locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.runs / "locks" / f"{name}.lock")
 
-    def _call(self, release: Release, out: Path, seed: int, **more: Any) -> Any:
-        resume = (out.with_name(f"{out.name}{UNFINISHED}") / "journal.json").exists()
-        given = {"data": self._data(release), **dict(release.options)}
-        if release.data in TEXTS:
-            given = TextBench(release, self._data(release), seed, self.device).arguments()
-        if public := given.pop("public", None):  # So many of the last training images are set aside.
-            held = read(given["data"], ReadOptions())
-            given |= {"data": (held.x[:-public], held.y[:-public]), "records": len(held.y) - public}
-            if given["schedule"] == "validation":
-                given["public_validation"] = held.x[-public:], held.y[-public:]
-        options = given | more | {"out": out, "resume": resume, "seed": seed, "device": self.device}
-        return getattr(privateset, release.call)(eps=release.eps, **options)
-
     def _data(self, release: Release) -> str:
         return self.paths.get(release.data, release.data)
 
-    def _score(self, cell: Cell, seed: int) -> dict[str, Any]:
-        release, row = cell.release, dict[str, Any]()
-        out, test = self.runs / f"{release.name}_seed={seed}", self._data(release)
-        if release.call == "audit":
-            options = dict(release.options)
-            with planted(options.pop("fault", None)):
-                found = audit(release.data, release.eps, **options, device=self.device, seed=seed)
-            return {"figures": {"bound": round(found.epsilon_lower_bound, 3), "correct": found.correct}}
-        if release.call == "continual":
-            with _timed(row, "seconds"):
-                out = out.with_name(f"{out.name}_{cell.protocol}")
-                course = self._call(release, out, seed, test=test, protocol=cell.protocol, overwrite=True)
-            curves = {"replay": course.accuracy, **course.baselines}
-            return row | {"curves": {name: [round(value, 2) for value in curve] for name, curve in curves.items()}}
-        text = TextBench(release, test, seed, self.device)
-        if release.call == "real":
-            return {"figures": text.real(cell.arch)}
-        if release.call == "varied":
-            with _timed(row, "release_seconds"):
-                varied = text.varied()
-            return row | {"figures": text.evaluate(varied, cell.arch)}
+    def _text_bench(self, release: Release, seed: int) -> TextBench:
+        return TextBench(release, self._data(release), seed, self.device)
+
+    def _out(self, release: Release, seed: int) -> Path:
+        return self.runs / f"{release.name}_seed={seed}"
+
+    def _keywords(self, release: Release, out: Path, seed: int) -> dict[str, Any]:
+        """The keywords of the call that writes the release to `out`, or goes on with a run that was stopped."""
+        if release.data in TEXTS:
+            keywords = self._text_bench(release, seed).arguments()
+        else:
+            keywords = {"data": self._data(release), **dict(release.options)}
+        public_count = keywords.pop("public", None)
+        if public_count:
+            keywords |= _set_aside(keywords["data"], public_count, keywords["schedule"])
+        is_stopped = (out.with_name(f"{out.name}{UNFINISHED}") / "journal.json").exists()
+        return keywords | {"eps": release.eps, "out": out, "resume": is_stopped, "seed": seed, "device": self.device}
+
+    def _audit(self, release: Release, seed: int) -> Measurement:
+        options = dict(release.options)
+        with planted(options.pop("fault", None)):
+            result = audit(release.data, release.eps, **options, device=self.device, seed=seed)
+        return {"figures": {"bound": round(result.epsilon_lower_bound, 3), "correct": result.correct}}
+
+    def _course(self, cell: Cell, seed: int) -> Measurement:
+        release = cell.release
+        out = Path(f"{self._out(release, seed)}_{cell.protocol}")
+        measurement: Measurement = {}
+        with _timed(measurement, "seconds"):
+            keywords = self._keywords(release, out, seed)
+            course = privateset.continual(test=self._data(release), protocol=cell.protocol, overwrite=True, **keywords)
+        curves = {"replay": course.accuracy, **course.baselines}
+        measurement["curves"] = {name: [round(value, 2) for value in curve] for name, curve in curves.items()}
+        return measurement
+
+    def _varied_texts(self, cell: Cell, seed: int) -> Measurement:
+        text_bench = self._text_bench(cell.release, seed)
+        measurement: Measurement = {}
+        with _timed(measurement, "release_seconds"):
+            coreset = text_bench.varied()
+        measurement["figures"] = text_bench.evaluate(coreset, cell.arch)
+        return measurement
+
+    def _scored_release(self, cell: Cell, seed: int) -> Measurement:
+        """Make the cell's release, unless another cell has done so, and score it."""
+        release = cell.release
+        out = self._out(release, seed)
+        test = self._data(release)
+        measurement: Measurement = {}
         with self._lock(out.name):
             if not out.exists():
-                with _timed(row, "release_seconds"):
-                    self._call(release, out, seed)
-        if release.call == "publish":
-            return row | self._of_model(out, test)
-        if release.data in TEXTS:
-            return row | {"figures": text.evaluate(out, cell.arch)}
-        with _timed(row, "seconds"):
-            [score] = privateset.evaluate(
-                out, test, arch=cell.arch, protocol=cell.protocol, seed=seed, device=self.device
-            )
-        return row | {"accuracy": round(score.accuracy, 2)}
+                with _timed(measurement, "release_seconds"):
+                    getattr(privateset, release.call)(**self._keywords(release, out, seed))
 
-    def _of_model(self, out: Path, test: str) -> dict[str, Any]:
+        if release.call == "publish":
+            measurement |= self._of_model(out, test)
+        elif release.data in TEXTS:
+            measurement["figures"] = self._text_bench(release, seed).evaluate(out, cell.arch)
+        else:
+            with _timed(measurement, "seconds"):
+                [score] = privateset.evaluate(
+                    out, test, arch=cell.arch, protocol=cell.protocol, seed=seed, device=self.device
+                )
+            measurement["accuracy"] = round(score.accuracy, 2)
+        return measurement
+
+    def _of_model(self, out: Path, test: str) -> Measurement:
         model = privateset.load_model(out)
-        [score], [events] = privateset.evaluate(model, test, device=self.device), model.statement.stages[-1].branches
-        figures = {"accuracy": round(score.accuracy, 2), "epochs": model.recipe["settings"]["epochs_run"]}
-        return {"figures": figures, "noise": [(round(e.noise_multiplier, 3), e.count) for e in events if e.count]}
+        [score] = privateset.evaluate(model, test, device=self.device)
+        [events] = model.statement.stages[-1].branches
+        return {
+            "figures": {"accuracy": round(score.accuracy, 2), "epochs": model.recipe["settings"]["epochs_run"]},
+            "noise": [(round(event.noise_multiplier, 3), event.count) for event in events if event.count],
+        }
+
+    def _measurement(self, cell: Cell, seed: int) -> Measurement:
+        match cell.release.call:
+            case "audit":
+                return self._audit(cell.release, seed)
+            case "continual":
+                return self._course(cell, seed)
+            case "real":
+                return {"figures": self._text_bench(cell.release, seed).real(cell.arch)}
+            case "varied":
+                return self._varied_texts(cell, seed)
+        return self._scored_release(cell, seed)
 
     def measure(self, cell: Cell, seed: int) -> None:
-        """Unless the result is there already, or another process is at it."""
+        """Measure a cell and save the result, unless that is there already or another process is at it."""
         try:
             claim = self._lock(f"{cell.key} {seed}").acquire(timeout=0)
         except Timeout:
             return
         with claim:
-            if any(row["seed"] == seed for row in read_results(self.results).get(cell.key, ())):
+            if any(saved["seed"] == seed for saved in read_results(self.results).get(cell.key, ())):
                 return
-            row = {"seed": seed, **self._score(cell, seed), **self._machine()}
-            with self._lock("results"):
-                results = read_results(self.results)
-                results[cell.key] = sorted([*results.get(cell.key, ()), row], key=lambda found: found["seed"])
-                write_json(self.results, dict(sorted(results.items())))
-            print(cell.key, json.dumps(row), flush=True)
+            measurement = {"seed": seed, **self._measurement(cell, seed), **self._machine()}
+            self._save(cell, measurement)
+            print(cell.key, json.dumps(measurement), flush=True)
 
-    def _machine(self) -> dict[str, Any]:
-        import torch
+    def _save(self, cell: Cell, measurement: Measurement) -> None:
+        with self._lock("results"):
+            results = read_results(self.results)
+            of_cell = results.setdefault(cell.key, [])
+            of_cell.append(measurement)
+            of_cell.sort(key=lambda saved: saved["seed"])
+            write_json(self.results, dict(sorted(results.items())))
 
-        from privateset.system.devices import choose_device
-
+    def _machine(self) -> Measurement:
         device = choose_device(self.device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         return {"device": name, "threads": torch.get_num_threads()}
 
 
+def _set_aside(data: str, count: int, schedule: str) -> dict[str, Any]:
+    """The keywords of `publish` that make the last `count` training images public, and train on the others."""
+    records = read(data, ReadOptions())
+    keywords: dict[str, Any] = {"data": (records.x[:-count], records.y[:-count]), "records": len(records.y) - count}
+    if schedule == "validation":
+        keywords["public_validation"] = (records.x[-count:], records.y[-count:])
+    return keywords
+
+
 @contextmanager
-def _timed(row: dict[str, Any], name: str) -> Iterator[None]:
+def _timed(measurement: Measurement, name: str) -> Iterator[None]:
     began = time.perf_counter()
     yield
-    row[name] = round(time.perf_counter() - began)
+    measurement[name] = round(time.perf_counter() - began)

@@ -3,11 +3,28 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.tables import Cell, Results
 
-# For each line's name, its points: a place on the x-axis, and a cell or a published value.
-Lines = Mapping[str, Sequence[tuple[float, Cell | float]]]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A line's points. Each is a place on the x-axis, and a cell or a published value.
+Points = Sequence[tuple[float, Cell | float]]
+Lines = Mapping[str, Points]
+
+
+def _draw_line(axes: "Axes", name: str, points: Points, marker: str, results: Results) -> None:
+    means = {}
+    for x, entry in points:
+        values = entry.values(results) if isinstance(entry, Cell) else [entry]
+        if values:
+            means[x] = statistics.fmean(values)
+    is_ours = any(isinstance(entry, Cell) for _, entry in points)
+    style = f"{marker}-" if is_ours else marker
+    label = name if means else f"{name}: not measured"
+    axes.plot(list(means), list(means.values()), style, label=label)
 
 
 def panels(by_title: Mapping[str, Lines], x_label: str, y_label: str) -> Callable[[Results, Path], None]:
@@ -20,12 +37,7 @@ def panels(by_title: Mapping[str, Lines], x_label: str, y_label: str) -> Callabl
         for index, (title, lines) in enumerate(by_title.items(), 1):
             axes = figure.add_subplot(1, len(by_title), index, title=title, xlabel=x_label, ylabel=y_label)
             for (name, points), marker in zip(lines.items(), "os^D", strict=False):
-                found = {x: entry.values(results) if isinstance(entry, Cell) else [entry] for x, entry in points}
-                means = {x: statistics.fmean(values) for x, values in found.items() if values}
-                line = "-" if isinstance(points[0][1], Cell) else ""
-                axes.plot(
-                    list(means), list(means.values()), marker + line, label=name if means else f"{name}: not measured"
-                )
+                _draw_line(axes, name, points, marker, results)
             axes.set_xticks(sorted({x for points in lines.values() for x, _ in points}))
             axes.grid(alpha=0.3)
             axes.legend(fontsize=8)

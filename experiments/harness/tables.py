@@ -12,7 +12,10 @@ Results = Mapping[str, Sequence[Mapping[str, Any]]]
 TEXTS = {"sst2": "SST-2", "banking77": "Banking77", "imdb": "IMDb", "yelp": "Yelp"}
 NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | TEXTS
 GREY = ("mnist", "fashion-mnist")
+# The decimal places of those figures that do not have one.
 _DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "real distance": 3}
+# Of these figures only the mean is shown, and not each release's value.
+_MEAN_ALONE = ("names accuracy", "seconds", "epochs")
 
 
 @dataclass(frozen=True)
@@ -58,20 +61,30 @@ class Cell:
         return f"{self.release.name} {self.arch} {self.protocol}"
 
     def in_full(self) -> "Cell":
+        """The same cell, under the `paper` protocol in place of `quick`."""
         return replace(self, protocol="paper") if self.protocol == "quick" else self
 
     def values(self, results: Results) -> list[float]:
-        rows = results.get(self.key, ())
+        """The cell's value for each release that has been measured."""
+        return [self._value_in(measurement) for measurement in results.get(self.key, ())]
+
+    def _value_in(self, measurement: Mapping[str, Any]) -> Any:
+        if self.figure == "seconds":
+            return measurement.get("release_seconds")
         if self.figure:
-            return [(row["figures"] | {"seconds": row.get("release_seconds")})[self.figure] for row in rows]
-        return [row["accuracy"] if self.learner is None else row["curves"][self.learner][self.task] for row in rows]
+            return measurement["figures"][self.figure]
+        if self.learner:
+            return measurement["curves"][self.learner][self.task]
+        return measurement["accuracy"]
 
 
 def figure(release: Release, name: str, arch: str = "probe", releases: int = 1, heavy: bool = False) -> Cell:
+    """A figure of a release of texts."""
     return Cell(release, "text", arch, releases, heavy, figure=name)
 
 
 def published(release: Release, name: str = "accuracy", releases: int = 1, heavy: bool = False) -> Cell:
+    """A figure of a published model."""
     return Cell(release, "published", "model", releases, heavy, figure=name)
 
 
@@ -82,17 +95,50 @@ def _cells(entries: Iterable[Entry]) -> list[Cell]:
     return [entry for entry in entries if isinstance(entry, Cell)]
 
 
-def _text(entry: Entry, results: Results, with_protocol: bool) -> str:
-    if not isinstance(entry, Cell):
-        return "" if entry is None else entry if isinstance(entry, str) else f"{entry:.1f}"
-    if not (values := entry.values(results)):
+def _cell_text(cell: Cell, results: Results, with_protocol: bool) -> str:
+    """The mean, and then each release's value if there are to be several. An accuracy on images is bold."""
+    values = cell.values(results)
+    if not values:
         return ""
-    digits = _DIGITS.get(entry.figure or "", 1)
-    multi_label = max(len(values), entry.releases) > 1 and entry.figure not in ("names accuracy", "seconds", "epochs")
-    each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * multi_label
-    if entry.figure:
-        return f"{statistics.fmean(values):,.{digits}f}{each}"
-    return f"**{statistics.fmean(values):.1f}**{each}" + f", `{entry.protocol}` protocol" * with_protocol
+    digits = _DIGITS.get(cell.figure or "", 1)
+    text = f"{statistics.fmean(values):,.{digits}f}"
+    if not cell.figure:
+        text = f"**{text}**"
+    if max(len(values), cell.releases) > 1 and cell.figure not in _MEAN_ALONE:
+        text += f" ({', '.join(f'{value:.{digits}f}' for value in values)})"
+    if with_protocol and not cell.figure:
+        text += f", `{cell.protocol}` protocol"
+    return text
+
+
+def _text(entry: Entry, results: Results, with_protocol: bool) -> str:
+    if entry is None:
+        return ""
+    if isinstance(entry, str):
+        return entry
+    if isinstance(entry, Cell):
+        return _cell_text(entry, results, with_protocol)
+    return f"{entry:.1f}"
+
+
+def _label(row: Sequence[Entry]) -> str:
+    """A row's name, which is the last of its texts."""
+    return [entry for entry in row if isinstance(entry, str)][-1]
+
+
+def _markdown_row(texts: Iterable[str]) -> str:
+    padded = [f" {text} " if text else " " for text in texts]
+    return f"|{'|'.join(padded)}|"
+
+
+def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The table without its empty columns, or nothing if it has no row."""
+    if not rows:
+        return ""
+    columns = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    lines = [_markdown_row(row[column] for column in columns) for row in (header, *rows)]
+    lines.insert(1, "|" + "---|" * len(columns))
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -108,46 +154,67 @@ class Table:
     prefer_full: bool = True
     plot: Callable[[Results, Path], None] | None = None
 
+    @property
+    def script(self) -> str:
+        """The name by which `scripts/reproduce` knows the table and those that go with it."""
+        return self.name.split(":")[0]
+
     def cells(self) -> list[Cell]:
         return [cell for row in self.rows for cell in _cells(row)]
 
     def _in_one_protocol(self, row: Sequence[Entry], results: Results) -> Sequence[Entry]:
         full = [entry.in_full() if isinstance(entry, Cell) else entry for entry in row]
-        return full if self.prefer_full and all(cell.values(results) for cell in _cells(full)) else row
+        if self.prefer_full and all(cell.values(results) for cell in _cells(full)):
+            return full
+        return row
+
+    def _command_for(self, cells: Sequence[Cell]) -> str:
+        command = f"scripts/reproduce {self.script}"
+        if any(cell.heavy for cell in cells):
+            command += " --full"
+        for name in TEXTS:
+            if any(cell.release.data == name for cell in cells):
+                command += f" --data {name}=FOLDER"
+        return command
 
     def _not_measured(self, rows: Sequence[Sequence[Entry]], results: Results) -> str:
         """One sentence for all the cells with no result, which names their rows and the command that fills them."""
         missing = [(row, cell) for row in rows for cell in _cells(row) if not cell.values(results)]
         if not missing:
             return ""
-        labels = dict.fromkeys(f"“{[entry for entry in row if isinstance(entry, str)][-1]}”" for row, _ in missing)
-        command = f"scripts/reproduce {self.name.split(':')[0]}" + " --full" * any(cell.heavy for _, cell in missing)
-        command += "".join(
-            f" --data {name}=FOLDER" for name in TEXTS if any(c.release.data == name for _, c in missing)
-        )
-        count = f"{len(missing)} figure" + "s" * (len(missing) > 1)
+        labels = dict.fromkeys(f"“{_label(row)}”" for row, _ in missing)
+        command = self._command_for([cell for _, cell in missing])
+        count = "1 figure" if len(missing) == 1 else f"{len(missing)} figures"
         return f"Not measured: {count} for {' and '.join(labels)}, which `{command}` would add."
 
+    def _shown_rows(self, rows: Sequence[Sequence[Entry]], results: Results, with_protocol: bool) -> list[list[str]]:
+        """The texts of the rows that have a result or need none. The heading of any other passes to the next row."""
+        shown = []
+        heading = ""
+        for row in rows:
+            texts = [_text(entry, results, with_protocol) for entry in row]
+            texts += [""] * (len(self.header) - len(texts))
+            heading = texts[0] or heading
+            cells = _cells(row)
+            if not cells or any(cell.values(results) for cell in cells):
+                shown.append([heading, *texts[1:]])
+                heading = ""
+        return shown
+
     def markdown(self, results: Results, for_manual: bool = False) -> str:
-        """Rows and columns with no result are left out. A protocol that all the figures share is named once.
+        """The table, without the rows and columns that have no result. A protocol that all share is named once.
 
         The manual says once that the usual protocol is `quick`, and does not list what has not been measured.
         """
         rows = [self._in_one_protocol(row, results) for row in self.rows]
         protocols = {cell.protocol for row in rows for cell in _cells(row) if not cell.figure and cell.values(results)}
-        shown, heading = list[list[str]](), ""
-        for row in rows:
-            texts = [_text(entry, results, len(protocols) > 1) for entry in row]
-            heading = texts[0] or heading  # That of a row which is left out goes to the next one under it.
-            if not _cells(row) or any(cell.values(results) for cell in _cells(row)):
-                shown.append([heading, *texts[1:], *[""] * (len(self.header) - len(texts))])
-                heading = ""
-        kept = [column for column in range(len(self.header)) if any(row[column] for row in shown)]
-        lines = ["|" + "|".join(f" {row[i]} " if row[i] else " " for i in kept) + "|" for row in (self.header, *shown)]
-        table = "\n".join([lines[0], "|" + "---|" * len(kept), *lines[1:]]) if shown else ""
-        notes = [f"Bold figures use the `{protocol}` protocol." for protocol in protocols if len(protocols) == 1]
+        table = _markdown_table(self.header, self._shown_rows(rows, results, with_protocol=len(protocols) > 1))
+
+        notes = []
+        if len(protocols) == 1:
+            [protocol] = protocols
+            if protocol != "quick" or not for_manual:
+                notes.append(f"Bold figures use the `{protocol}` protocol.")
         if not for_manual:
             notes.append(self._not_measured(rows, results))
-        elif protocols == {"quick"}:
-            notes = []
-        return "\n\n".join(filter(None, [table, " ".join(notes).strip()]))
+        return "\n\n".join(part for part in (table, " ".join(notes).strip()) if part)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import privateset
 from privateset.datasets.options import ReadOptions
@@ -41,71 +42,97 @@ def _some(texts: Records, rows: Sequence[int]) -> Records:
 
 def _figures(scores: Sequence[Score], prefix: str = "") -> dict[str, float]:
     """For one kind of samples: each column's balanced accuracy, and the means over the columns."""
-    found = {f"{s.column} balanced": s.balanced_accuracy for s in scores if len(scores) > 1}
-    found["accuracy"] = statistics.fmean(s.accuracy for s in scores)
-    found["balanced"] = statistics.fmean(s.balanced_accuracy for s in scores)
-    return {prefix + name: round(value, 2) for name, value in found.items()}
+    figures = {}
+    if len(scores) > 1:
+        figures = {f"{result.column} balanced": result.balanced_accuracy for result in scores}
+    figures["accuracy"] = statistics.fmean(result.accuracy for result in scores)
+    figures["balanced"] = statistics.fmean(result.balanced_accuracy for result in scores)
+    return {prefix + name: round(value, 2) for name, value in figures.items()}
+
+
+def _random_rows(records: Records, per_class: int | None) -> Tensor:
+    """So many random rows of each class, or all of them."""
+    order = torch.randperm(len(records.y))
+    return torch.cat([order[records.y[order] == label][:per_class] for label in range(len(records.classes))])
 
 
 class TextBench:
     """`path` is a folder with a train and a test table. The option `first` keeps that many training records."""
 
     def __init__(self, release: Release, path: str, seed: int, device: str) -> None:
-        self._release, self._path, self._seed, self._device = release, path, seed, device
-        self._options, self._reading = dict(release.options), READING.get(release.data, {})
+        self._release = release
+        self._path = path
+        self._seed = seed
+        self._device = device
+        self._reading = READING.get(release.data, {})
+        self._options = dict(release.options)
         self._first = self._options.pop("first", None)
 
     def _read(self, test: bool) -> Records:
-        texts = read_text(self._path, replace(ReadOptions.of(self._reading), test=test))
-        order = random.Random(0).sample(range(len(texts.texts)), len(texts.texts))
-        return texts if test or self._first is None else _some(texts, order[: self._first])
+        records = read_text(self._path, replace(ReadOptions.of(self._reading), test=test))
+        if test or self._first is None:
+            return records
+        order = random.Random(0).sample(range(len(records.texts)), len(records.texts))
+        return _some(records, order[: self._first])
 
     def arguments(self) -> dict[str, Any]:
-        """For `distill`, `generate` or `publish`."""
-        data: Any = self._path
+        """The keywords of `distill`, `generate` or `publish`."""
+        keywords = {"data": self._path, **self._options, **self._reading}
         if self._first:
-            texts = self._read(test=False)
-            data = texts.texts, [texts.classes[label] for label in texts.y]
-        prompt = {"template": TEMPLATES[self._release.data]} if "method" in self._options else {}
-        return {"data": data, **self._options, **self._reading, **prompt}
+            records = self._read(test=False)
+            keywords["data"] = (records.texts, [records.classes[label] for label in records.y])
+        if "method" in self._options:
+            keywords["template"] = TEMPLATES[self._release.data]
+        return keywords
 
     def evaluate(self, coreset: privateset.Coreset | Path, arch: str) -> dict[str, float]:
+        """The figures of a release's texts, of the class names alone, and of its embeddings or else its distances."""
         scores = privateset.evaluate(coreset, self._path, arch=arch, runs=RUNS, seed=self._seed, device=self._device)
-        texts = [s for s in scores if s.trained_on == "text"]
-        found = _figures(texts) | _figures([s.without_data for s in texts if s.without_data], "names ")
-        if embeddings := [s for s in scores if s.trained_on == "embeddings"]:
-            return found | _figures(embeddings, "embeddings ")
-        return found | {
-            "distance": round(texts[0].distance or 0, 3),
-            "real distance": round(texts[0].real_distance or 0, 3),
-        }
+        of_texts = [result for result in scores if result.trained_on == "text"]
+        of_names = [result.without_data for result in of_texts if result.without_data]
+        of_embeddings = [result for result in scores if result.trained_on == "embeddings"]
+        figures = _figures(of_texts) | _figures(of_names, "names ")
+        if of_embeddings:
+            return figures | _figures(of_embeddings, "embeddings ")
+        figures["distance"] = round(of_texts[0].distance or 0, 3)
+        figures["real distance"] = round(of_texts[0].real_distance or 0, 3)
+        return figures
 
     def varied(self) -> privateset.Coreset:
         """The random API's texts, varied for as many rounds as usual with no votes."""
-        given, options = self.arguments(), EvolutionOptions()
-        coreset = privateset.generate(**given, eps=self._release.eps, rounds=0, seed=self._seed, device=self._device)
+        keywords = self.arguments()
+        coreset = privateset.generate(**keywords, eps=self._release.eps, rounds=0, seed=self._seed, device=self._device)
+        options = EvolutionOptions()
         model = LanguageModel(None, choose_device(self._device), chat=True)
-        author = Author(model, class_prompts(given["template"], self._read(test=False).labelling), options, Screen(()))
-        texts = list(zip(coreset.y.tolist(), coreset.texts or (), strict=True))
+        prompts = class_prompts(keywords["template"], self._read(test=False).labelling)
+        author = Author(model, prompts, options, Screen(()))
+
+        labelled_texts = list(zip(coreset.y.tolist(), coreset.texts or (), strict=True))
         with seeded(model.device, self._seed):
             for _ in range(options.rounds):
-                texts = [
-                    new for i in range(0, len(texts), model.batch) for new in author.write(texts[i : i + model.batch])
-                ]
-        coreset.texts = [text for _, text in texts]
+                variations = []
+                for start in range(0, len(labelled_texts), model.batch):
+                    variations += author.write(labelled_texts[start : start + model.batch])
+                labelled_texts = variations
+        coreset.texts = [text for _, text in labelled_texts]
         return coreset
 
     def real(self, arch: str) -> dict[str, float]:
-        """With no privacy, on all the records or on `spc` random ones a class."""
-        encoder, train, test = TextEncoder(None, choose_device(self._device)), self._read(False), self._read(True)
+        """The figures with no privacy, on all the records or on `spc` random ones per class."""
+        train = self._read(test=False)
+        test = self._read(test=True)
+        encoder = TextEncoder(None, choose_device(self._device))
         learn = getattr(Classifiers(encoder, encoder.tokens(test.texts, READ_TOKENS)), arch)
-        tokens, spc, scores = encoder.tokens(train.texts, READ_TOKENS), self._options.get("spc"), []
+        tokens = encoder.tokens(train.texts, READ_TOKENS)
+        spc = self._options.get("spc")
+
+        scores = []
         for place, (column, values) in enumerate(train.labelling.columns.items()):
-            codes, predictions = torch.tensor(train.labelling.codes(column)), []
+            codes = torch.tensor(train.labelling.codes(column))
+            logits_by_run = []
             for run in range(RUNS if spc else 1):
                 with seeded(encoder.device, self._seed, place, run):
-                    order = torch.randperm(len(tokens))
-                    rows = torch.cat([order[train.y[order] == label][:spc] for label in range(len(train.classes))])
-                    predictions.append(learn(tokens[rows], codes[train.y[rows]], len(values), lambda: None))
-            scores.append(replace(score(arch, "text", predictions, codes[test.y], values), column=column))
+                    rows = _random_rows(train, spc)
+                    logits_by_run.append(learn(tokens[rows], codes[train.y[rows]], len(values), lambda: None))
+            scores.append(replace(score(arch, "text", logits_by_run, codes[test.y], values), column=column))
         return _figures(scores)
