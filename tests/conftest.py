@@ -1,3 +1,4 @@
+import gc
 import json
 from dataclasses import dataclass
 
@@ -18,6 +19,13 @@ pytest_plugins = ["tests.support.text_models", "tests.support.image_encoders"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """Keep the imported libraries out of garbage collection, which otherwise takes a twentieth of the time."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass

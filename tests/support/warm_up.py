@@ -1,4 +1,7 @@
-"""What the fork server does once, so that no process that a test forks from it has to do it again."""
+"""What the fork server does once, so that no process that a test forks from it has to do it again.
+
+`scripts/check` also imports this module before the tests, so that what it compiles is on disk for every worker.
+"""
 
 import gc
 import math
