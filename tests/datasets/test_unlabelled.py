@@ -127,6 +127,11 @@ def test_images_of_other_sizes_colours_and_depths_are_converted(tmp_path):
     assert np.array_equal(images[1], np.stack([X[0]] * 3, axis=2))
 
 
+def test_a_folder_stands_for_its_table_if_a_flag_names_a_column(tmp_path):
+    listed(tmp_path, "a.csv", table([["scan"], ["3.png"], ["1.png"]]))
+    assert np.array_equal(read(tmp_path, image_column="scan")[:, 0], X[[3, 1]])
+
+
 def test_one_file_is_one_record(tmp_path):
     assert np.array_equal(read(file(tmp_path, "a.png", picture(X[0]))), X[:1, None])
     letter = file(tmp_path, "a.txt", b"Dear bank,\nthis text is long.\n")

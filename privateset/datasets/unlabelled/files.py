@@ -81,7 +81,7 @@ def _names_in_wanted_split(folder: Path, options: ReadOptions, findings: Finding
 
 
 def _folder_source(folder: Path, wanted: Wanted, findings: Findings) -> Source:
-    """The folder's files are the records if they outnumber its tables, or if no table can be chosen."""
+    """The folder's files are the records if they outnumber its tables (unless a flag asks for one), or none fits."""
     options = wanted.options
     names = _names_in_wanted_split(folder, options, findings)
     about_files = Findings(findings.source)
@@ -90,7 +90,7 @@ def _folder_source(folder: Path, wanted: Wanted, findings: Findings) -> Source:
 
     files = set(records) if fits else set()
     tables_here = [name for name in names if (name not in files or split_of(name)) and is_table(folder / name)]
-    if len(files) <= len(tables_here):
+    if len(files) <= len(tables_here) or (tables_here and options.image_column):
         tables = tables_at(folder, options)
         if tables is not None:
             return _tables_source(folder, tables, wanted, findings)
