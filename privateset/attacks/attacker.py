@@ -17,6 +17,7 @@ from privateset.privacy.stages import Event
 # The attacker weighs the overlaps between canaries as if the noise might be only this share of what is claimed.
 SUSPECTED_NOISE_SHARE = 0.25
 NO_NOISE = 0.01  # Stands in for a noise multiplier of zero.
+MIN_VALUES_TO_MEASURE_NOISE = 100  # An answer with fewer values may be small by chance.
 COIN_PRECISION = 4  # A fair coin has a mean of 1/2 and a variance of 1/4.
 
 
@@ -37,10 +38,18 @@ def _factors(micro_batches: Sequence[Vectors | Layers], part: Part) -> Iterator[
         yield left.float().nan_to_num(0, 0, 0), right.float().nan_to_num(0, 0, 0)
 
 
-def _precision(part: Part, event: Event) -> float:
-    """The inverse variance of the noise that the attacker suspects in each value of a part."""
+def _precision(part: Part, event: Event, answer: Tensor) -> float:
+    """The inverse variance of the noise that the attacker suspects in each value of a part.
+
+    The noise cannot be larger than the whole answer. So a query that has lost its noise gets the weight that it
+    deserves, and is not drowned by the others, which have kept theirs.
+    """
     share = part.share if event.mechanism == "gaussian" else part.share**2 / 2
-    return share / (SUSPECTED_NOISE_SHARE * (event.noise_multiplier or NO_NOISE) * part.bound) ** 2
+    least_variance = (SUSPECTED_NOISE_SHARE * NO_NOISE * part.bound) ** 2 / share
+    variance = (SUSPECTED_NOISE_SHARE * event.noise_multiplier * part.bound) ** 2 / share
+    if answer.numel() >= MIN_VALUES_TO_MEASURE_NOISE:
+        variance = min(variance, float(answer.double().square().mean()))
+    return 1 / max(variance, least_variance)
 
 
 class Attacker:
@@ -85,7 +94,7 @@ class Attacker:
 
         # What clipping and sampling leave of each included canary's vector, on average.
         scale = event.sample_rate * (part.bound / overlaps.diagonal().sqrt()).clamp(max=1)
-        precision = _precision(part, event)
+        precision = _precision(part, event, answer)
         self._overlaps += precision * scale[:, None] * overlaps * scale
         self._evidence += precision * scale * evidence
 

@@ -11,7 +11,9 @@ from privateset.attacks import one_run
 from privateset.attacks.membership import Exposure, Membership, check_control, curves_of
 from privateset.datasets.reading import Data
 from privateset.evaluation.evaluate import options_for
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.published import load_predictor
+from privateset.evaluation.teachers import ReleaseAndTeacher, with_teacher
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.privacy.stages import epsilon_to_json
@@ -60,8 +62,9 @@ def audit(release: Coreset | Model | StrPath | None = None, **keywords: Unpack[A
     does not raise: its `verdict` is then "failed". A pass is evidence for the guarantee, and not proof.
 
     `audit(release, members=..., non_members=...)` measures how well the release tells its training records from
-    others. The figures come from real records without noise, so they are not private. The ROC curves are drawn to
-    `plot`, or else beside a release that is given as a path.
+    others. Its samples and its teacher are both attacked, and the figures are those of the stronger attack. They come
+    from real records without noise, so they are not private. The ROC curves are drawn to `plot`, or else beside a
+    release that is given as a path.
 
     Raises:
         InputError: Bad input, or keywords of both forms.
@@ -103,39 +106,49 @@ def _audit_release(
 ) -> dict[str, Any]:
     if options.members is None or options.non_members is None:
         raise InputError(_TWO_FORMS)
-    release = _opened(source)
     device = choose_device(machine.device)
+    attacked = _loaded(source, options, device)
+    release = attacked.release
     control = None
     if options.control is not None:
-        control = _opened(options.control)
-        check_control(release, control)
-    for target in (release, control):
-        if isinstance(target, Model):
-            # A model keeps its predictor, so the attack need not be told where the encoders are.
-            load_predictor(target, options.arch, options.model, device, options.encoder)
+        control = _loaded(options.control, options, device, control_of=release)
     picture = _picture_path(source, options.plot)
 
     read_options = options_for(release, reading)
     sides = (options.members, options.non_members)
+    cache = FeatureCache(machine.progress)
     with seeded(device, machine.seed, "sides"):
-        membership = Membership(release, sides, read_options, options.arch, options.model, device)
-    exposure = membership.attack(release)
-    control_exposure = None if control is None else membership.attack(control)
+        membership = Membership(release, sides, read_options, options.arch, options.model, device, cache)
+    attacks = membership.attacks(release, attacked.teacher)
+    on_control = None if control is None else membership.attacks(control.release, control.teacher)[0]
 
     if picture is not None:
-        save(curves_of(exposure, control_exposure), picture)
+        save(curves_of(attacks, on_control), picture)
     return {
-        **_as_json(exposure),
-        "control": None if control_exposure is None else _as_json(control_exposure),
+        **_as_json(attacks[0]),
+        "attacks": [_as_json(attack) for attack in attacks],
+        "teacher_not_attacked": attacked.why_no_teacher,
+        "control": None if on_control is None else _as_json(on_control),
         "plot": None if picture is None else str(picture),
         "private": False,
     }
 
 
-def _opened(source: Coreset | Model | StrPath) -> Coreset | Model:
-    if isinstance(source, Coreset | Model):
-        return source
-    return open_release(source)
+def _loaded(
+    source: Coreset | Model | StrPath,
+    options: ReleaseAuditOptions,
+    device: torch.device,
+    control_of: Coreset | Model | None = None,
+) -> ReleaseAndTeacher:
+    """Open a release, or the control of another, and load its model or its teacher."""
+    opened = source if isinstance(source, Coreset | Model) else open_release(source)
+    loaded = with_teacher(opened, options.model, options.encoder, device)
+    if control_of is not None:
+        check_control(control_of, loaded.release)
+    if isinstance(loaded.release, Model):
+        # A model keeps its predictor, so the attack need not be told where the encoders are.
+        load_predictor(loaded.release, options.arch, options.model, device, options.encoder)
+    return loaded
 
 
 def _picture_path(source: Coreset | Model | StrPath, plot: StrPath | None) -> Path | None:
@@ -150,6 +163,7 @@ def _picture_path(source: Coreset | Model | StrPath, plot: StrPath | None) -> Pa
 def _as_json(exposure: Exposure) -> dict[str, Any]:
     """An attack's figures without its whole curve, which only the plot shows."""
     return {
+        "target": exposure.target,
         "epsilon": epsilon_to_json(exposure.epsilon),
         "delta": exposure.delta,
         "members": exposure.members,

@@ -19,6 +19,7 @@ from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.datasets.result import ReadRecords
 from privateset.evaluation.columns import scored_columns
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.metrics import AUC_DECIMALS, MAX_LOGIT, metrics_for
 from privateset.evaluation.published import load_predictor
 from privateset.evaluation.text import load_text_encoder
@@ -32,6 +33,7 @@ from privateset.privacy.limits import most_found
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.model import Model
+from privateset.releases.teacher import Teacher
 from privateset.rendering.plots import roc_figure
 from privateset.system.devices import seeded
 from privateset.system.errors import InputError
@@ -50,6 +52,13 @@ FOLDS = 3
 PROBE_UPDATES = 40
 # Similarities are computed for so many records at once, which bounds their memory.
 ROWS_AT_ONCE = 256
+# An attack clearly beats guessing if it surely finds this many times as many members as guessing would.
+CLEAR_ADVANTAGE = 2
+
+# What an attack can be made on.
+ON_SAMPLES = "samples"
+ON_TEACHER = "teacher"
+ON_MODEL = "model"
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,7 @@ class Exposure:
         auc: The area under the ROC curve, where guessing gives 0.5.
         points: One for each of `FALSE_POSITIVE_RATES` that the number of non-members can measure.
         curve: The false and the true positive rates at every threshold.
+        target: What was attacked: "samples", "teacher" or a published "model".
     """
 
     epsilon: float
@@ -86,11 +96,22 @@ class Exposure:
     auc: float
     points: list[Point]
     curve: tuple[list[float], list[float]]
+    target: str = ON_SAMPLES
 
     @property
     def exceeds_bound(self) -> bool:
         """Whether the attack found more members than ε allows, at any of its points."""
         return any(point.exceeds_bound for point in self.points)
+
+    @property
+    def beats_guessing(self) -> bool:
+        """Whether the attack surely found far more members than guessing would, at any of its points."""
+        return any(point.interval[0] > CLEAR_ADVANTAGE * point.false_positive_rate for point in self.points)
+
+    @property
+    def strength(self) -> tuple[bool, bool, float]:
+        """What attacks are ranked by. One that is sure of a few members comes before one with a larger area."""
+        return self.exceeds_bound, self.beats_guessing, self.auc
 
 
 def exposure(member_scores: Tensor, non_member_scores: Tensor, eps: float, delta: float) -> Exposure:
@@ -137,9 +158,10 @@ def _point_at(
     )
 
 
-def curves_of(release: Exposure, control: Exposure | None) -> Figure:
+def curves_of(attacks: Sequence[Exposure], control: Exposure | None) -> Figure:
     """The ROC curves of the attacks on a release and on its control, under the most that the release's ε allows."""
-    curves = {f"The release, ε = {release.epsilon:g}: area {release.auc:.3f}": release.curve}
+    release = attacks[0]
+    curves = {f"The {attack.target}, ε = {attack.epsilon:g}: area {attack.auc:.3f}": attack.curve for attack in attacks}
     if control is not None:
         curves[f"The control, ε = inf: area {control.auc:.3f}"] = control.curve
 
@@ -195,7 +217,8 @@ class Membership:
     easy record scores high in any release, so what its class and the other records explain is taken off.
 
     `sides` are the members and the non-members, and `options` are from `options_for`. `arch` and `model` are as for
-    `evaluate`. The choice of records and of folds draws on torch's generator, which the caller seeds.
+    `evaluate`. `cache` has any features that are known already. The choice of records and of folds draws on torch's
+    generator, which the caller seeds.
     """
 
     def __init__(
@@ -206,7 +229,9 @@ class Membership:
         arch: Arch | None,
         model: StrPath | None,
         device: torch.device,
+        cache: FeatureCache,
     ) -> None:
+        self._cache = cache
         self._arch = arch
         self._model = model
         self._device = device
@@ -235,16 +260,26 @@ class Membership:
         self._features = self._normalised_features(self._records)
         self._usual_nearness = _out_of_fold(self._nearness_to_other_records, len(self._y))
         if self._has_labels:
-            self._usual_margins = _out_of_fold(self._margins_from_other_records, len(self._y))
+            self._usual_margins = self._margins_out_of_fold(self._features, self._y)
 
-    def attack(self, release: Coreset | Model) -> Exposure:
-        """Attack the release that the records were read for, or a control that has passed `check_control`."""
+    def attacks(
+        self, release: Coreset | Model, teacher: Teacher | None, max_teacher_members: int = MAX_RECORDS_PER_SIDE
+    ) -> list[Exposure]:
+        """Attack the release and any `teacher` of it, and return the strongest attack first.
+
+        The release is the one that the records were read for, or a control that has passed `check_control`. A teacher's
+        encoders are slow, so it may be attacked with fewer members.
+        """
         with seeded(self._device, "membership"):
             if isinstance(release, Model):
-                scores = self._scores_from_model(release)
+                exposures = [_exposure_of(release, ON_MODEL, self._scores_from_model(release), self._member_count)]
             else:
-                scores = self._scores_from_samples(release)
-        return exposure(scores[: self._member_count], scores[self._member_count :], release.epsilon, release.delta)
+                exposures = [_exposure_of(release, ON_SAMPLES, self._scores_from_samples(release), self._member_count)]
+            if teacher is not None:
+                members = min(self._member_count, max_teacher_members)
+                scores = self._scores_from_teacher(teacher, members)
+                exposures.append(_exposure_of(release, ON_TEACHER, scores, members))
+        return sorted(exposures, key=lambda attack: attack.strength, reverse=True)
 
     @property
     def _has_labels(self) -> bool:
@@ -253,8 +288,22 @@ class Membership:
     def _scores_from_model(self, release: Model) -> Tensor:
         """A model is surer of its members' labels."""
         predictor = load_predictor(release, self._arch, self._model, self._device)
-        logits = predictor.logits(predictor.convert(self._records))
+        logits = predictor.logits(self._cache.converted(predictor, self._records))
         return _residuals(_margins(logits, self._y), self._usual_margins, self._y)
+
+    def _scores_from_teacher(self, teacher: Teacher, members: int) -> Tensor:
+        """A teacher is surer of its members' labels than a probe that other records trained on the same features.
+
+        The scores are those of the first `members`, and then of all the non-members.
+        """
+        rows = [*range(members), *range(self._member_count, len(self._y))]
+        y = self._y[rows]
+        records = self._records[rows] if isinstance(self._records, Tensor) else [self._records[row] for row in rows]
+        predictor = teacher.predictor(None, None, None)
+        features = self._cache.converted(predictor, records)
+        on_same_features = self._margins_out_of_fold(_standardised(features), y)
+        usual_margins = torch.stack([self._usual_margins[rows], on_same_features], dim=1)
+        return _residuals(_margins(predictor.logits(features), y), usual_margins, y)
 
     def _scores_from_samples(self, release: Coreset) -> Tensor:
         """Samples lie nearer to their members, and train a probe that is surer of their members' labels."""
@@ -282,9 +331,25 @@ class Membership:
     def _nearness_to_other_records(self, rows: Tensor, other_rows: Tensor) -> Tensor:
         return _nearness(self._features[rows], self._features[other_rows])
 
-    def _margins_from_other_records(self, rows: Tensor, other_rows: Tensor) -> Tensor:
-        probe = self._fit_probe(self._features[other_rows], self._y[other_rows])
-        return _margins(probe(self._features[rows]), self._y[rows])
+    def _margins_out_of_fold(self, features: Tensor, y: Tensor) -> Tensor:
+        """Each record's margin (N) under a probe that was trained without it."""
+
+        def margins_from_other_records(rows: Tensor, other_rows: Tensor) -> Tensor:
+            probe = self._fit_probe(features[other_rows], y[other_rows])
+            return _margins(probe(features[rows]), y[rows])
+
+        return _out_of_fold(margins_from_other_records, len(y))
+
+
+def _exposure_of(release: Coreset | Model, target: str, scores: Tensor, members: int) -> Exposure:
+    """Summarise an attack whose first `members` scores are those of members."""
+    return replace(exposure(scores[:members], scores[members:], release.epsilon, release.delta), target=target)
+
+
+def _standardised(features: Tensor) -> Tensor:
+    """Features (N, D) at a mean distance of 1 from their centre, so that a probe's one penalty suits any encoder."""
+    centred = features.float() - features.float().mean(0)
+    return centred / centred.norm(dim=1).mean().clamp(min=1e-6)
 
 
 def _read_sides(
@@ -329,10 +394,13 @@ def _out_of_fold(measure: Callable[[Tensor, Tensor], Tensor], count: int) -> Ten
 
 
 def _residuals(scores: Tensor, usual_scores: Tensor, y: Tensor) -> Tensor:
-    """What a linear regression on the records' labels and usual scores leaves of `scores`, with a deviation of 1."""
+    """What a linear regression on the records' labels and usual scores leaves of `scores`, with a deviation of 1.
+
+    The usual scores are (N), or (N, kinds).
+    """
     # One-hot columns add up to a constant, and multi-hot columns need one added as the intercept.
     label_columns = F.pad(y, (0, 1), value=1) if is_multi_label(y) else F.one_hot(y)
-    covariates = torch.cat([label_columns.double(), usual_scores.double()[:, None]], dim=1)
+    covariates = torch.cat([label_columns.double(), usual_scores.double().view(len(y), -1)], dim=1)
     scores = scores.double()
     coefficients = torch.linalg.lstsq(covariates, scores[:, None], driver="gelsd").solution
     residuals = scores - (covariates @ coefficients)[:, 0]

@@ -33,7 +33,8 @@ def _verdict(result: Json) -> str:
 
 def describe_membership(result: Json, unit: str) -> str:
     """Describe what `privateset.audit` returned for a release that protects this `unit`."""
-    heading = f"Membership inference with {result['members']:,} members and {result['non_members']:,} non-members:"
+    sides = f"{result['members']:,} members and {result['non_members']:,} non-members"
+    heading = f"Membership inference on the {result['target']}, with {sides}:"
     privacy_note = "These figures come from real data without noise. They are not private"
     if result["plot"] is not None:
         privacy_note += f", nor is {result['plot']}"
@@ -64,7 +65,12 @@ def _interpretation(result: Json, unit: str) -> str:
     text = f"The area under the ROC curve is {result['auc']:.3f}"
     if result["control"] is not None:
         text += f", and {result['control']['auc']:.3f} for the control"
-    text += ". Guessing gives 0.5. This is one attack, on single records: a stronger one may find more."
+    text += ". Guessing gives 0.5."
+    for weaker in result["attacks"][1:]:
+        text += f" The attack on the {weaker['target']} was weaker, with an area of {weaker['auc']:.3f}."
+    text += " Single records were attacked, and a stronger attack may find more."
+    if result["teacher_not_attacked"] is not None:
+        text += f" The release's teacher was NOT attacked, and it may tell more. {result['teacher_not_attacked']}"
     if any(point.exceeds_bound for point in _points(result)):
         text += (
             " It found MORE than ε allows. Either the non-members differ from the members in another way, such as "

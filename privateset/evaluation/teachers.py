@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,9 +11,37 @@ import torch
 from privateset.models.encoders.images import ImageEncoder, Sources, load_encoders, recorded_sources
 from privateset.models.predictors import ImageHead
 from privateset.releases.coreset import Coreset
-from privateset.releases.teacher import Teacher, teacher_of
+from privateset.releases.model import Model
+from privateset.releases.teacher import Teacher, has_teacher, teacher_of
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
+
+
+@dataclass(frozen=True)
+class ReleaseAndTeacher:
+    """A release, with its teacher if it has one that could be loaded.
+
+    Attributes:
+        why_no_teacher: Why the release's teacher could not be loaded, if it has one.
+    """
+
+    release: Coreset | Model
+    teacher: Teacher | None = None
+    why_no_teacher: str | None = None
+
+
+def with_teacher(
+    release: Coreset | Model, model: StrPath | None, encoder: Sources | None, device: torch.device
+) -> ReleaseAndTeacher:
+    """Load a release's teacher if that can be done. A teacher that is loaded already stands for its whole release."""
+    if isinstance(release, Teacher):
+        return ReleaseAndTeacher(release.coreset, release)
+    if isinstance(release, Model) or not has_teacher(release):
+        return ReleaseAndTeacher(release)
+    try:
+        return ReleaseAndTeacher(release, find_teacher(release, model, encoder, device))
+    except InputError as error:
+        return ReleaseAndTeacher(release, why_no_teacher=str(error))
 
 
 def find_teacher(release: Coreset, model: StrPath | None, encoder: Sources | None, device: torch.device) -> Teacher:

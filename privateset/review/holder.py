@@ -23,9 +23,11 @@ from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
 from privateset.datasets.result import ReadRecords
-from privateset.evaluation.encoder_students import default_sources
-from privateset.evaluation.evaluate import evaluate, options_for
+from privateset.evaluation.encoder_students import default_sources, unseen_sources
+from privateset.evaluation.evaluate import options_for, scores_of
+from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.scoring import Score
+from privateset.evaluation.teachers import ReleaseAndTeacher, with_teacher
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources, recorded_encoders
 from privateset.models.encoders.text import TextEncoder
@@ -33,11 +35,16 @@ from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
 from privateset.review.nearest import NearestRecords, nearest_images, nearest_texts
 from privateset.review.results import ScoreTable, score_table
+from privateset.system.command_options import SAMPLES, TEACHER, TRANSFER, EvaluationOptions
 from privateset.system.devices import seeded
 from privateset.system.files import StrPath
 from privateset.system.labelling import folded
+from privateset.system.logs import silenced
 from privateset.system.people import PERSON, RECORD
 from privateset.system.reading_flags import ReadingFlags
+
+# The teacher is attacked with no more training records than this, since its encoders are slow.
+MAX_TEACHER_MEMBERS = 1000
 
 _log = logging.getLogger("privateset")
 
@@ -82,11 +89,13 @@ class HolderChecks:
         units_as_released: How many units a run with the release's own unit would count, if that can be told.
         split_people: The people who have several of the release's units, if the data shows any.
         scores: The release's scores on the held-out records. The one that a receiver should expect is first.
-        tables: The same, laid out with their intervals.
+        teacher_score: Among those, the teacher's own for the first label column.
+        why_no_teacher: Why the release's teacher was neither scored nor attacked, if it has one and was not.
+        tables: The scores laid out with their intervals, and the teacher's first.
         weakest_class: The class with the lowest percentage in the first score, with that percentage.
         nearest: The search for copies. A model has none.
-        exposure: The result of the membership audit, if there were enough records for one.
-        roc: That audit's ROC curve.
+        attacks: The membership attacks, the strongest first. There are none if the records are too few.
+        roc: Their ROC curves.
         copies: The counts of equal training records, from `count_copies`.
         overlap: The counts of what is in both sets, from `count_overlap`.
     """
@@ -97,10 +106,12 @@ class HolderChecks:
     units_as_released: int | None
     split_people: SplitPeople | None
     scores: list[Score]
+    teacher_score: Score | None
+    why_no_teacher: str | None
     tables: list[ScoreTable]
     weakest_class: tuple[str, float] | None
     nearest: NearestRecords | None
-    exposure: Exposure | None
+    attacks: list[Exposure]
     roc: Figure | None
     copies: Mapping[str, int]
     copies_in_words: str
@@ -109,17 +120,22 @@ class HolderChecks:
 
 
 def run_checks(
-    released: Coreset | Model, train_data: Data, test_data: Data, reading: ReadingFlags, settings: CheckSettings
+    opened: Coreset | Model, train_data: Data, test_data: Data, reading: ReadingFlags, settings: CheckSettings
 ) -> HolderChecks:
     """Read the training and the held-out records, and then score, attack and search the release with them."""
+    with _without_notices():
+        loaded = with_teacher(opened, settings.model, settings.encoder, settings.device)
+    released = loaded.release
     options = options_for(released, reading)
     train = read_for(released, train_data, options, "--train")
     test = read_for(released, test_data, replace(options, test=True), "--test")
 
-    encoders = _encoders_to_score(released, settings)
-    with _without_input_notices():
-        scores = _score(released, train, test, replace(settings, encoder=encoders))
-        exposure = _audit_membership(released, train, test, options, settings)
+    cache = FeatureCache(settings.progress)
+    with _without_notices():
+        scores = _score(loaded, train, test, options, settings, cache)
+    attacks = _audit_membership(loaded, train, test, options, settings, cache)
+    of_teacher = [score for score in scores if score.protocol == TEACHER]
+    of_students = [score for score in scores if score.protocol != TEACHER]
     nearest = _find_nearest(released, train, test, settings) if isinstance(released, Coreset) else None
 
     copies = count_copies(train)
@@ -132,11 +148,13 @@ def run_checks(
         units_as_released=_count_units(train, release_unit),
         split_people=_find_split_people(train, release_unit),
         scores=scores,
-        tables=[score_table(score, test.y, test.classes) for score in scores],
+        teacher_score=of_teacher[0] if of_teacher else None,
+        why_no_teacher=loaded.why_no_teacher,
+        tables=[score_table(score, test.y, test.classes, bool(of_teacher)) for score in of_teacher + of_students],
         weakest_class=min(scores[0].per_class.items(), key=lambda item: item[1], default=None),
         nearest=nearest,
-        exposure=exposure,
-        roc=curves_of(exposure, None) if exposure else None,
+        attacks=attacks,
+        roc=curves_of(attacks, None) if attacks else None,
         copies=copies,
         copies_in_words=copies_in_words(copies, by_record=release_unit == RECORD),
         overlap=overlap,
@@ -145,59 +163,83 @@ def run_checks(
 
 
 @contextmanager
-def _without_input_notices() -> Iterator[None]:
-    """Silence the notices about the input, which would repeat what reading has said and what the page says."""
+def _without_notices() -> Iterator[None]:
+    """Silence the notices about models that are loaded, and those about the input.
 
-    def reject(_record: logging.LogRecord) -> bool:
-        return False
-
-    holder_log.addFilter(reject)
-    try:
+    The page names the models, and the notices about the input would repeat what reading has said.
+    """
+    with silenced(_log.name), silenced(holder_log.name):
         yield
-    finally:
-        holder_log.removeFilter(reject)
 
 
-def _encoders_to_score(released: Coreset | Model, settings: CheckSettings) -> Sources | None:
-    """The user's choice, or else the release's first image encoder and one that it never saw.
+def _encoders_to_score(loaded: ReleaseAndTeacher, settings: CheckSettings) -> Sources | None:
+    """The user's choice, or else an image encoder that the release never saw and, without a teacher, its own first.
 
     `evaluate` would take all the release's encoders, and encoding every record takes most of a report's time.
     """
-    if settings.encoder or settings.arch or isinstance(released, Model):
+    if settings.encoder or settings.arch or isinstance(loaded.release, Model):
         return settings.encoder
-    recorded = recorded_encoders(released.recipe)
+    recorded = recorded_encoders(loaded.release.recipe)
     if not recorded:
         return settings.encoder
+    if loaded.teacher is not None and (unseen := unseen_sources(recorded)):
+        return unseen
     sources = default_sources(recorded)
     return list(dict.fromkeys([sources[0], sources[-1]]))
 
 
-def _score(released: Coreset | Model, train: ReadRecords, test: ReadRecords, settings: CheckSettings) -> list[Score]:
-    scores = evaluate(
-        released,
-        test,
-        real=train if isinstance(released, Coreset) else None,
-        routes=None if isinstance(released, Model) or released.spec.is_transfer_set else "samples",
+def _routes_to_score(loaded: ReleaseAndTeacher) -> list[str]:
+    """The routes that the release holds as it is sent. To make a transfer set would take minutes more."""
+    if isinstance(loaded.release, Model):
+        return [TEACHER]
+    routes = [TRANSFER if loaded.release.spec.is_transfer_set else SAMPLES]
+    if loaded.teacher is not None:
+        routes.append(TEACHER)
+    return routes
+
+
+def _score(
+    loaded: ReleaseAndTeacher,
+    train: ReadRecords,
+    test: ReadRecords,
+    reading: ReadOptions,
+    settings: CheckSettings,
+    cache: FeatureCache,
+) -> list[Score]:
+    options = EvaluationOptions(
+        real=train if isinstance(loaded.release, Coreset) else None,
+        routes=_routes_to_score(loaded),
         arch=settings.arch,
         model=settings.model,
-        encoder=settings.encoder,
+        encoder=_encoders_to_score(loaded, settings),
         device=settings.device,
         seed=settings.seed,
         progress=settings.progress,
     )
-    # A receiver should expect the score of a model that the release was not made with, and for text that of TF-IDF.
-    return sorted(scores, key=lambda score: (score.matched, score.arch != "tfidf", score.without_data is not None))
+    return sorted(scores_of(loaded.release, test, options, reading, cache, loaded.teacher), key=_rank_for_receiver)
+
+
+def _rank_for_receiver(score: Score) -> tuple[bool, ...]:
+    """A receiver should expect the score of a student that the release was not made with, and for text of TF-IDF."""
+    return score.route == TEACHER, score.matched, score.arch != "tfidf", score.without_data is not None
 
 
 def _audit_membership(
-    released: Coreset | Model, train: ReadRecords, test: ReadRecords, options: ReadOptions, settings: CheckSettings
-) -> Exposure | None:
+    loaded: ReleaseAndTeacher,
+    train: ReadRecords,
+    test: ReadRecords,
+    reading: ReadOptions,
+    settings: CheckSettings,
+    cache: FeatureCache,
+) -> list[Exposure]:
     if min(train.units, test.units) < MIN_UNITS:
-        return None
+        return []
     _log.info("Running the membership audit.")
-    with seeded(settings.device, settings.seed, "sides"):
-        audit = Membership(released, (train, test), options, settings.arch, settings.model, settings.device)
-    return audit.attack(released)
+    release = loaded.release
+    with _without_notices():
+        with seeded(settings.device, settings.seed, "sides"):
+            audit = Membership(release, (train, test), reading, settings.arch, settings.model, settings.device, cache)
+        return audit.attacks(release, loaded.teacher, MAX_TEACHER_MEMBERS)
 
 
 def _find_nearest(coreset: Coreset, train: ReadRecords, test: ReadRecords, settings: CheckSettings) -> NearestRecords:

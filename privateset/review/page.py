@@ -1,7 +1,8 @@
 """The `report` call: checking what is asked for, gathering what the page says, and writing it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack
@@ -15,7 +16,8 @@ from privateset.privacy.ledger import is_made_from, summary
 from privateset.releases.coreset import Coreset
 from privateset.releases.loading import open_release
 from privateset.releases.model import Model
-from privateset.releases.release import check_outside_releases
+from privateset.releases.release import Manifest, check_outside_releases
+from privateset.releases.teacher import Teacher
 from privateset.releases.verification import verify
 from privateset.rendering.pages import render
 from privateset.review.holder import CheckSettings, HolderChecks, run_checks
@@ -42,6 +44,15 @@ _UNLISTED_FILES = (
 # The permissions of a page with a banner, and of one without, before the umask.
 _OWNER_ONLY = 0o600
 _EVERYONE = 0o666
+
+
+@dataclass(frozen=True)
+class _Verified:
+    """A release's fingerprint, the faults that `verify` finds in it, and the files that its manifest lists."""
+
+    fingerprint: str
+    faults: list[str]
+    files: Collection[str]
 
 
 def report(
@@ -76,8 +87,12 @@ def report(
         _refuse_holder_keywords({"ledger": ledger, "arch": arch, "model": model, "encoder": encoder, **reading})
 
     released = release if isinstance(release, Coreset | Model) else open_release(release)
-    fingerprint, faults = _verify(release)
-    release_summary = summarise(released, fingerprint)
+    verified = _verify(release)
+    fingerprint = verified.fingerprint
+    faults = verified.faults
+    # A teacher stands for the whole release that it belongs to.
+    whole = released.coreset if isinstance(released, Teacher) else released
+    release_summary = summarise(whole, fingerprint, verified.files)
 
     holder = None
     if train is not None and test is not None:
@@ -87,8 +102,9 @@ def report(
         )
         holder = run_checks(released, train, test, ReadingFlags.of(reading), settings)
         # The checks took minutes, and the page must be true when it is written.
-        fingerprint_now, faults = _verify(release)
-        if fingerprint_now != fingerprint:
+        verified = _verify(release)
+        faults = verified.faults
+        if verified.fingerprint != fingerprint:
             raise InputError(f"{release} was changed while its report was being made. Run the command again.")
     elif faults:
         # A release that opens can fail only by files that it does not list, and their names may be people's.
@@ -130,19 +146,18 @@ def _refuse_holder_keywords(keywords: Mapping[str, object]) -> None:
             raise InputError(f"{flag_of(name)} is for the holder's page. Add --train and --test, or leave it out.")
 
 
-def _verify(release: Coreset | Model | StrPath) -> tuple[str, list[str]]:
-    """A release's fingerprint and its faults. One that is only in memory is verified as it would be saved."""
-    if isinstance(release, Coreset | Model):
-        # The ledger must not be told of this copy.
-        unrecorded = copy.copy(release)
-        unrecorded.on_written = None
-        with TemporaryDirectory() as scratch:
-            folder = Path(scratch) / "release"
-            unrecorded.save(folder)
-            result = verify(folder)
-    else:
+def _verify(release: Coreset | Model | StrPath) -> _Verified:
+    """Verify a release. One that is only in memory is verified as it would be saved."""
+    if not isinstance(release, Coreset | Model):
         result = verify(release)
-    return result["fingerprint"], result["faults"]
+        return _Verified(result["fingerprint"], result["faults"], Manifest.read(release).files)
+    # The ledger must not be told of this copy.
+    unrecorded = copy.copy(release)
+    unrecorded.on_written = None
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch) / "release"
+        unrecorded.save(folder)
+        return _verify(folder)
 
 
 def _read_ledger(ledger: StrPath | None, fingerprint: str, train: Data | None) -> LedgerState | None:

@@ -24,7 +24,9 @@ from privateset.releases.coreset import Coreset
 from privateset.releases.history import questions_for_maker
 from privateset.releases.model import Model
 from privateset.releases.schema import Recipe
+from privateset.releases.teacher import has_teacher
 from privateset.rendering.plots import limits_figure
+from privateset.review.contents import ContentLine, describe_contents
 
 _MAX_SAMPLES_PER_CLASS = 10
 # With many classes, fewer samples of each are shown, so that there are about this many in all.
@@ -56,6 +58,14 @@ class AttackLimits:
     gaussian: str | None
     figure: Figure
 
+    @property
+    def difference(self) -> str:
+        """Why there are two limits, where there are."""
+        return (
+            f"The release's README and the verify command give a looser limit ({self.general}) because they go by ε "
+            f"and δ alone, while {self.gaussian} also uses the kind of noise that was added, and both are true."
+        )
+
 
 @dataclass(frozen=True)
 class StageSummary:
@@ -72,6 +82,8 @@ class ReleaseSummary:
     """Everything that a report shows of the release itself.
 
     Attributes:
+        has_teacher: Whether a classifier travels with the samples.
+        contents: What the release's folder holds.
         unit_in_words: One unit, such as "one person".
         units: The noisy or declared number of units, if the release has one.
         questions: What to ask the maker about known faults of the version that read the records.
@@ -89,6 +101,9 @@ class ReleaseSummary:
     method: str
     version: str
     is_text: bool
+    is_transfer_set: bool
+    has_teacher: bool
+    contents: list[ContentLine]
     epsilon: float
     delta: float
     unit: str
@@ -111,12 +126,17 @@ class ReleaseSummary:
         return self.limits is not None
 
     @property
+    def sends_model(self) -> bool:
+        """Whether the release has a teacher, or is a published model and so has no samples."""
+        return self.has_teacher or not self.by_class
+
+    @property
     def uses_pretrained_models(self) -> bool:
         return _ASSUMPTION_HEADINGS[MODELS] in self.public
 
 
-def summarise(released: Coreset | Model, fingerprint: str) -> ReleaseSummary:
-    """Describe a release that has passed verification."""
+def summarise(released: Coreset | Model, fingerprint: str, files: Collection[str]) -> ReleaseSummary:
+    """Describe a release that has passed verification. `files` are those that its manifest lists."""
     recipe = released.spec
     # A report is written now, so it uses the present wording, whichever the release's README has.
     statement = replace(released.statement, wording=WORDING)
@@ -126,6 +146,9 @@ def summarise(released: Coreset | Model, fingerprint: str) -> ReleaseSummary:
         method=recipe.method,
         version=recipe.version,
         is_text=recipe.is_text,
+        is_transfer_set=recipe.is_transfer_set,
+        has_teacher=isinstance(released, Coreset) and has_teacher(released),
+        contents=describe_contents(files, recipe.is_transfer_set),
         epsilon=statement.epsilon,
         delta=statement.delta,
         unit=statement.unit,
@@ -150,8 +173,12 @@ def _title(released: Coreset | Model) -> str:
     if isinstance(released, Model):
         return f"A classifier for {classes:,} classes" if classes > 1 else "A classifier"
     title = f"{len(released):,} synthetic {'texts' if released.spec.is_text else 'images'}"
+    if released.spec.is_transfer_set:
+        title = f"A transfer set of {title}"
     if classes > 1:
         title += f" in {classes:,} classes"
+    if has_teacher(released):
+        title += ", and a model"
     return title
 
 

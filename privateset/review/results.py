@@ -10,6 +10,7 @@ from torch import Tensor
 
 from privateset.evaluation.scoring import Score, interval_of
 from privateset.models.label_tasks import is_multi_label
+from privateset.system.command_options import TEACHER, TRANSFER
 
 # 95% of a normal distribution lies within this many deviations of its mean.
 _Z_95 = 1.96
@@ -54,21 +55,38 @@ class ScoreTable:
     rows: list[ScoreRow]
 
 
-def score_table(score: Score, test_y: Tensor, classes: Sequence[str]) -> ScoreTable:
-    """Lay out a score and its baselines. `test_y` and `classes` are the labels and class names of the test records."""
+def score_table(score: Score, test_y: Tensor, classes: Sequence[str], beside_teacher: bool) -> ScoreTable:
+    """Lay out a score and its baselines. `test_y` and `classes` are the labels and class names of the test records.
+
+    `beside_teacher` says whether the page also scores the release's teacher.
+    """
     class_sizes = _class_sizes(score, test_y, classes)
-    release_name = "The records, with noise" if score.protocol == _PUBLISHED else "The release"
-    scores_by_name = {release_name: score, "As many real records": score.real_subset, "All real records": score.real}
+    scores_by_name = {
+        _trained_on(score, beside_teacher): score,
+        "The same, with hard labels": score.hard_labels,
+        "As many real records": score.real_subset,
+        "All real records": score.real,
+    }
     rows = [
         _score_row(name, row_score, class_sizes, len(test_y)) for name, row_score in scores_by_name.items() if row_score
     ]
     return ScoreTable(title_of(score), rows)
 
 
+def _trained_on(score: Score, beside_teacher: bool) -> str:
+    if score.route == TEACHER:
+        return "The records, with noise"
+    if score.route == TRANSFER:
+        return "The transfer set"
+    return "The samples" if beside_teacher else "The release"
+
+
 def title_of(score: Score) -> str:
     """The model that was scored, in words."""
     if score.protocol == _PUBLISHED:
         title = "The published model"
+    elif score.route == TEACHER:
+        title = "The teacher, which is sent"
     elif score.encoder:
         relation = "which the release was made with" if score.matched else "which the release never saw"
         title = f"{score.arch.capitalize()} on {score.encoder}, {relation}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from privateset.evaluation.advice import ROUTES_IN_WORDS, guessing
 from privateset.evaluation.scoring import Score
 from privateset.privacy.limits import FALSE_ALARMS, most_found
 from privateset.privacy.size import COUNT_SHARE
@@ -17,8 +18,6 @@ from privateset.system.people import RECORD
 
 # An attacker who may find this share of the members is not limited in any useful way.
 NEARLY_ALL = 0.99
-# An attack clearly beats guessing if it surely finds this many times as many members as guessing would.
-CLEAR_ADVANTAGE = 2
 # The share of held-out images that may look like copies of training ones before the verdict says so.
 MAX_NEAR_COPY_SHARE = 0.05
 # The chance that a noisy count is so far from the true one that the verdict wrongly doubts --train.
@@ -78,7 +77,9 @@ def judge(
         findings += _judge_training_data(release, holder, ledger)
         findings += _judge_copies(release, holder)
         findings += _judge_attack(holder)
-        findings += _judge_score(holder.scores[0])
+        if holder.teacher_score:
+            findings += _judge_score(holder.teacher_score, title_of(holder.teacher_score))
+        findings += _judge_score(holder.scores[0], _student_in_words(holder))
         findings += _judge_units(release, holder)
         findings += _judge_overlap(release, holder)
     if ledger:
@@ -98,6 +99,12 @@ def _judge_release(release: ReleaseSummary, faults: Sequence[str]) -> Iterator[_
         return
 
     yield _judge_guarantee(release, release.limits)
+    if release.has_teacher:
+        yield _Finding(
+            Level.FINE,
+            "A model is sent with the samples: the teacher, a classifier that was trained on the records with noise. "
+            "The same guarantee covers it.",
+        )
     if not faults:
         yield _Finding(Level.FINE, "Its files are unchanged, and its own accounting supports that ε.")
     if release.warnings:
@@ -124,10 +131,11 @@ def _judge_guarantee(release: ReleaseSummary, limits: AttackLimits) -> _Finding:
         level = Level.LOOK
         outcome = "is not ruled out from finding nearly all"
 
-    return _Finding(
-        level,
-        f"It protects {release.unit_in_words} at {strength}. An attacker who wrongly flags 1% of outsiders {outcome}.",
-    )
+    text = f"It protects {release.unit_in_words} at {strength}. "
+    text += f"An attacker who wrongly flags 1% of outsiders {outcome}."
+    if limits.gaussian:
+        text += f" {limits.difference}"
+    return _Finding(level, text)
 
 
 def _judge_training_data(
@@ -173,44 +181,57 @@ def _judge_copies(release: ReleaseSummary, holder: HolderChecks) -> Iterator[_Fi
 
 
 def _judge_attack(holder: HolderChecks) -> Iterator[_Finding]:
-    exposure = holder.exposure
-    if exposure is None:
+    """The verdict follows the strongest attack."""
+    if holder.why_no_teacher:
+        yield _Finding(
+            Level.LOOK, f"The teacher is sent, but could be neither scored nor attacked. {holder.why_no_teacher}"
+        )
+    if not holder.attacks:
         return
-    if exposure.exceeds_bound:
+    strongest = holder.attacks[0]
+    if strongest.exceeds_bound:
         yield _Finding(
             Level.STOP,
-            "An attack found more members than ε allows. Either the two sets differ in another way, or the guarantee "
-            "is broken.",
+            f"An attack on the {strongest.target} found more members than ε allows. Either the two sets differ in "
+            "another way, or the guarantee is broken.",
         )
-    elif any(point.interval[0] > CLEAR_ADVANTAGE * point.false_positive_rate for point in exposure.points):
-        yield _Finding(
-            Level.LOOK, "An attack picked out members clearly better than guessing, though within what ε allows."
-        )
+    elif strongest.beats_guessing:
+        text = f"An attack on the {strongest.target} picked out members clearly better than guessing"
+        if math.isfinite(strongest.epsilon):
+            text += ", though within what ε allows"
+        yield _Finding(Level.LOOK, f"{text}.")
     else:
-        yield _Finding(Level.FINE, "An attack could not pick out members much better than guessing.")
+        targets = " and ".join(f"the {attack.target}" for attack in holder.attacks)
+        yield _Finding(Level.FINE, f"Attacking {targets} could not pick out members much better than guessing.")
 
 
-def _judge_score(score: Score) -> Iterator[_Finding]:
+def _student_in_words(holder: HolderChecks) -> str:
+    """The student of the first score. Beside a teacher, it also says what the student learnt from."""
+    score = holder.scores[0]
+    if holder.teacher_score is None:
+        return title_of(score)
+    return f"{title_of(score)}, trained on {ROUTES_IN_WORDS[str(score.route)]}"
+
+
+def _judge_score(score: Score, title: str) -> Iterator[_Finding]:
     if not score.per_class:
         return
-    # A multi-label score has no confusion matrix, and each of its labels is a yes-or-no question.
-    guessing = 100 / len(score.per_class) if score.confusion else 50
-    text = (
-        f"{title_of(score)}: a balanced accuracy of {score.balanced_accuracy:.1f}%, "
-        f"where guessing gives {guessing:.0f}%"
-    )
+    by_chance = guessing(score)
+    text = f"{title}: a balanced accuracy of {score.balanced_accuracy:.1f}%, where guessing gives {by_chance:.0f}%"
+    if score.hard_labels:
+        text += f", hard labels alone {score.hard_labels.balanced_accuracy:.1f}%"
     if score.real_subset:
         text += f", as many real records {score.real_subset.balanced_accuracy:.1f}%"
     if score.real:
         text += f", all of them {score.real.balanced_accuracy:.1f}%"
-    may_be_guessing = score.interval is not None and score.interval[0] <= guessing
+    may_be_guessing = score.interval is not None and score.interval[0] <= by_chance
     yield _Finding(Level.LOOK if may_be_guessing else Level.FINE, f"{text}.")
 
     if score.accuracy < score.majority:
         yield _Finding(
             Level.LOOK,
-            f"Its accuracy of {score.accuracy:.1f}% is under the {score.majority:.1f}% of always giving the majority "
-            "class. It is of use only to a receiver who cares as much for the rarer classes.",
+            f"{title}: its accuracy of {score.accuracy:.1f}% is under the {score.majority:.1f}% of always giving the "
+            "majority class. It is of use only to a receiver who cares as much for the rarer classes.",
         )
 
 
@@ -306,10 +327,13 @@ def _unchecked_by_holder(release: ReleaseSummary, holder: HolderChecks, ledger: 
         else:
             yield "That --train is the data that the release was made from."
 
-    if holder.exposure:
-        yield "Stronger attacks than the one that was run."
+    if holder.attacks:
+        yield "Stronger attacks than those that were run."
     else:
         yield "Membership: there are too few records or people."
+
+    if holder.teacher_score and not release.is_transfer_set:
+        yield "What a transfer set or the receiver's own records would teach. The evaluate command scores those."
 
     is_model = not release.by_class
     if is_model:

@@ -151,5 +151,5 @@ class ReleaseAuditOptions(Options):
     arch: Any = option("the network of a published model, if it is your own", metavar="FILE.py")
     model: StrPath | None = option("text: the encoder", metavar="NAME_OR_FOLDER")
     encoder: StrPath | Sequence[StrPath] | None = option(
-        "a published probe's image encoders, if they are in folders", metavar="A,B"
+        "the encoders of a teacher or a published probe, if they are in folders", metavar="A,B"
     )
