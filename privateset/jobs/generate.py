@@ -1,6 +1,7 @@
 """Sampling a synthetic set of any size from a generator that was fitted under the guarantee."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Unpack
 
 from privateset.datasets.reading import Data, read, read_text
@@ -9,10 +10,11 @@ from privateset.jobs.keyword_types import GenerateKeywords
 from privateset.jobs.lines import refuse_private_examples, with_lines
 from privateset.jobs.pipeline import run_method
 from privateset.jobs.run import Run
+from privateset.models.encoders.text import ENCODER
 from privateset.releases.coreset import Coreset
 from privateset.system.errors import InputError, check_choice
 from privateset.system.labelling import Modality
-from privateset.system.method_options import GENERATORS, GeneratorOptions
+from privateset.system.method_options import GENERATORS, GeneratorOptions, KeywordOptions
 from privateset.system.options import flag_of, refuse_unknown
 from privateset.system.run_options import RunOptions
 
@@ -24,9 +26,17 @@ def _refuse_options_of_other_methods(method: str, options: Mapping[str, object])
             raise InputError(f"{flag_of(name)} does not apply to --method {method}. Leave it out.")
 
 
+def _with_stopped_encoders(run: Run, options: GeneratorOptions) -> GeneratorOptions:
+    """A stopped run of `keywords` that had the usual first encoder alone goes on without a second."""
+    had_one_encoder = run.stopped_setting("--encoder") == ENCODER and run.stopped_setting("--second-encoder") is None
+    if isinstance(options, KeywordOptions) and options.encoder is None and had_one_encoder:
+        return replace(options, encoder=ENCODER)
+    return options
+
+
 def run_generate(run: Run, data: Data, method: str, options: GeneratorOptions) -> Coreset:
     method_class = generator_class(method)
-    options = with_lines(options)
+    options = _with_stopped_encoders(run, with_lines(options))
     records = run.read(data, read_text if method_class.modality == Modality.TEXT else read)
     refuse_private_examples(options, records)
     return run_method(run, data, records, method_class(run.setup(records), options), Coreset)

@@ -5,7 +5,7 @@ from typing import TypedDict
 import torch
 
 from privateset.datasets.reading import Data
-from privateset.jobs.lines import Lines
+from privateset.jobs.lines import Descriptions, Lines
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.system.files import StrPath
@@ -59,6 +59,7 @@ class DistillKeywords(MatchingKeywords, total=False):
     model: StrPath | None
     tokens: int | None
     max_tokens: int | None
+    describe: Descriptions | None
     block: Lines | None
     allow: Lines | None
 
@@ -91,6 +92,7 @@ class _WriterKeywords(TypedDict, total=False):
     samples: int | None
     about: str | None
     examples: Lines | None
+    describe: Descriptions | None
     block: Lines | None
     allow: Lines | None
     drafts: int | None
@@ -113,7 +115,7 @@ class GenerateKeywords(_TrainingKeywords, _WriterKeywords, total=False):
     epochs: float | None
     prompt_variance: float | None
     guidance: float | None
-    encoder: StrPath | None
+    encoder: Sources | None
     rounds: int | None
     variations: int | None
     variation: str | None

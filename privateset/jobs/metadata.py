@@ -10,6 +10,7 @@ from torch import Tensor
 from privateset.datasets.options import ReadOptions
 from privateset.methods.method import MethodOutput, Setup
 from privateset.models import training
+from privateset.models.label_tasks import multi_hot
 from privateset.privacy.stages import Stages
 from privateset.privacy.statement import DECLARED_SIZE, SPELLING, Statement
 from privateset.releases.coreset import Coreset
@@ -59,6 +60,8 @@ def _statement(output: MethodOutput, facts: RunFacts) -> Statement:
         public["models"] = list(output.models)
     public |= output.public
     public["settings"] = "those in recipe.json, and the networks that it names"
+    if output.settings.get("describe"):
+        public["settings"] += ". Among them are the classes' descriptions"
     public["layout"] = "the input's container, layout and encoding, and that it passes the input checks"
     if setup.declared_units is not None:
         public[DECLARED_SIZE] = setup.declared_units
@@ -103,10 +106,14 @@ def _recipe(output: MethodOutput, facts: RunFacts) -> dict[str, Any]:
 def coreset_of(
     output: MethodOutput, classes: Sequence[str], statement: Statement, recipe: Mapping[str, Any]
 ) -> Coreset:
-    """The output's samples and statistics as a release. Texts that were written have no embeddings."""
+    """The output's samples and statistics as a release. Texts that were written have no embeddings.
+
+    A text is written for one class, which in a release of several labels is its only label.
+    """
     assert output.y is not None
     x: Tensor = torch.zeros(len(output.y), 0, 0) if output.x is None else output.x.cpu()
-    coreset = Coreset(x, output.y, classes, statement, recipe, output.texts)
+    y = multi_hot(output.y, len(classes)).long() if recipe.get(MULTI_LABEL) else output.y
+    coreset = Coreset(x, y, classes, statement, recipe, output.texts)
     coreset.statistics = output.statistics
     coreset.teacher_weights = output.teacher
     return coreset

@@ -1,7 +1,7 @@
 """Other samples from the noised statistics that a release keeps. It reads no record, and spends nothing."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import torch
@@ -10,7 +10,7 @@ from privateset.jobs.catalogue import generator_class, preset_class
 from privateset.jobs.continual.tasks import joined_samples
 from privateset.jobs.destination import check_out
 from privateset.jobs.keyword_types import RewritingKeywords
-from privateset.jobs.lines import with_lines
+from privateset.jobs.lines import Descriptions, with_lines
 from privateset.jobs.metadata import coreset_of
 from privateset.methods.method import AnyMethod, MethodOutput
 from privateset.methods.resynthesis import KeepsStatistics, StatisticsMisfitError, StoredRun, SynthesisRequest
@@ -26,6 +26,13 @@ from privateset.system.files import StrPath, check_room, resolve
 from privateset.system.labelling import Modality
 from privateset.system.method_options import GENERATORS, PRESETS
 from privateset.system.options import refuse_unknown
+
+
+@dataclass(frozen=True)
+class _Request(SynthesisRequest):
+    """`describe` replaces the descriptions in the release's settings."""
+
+    describe: Descriptions | None = None
 
 
 def _refusal_for_no_statistics(source: Coreset) -> InputError:
@@ -51,9 +58,12 @@ def _method_of(source: Coreset) -> type[KeepsStatistics]:
     raise _refusal_for_no_statistics(source)
 
 
-def _stored_runs(source: Coreset) -> list[StoredRun]:
+def _stored_runs(source: Coreset, request: _Request) -> list[StoredRun]:
     """Each task of `continual`, or else the one run. A method gets its settings whole, as it wrote them."""
     settings = source.recipe["settings"]
+    if source.spec.is_text:
+        descriptions = request.describe or source.spec.settings.describe
+        settings = {**settings, "labels": source.spec.labels, "describe": descriptions}
     whole = StoredRun(
         classes=source.classes,
         settings=settings,
@@ -109,10 +119,8 @@ def _refuse_image_flags(request: SynthesisRequest) -> None:
             raise InputError(f"The release is text, and --{name} is for images. Leave it out.")
 
 
-def _remade_release(
-    source: Coreset, method: type[KeepsStatistics], request: SynthesisRequest, out: StrPath | None
-) -> Coreset:
-    runs = _stored_runs(source)
+def _remade_release(source: Coreset, method: type[KeepsStatistics], request: _Request, out: StrPath | None) -> Coreset:
+    runs = _stored_runs(source, request)
     if out is not None and (size := method.output_bytes(runs, request)):
         check_room(resolve(out), size)
     outputs = method.synthesise(runs, request)
@@ -145,8 +153,8 @@ def synthesise(
         InputError: Bad input. Nothing was overwritten.
     """
     source = release if isinstance(release, Coreset) else load(release)
-    refuse_unknown("synthesise", writing_options, SynthesisRequest)
-    request = SynthesisRequest(
+    refuse_unknown("synthesise", writing_options, _Request)
+    request = _Request(
         seed=check_whole("--seed", seed, 0, 2**64),
         device=choose_device(device),
         progress=progress,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # The format in which journals are written today.
-FORMAT = 2
+FORMAT = 3
 
 
 def upgrade_journal(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -13,6 +13,7 @@ def upgrade_journal(stored: Mapping[str, Any]) -> dict[str, Any]:
     if journal["format"] == 1:
         facts = journal["facts"]
         journal["facts"] = {**facts, "version": _version_of_format_1(facts)}
+    # Format 3 added the teacher to the plans for text. `migrations.runs` knows a plan without one by its form.
     journal["format"] = FORMAT
     return journal
 

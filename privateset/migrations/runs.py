@@ -43,6 +43,13 @@ _PAPER_FIELDS: Mapping[str, Any] = {"outer": 1, "batches": 1, "inner": 0, "dista
 _OPTIONAL_FIELDS = {**_FAST_FIELDS, **_PAPER_FIELDS, "tokens": 0}
 _FAST_TEXT_FIELDS = ("tokens", "temperature", "mean_weight", "class_shares")
 _PAPER_TEXT_FIELDS = ("tokens", "outer", "batches", "inner", "distance")
+# The plan of `keywords` once had no fields. It counted no public word, and trained no teacher.
+_FIXED_KEYWORD_PLAN: Mapping[str, Any] = {
+    "histogram_shares": {"common words": 0.08, "words": 0.38, "phrases": 0.08},
+    "counts_share": 0.28,
+    "public_words": 0,
+    "teacher": None,
+}
 
 
 def _matching_plan(recipe: Facts) -> Facts:
@@ -74,7 +81,7 @@ def _generating_plan(settings: Facts, size: Facts) -> Facts | None:
         case "merf":
             return {"class_sizes": class_sizes}
         case "keywords":
-            return {}
+            return dict(_FIXED_KEYWORD_PLAN)
         case "evolve":
             return {"rounds": settings.get("--rounds"), "class_sizes": class_sizes}
         case "finetune":
@@ -92,6 +99,9 @@ def _upgraded_settings(settings: Facts) -> Facts:
     has_text_encoder = upgraded["command"] in ("distill", "publish") and upgraded.get("--model")
     if has_text_encoder:
         upgraded.setdefault("--pooling", "mean")  # An encoder's own choice of pooling was not yet followed.
+    if has_text_encoder and upgraded.get("--preset") == "paper" and "--describe" not in upgraded:
+        # A row had only token ids, and now has the teacher's features too. Other settings fix the shape of both.
+        upgraded.pop("shape", None)
     return upgraded
 
 
@@ -104,6 +114,8 @@ def upgraded_facts(stored: Mapping[str, Any]) -> Facts:
 
     if "timetable" in facts:  # The plan of `publish` had a key of its own.
         facts["recipe"] = facts.pop("timetable")
+    elif facts.get("recipe") == {} and settings.get("--method") == "keywords":
+        facts["recipe"] = dict(_FIXED_KEYWORD_PLAN)
     elif "recipe" in facts:
         facts["recipe"] = _distilling_plan(facts["recipe"], settings)
     elif isinstance(facts.get("size"), dict):

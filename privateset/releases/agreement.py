@@ -77,6 +77,8 @@ def _named_models(recipe: Recipe) -> set[str]:
         models.add(_model_label(settings.model, settings.revision))
     if settings.encoder:
         models.add(_model_label(settings.encoder, settings.encoder_revision))
+    for text_encoder in settings.teacher_encoders:
+        models.add(_model_label(text_encoder.model, text_encoder.revision))
     for part in settings.parts:
         models |= _named_models(part)
     return models

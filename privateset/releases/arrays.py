@@ -143,7 +143,7 @@ def check_samples(path: Path, recipe: Recipe, public: Assumptions) -> None:
             raise ValueError(_MISFIT)
 
         if recipe.is_text:
-            if recipe.multi_label or list(Labelling(recipe.labels).classes) != public.classes:
+            if list(Labelling(recipe.labels).classes) != public.classes:
                 raise ValueError(_MISFIT)
             # This fails for half of a surrogate pair, which could not be written again.
             "".join(arrays["texts"].tolist()).encode()

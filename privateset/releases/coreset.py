@@ -175,8 +175,16 @@ def text_column_of(labelling: Labelling) -> str:
 
 
 def write_table(coreset: Coreset, path: Path) -> None:
-    """Write a release's texts and their label columns as CSV. A control says in every row that it is not private."""
+    """Write a release's texts and their label columns as CSV. A control says in every row that it is not private.
+
+    With several labels per text, each class has a column of 0 and 1.
+    """
     labelling = labelling_of(coreset)
+    if coreset.multi_label:
+        labelling = Labelling(dict.fromkeys(coreset.classes, ("0", "1")))
+        label_cells = [tuple(map(str, labels)) for labels in coreset.y.tolist()]
+    else:
+        label_cells = [labelling.rows[label] for label in coreset.y.tolist()]
     header = [text_column_of(labelling), *labelling.columns]
     warning_cells = []
     if not coreset.statement.private:
@@ -184,8 +192,8 @@ def write_table(coreset: Coreset, path: Path) -> None:
         warning_cells.append("NOT PRIVATE")
 
     rows = [header]
-    for text, label in zip(coreset.texts or (), coreset.y.tolist(), strict=True):
-        rows.append([text, *labelling.rows[label], *warning_cells])
+    for text, cells in zip(coreset.texts or (), label_cells, strict=True):
+        rows.append([text, *cells, *warning_cells])
     write_rows(path, ([as_cell(value) for value in row] for row in rows))
 
 

@@ -180,9 +180,18 @@ def _class_label_feature(names: Sequence[str]) -> dict[str, object]:
     return {"_type": "ClassLabel", "names": list(names)}
 
 
+def _label_lists(coreset: Coreset) -> _ParquetColumn:
+    """Each sample's labels, where it may have several."""
+    label_lists = [np.flatnonzero(row).tolist() for row in coreset.y.numpy()]
+    return _ParquetColumn(label_lists, {"_type": "Sequence", "feature": _class_label_feature(coreset.classes)})
+
+
 def _text_columns(coreset: Coreset) -> dict[str, _ParquetColumn]:
     labelling = labelling_of(coreset)
     columns = {text_column_of(labelling): _ParquetColumn(coreset.texts or [], {"_type": "Value", "dtype": "string"})}
+    if coreset.multi_label:
+        [name] = labelling.columns
+        return columns | {name: _label_lists(coreset)}
     for name, values in labelling.columns.items():
         code_by_label = labelling.codes(name)
         codes = [code_by_label[label] for label in coreset.y.tolist()]
@@ -197,12 +206,10 @@ def _image_columns(coreset: Coreset) -> dict[str, _ParquetColumn]:
         Image.fromarray(pixels).save(png, "PNG")
         files.append({"bytes": png.getvalue(), "path": image_name(index)})
 
-    class_label = _class_label_feature(coreset.classes)
     if coreset.multi_label:
-        label_lists = [np.flatnonzero(row).tolist() for row in coreset.y.numpy()]
-        labels = _ParquetColumn(label_lists, {"_type": "Sequence", "feature": class_label})
+        labels = _label_lists(coreset)
     else:
-        labels = _ParquetColumn(coreset.y.tolist(), class_label)
+        labels = _ParquetColumn(coreset.y.tolist(), _class_label_feature(coreset.classes))
     return {"image": _ParquetColumn(files, {"_type": "Image"}), "label": labels}
 
 

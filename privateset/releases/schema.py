@@ -88,6 +88,8 @@ Delta = Annotated[float, Field(ge=0, lt=1), _AS_WRITTEN]
 Version = Annotated[str, Field(pattern=VERSION_PATTERN)]
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Pooling = Literal["mean", "cls", "max", "lasttoken", "weightedmean"]
+WordPool = dict[Term, Annotated[int, Field(ge=1, le=10**9)]]
 FileName = Annotated[str, Field(min_length=1, max_length=300), AfterValidator(_check_file_name)]
 
 
@@ -192,6 +194,19 @@ class RecordedEncoder(_JsonObject):
     width: int = Field(ge=1, le=2**16)
 
 
+class TeacherEncoder(_JsonObject):
+    """A text encoder under the teacher. It reads a text's first `max_tokens` tokens, a `window` of them at a time."""
+
+    model: Name
+    model_is_folder: bool
+    revision: Commit | None
+    fingerprint: Fingerprint
+    weights: Fingerprint = ""
+    pooling: Pooling
+    max_tokens: Tokens
+    window: Tokens
+
+
 class Settings(_JsonObject):
     """Every setting that a command reads, of any method. A method's `MethodTraits` say which it must have."""
 
@@ -210,7 +225,7 @@ class Settings(_JsonObject):
     revision: Commit | None = None
     fingerprint: Fingerprint = ""
     weights: Fingerprint = ""
-    pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean"] = "mean"
+    pooling: Pooling = "mean"
 
     # The text encoder of `--encoder`, in which a writer's drafts were compared.
     encoder: Name = ""
@@ -218,6 +233,11 @@ class Settings(_JsonObject):
     encoder_revision: Commit | None = None
     encoder_fingerprint: Fingerprint = ""
     encoder_weights: Fingerprint = ""
+
+    # Of the teacher of text. Each class's pool has the weight of each of its words in a transfer set.
+    teacher_encoders: list[TeacherEncoder] = Field(default=[], min_length=1, max_length=MAX_ENCODERS)
+    word_pools: list[WordPool] = Field(default=[], max_length=MAX_CLASSES)
+    describe: dict[Name, Sentence] | None = None
 
     # Of the methods that write text.
     terms: list[Term] = Field(default=[], max_length=MAX_TERMS)
@@ -359,6 +379,10 @@ class Recipe(_JsonObject):
         traits = self.traits
         if class_count(self.labels) > MAX_CLASSES:
             raise ValueError(f"its labels have more than {MAX_CLASSES:,} combinations")
+        if self.is_text and self.multi_label and len(self.labels) != 1:
+            raise ValueError("text with several labels per record has one label column")
+        if len(self.settings.word_pools) not in (0, class_count(self.labels)):
+            raise ValueError("it needs one pool of words for each class")
         self.settings.require(*traits.required_settings)
         if traits.releases_model:
             self._check_model()

@@ -59,6 +59,10 @@ def _allow() -> Any:
     return option("text: words to release though they look like names or are rude, one a line", metavar="FILE")
 
 
+def _describe() -> Any:
+    return option("text: a CSV of label and description, for classes named by codes. It is published", metavar="FILE")
+
+
 def _template() -> Any:
     return option('the prompt, with label columns in braces: "Write a {label} review of a film."')
 
@@ -127,11 +131,12 @@ class DistillOptions(MatchingOptions):
     model: StrPath | None = _text_encoder()
     tokens: int | None = whole("text: the length of a sample (default: 10)", most=128)
     max_tokens: int | None = whole("text: tokens read of each record (default: 128; paper preset, 64)", most=8192)
+    describe: Any = _describe()
     block: Any = _block()
     allow: Any = _allow()
 
     def for_text_only(self) -> dict[str, Any]:
-        return self.pick("model", "tokens", "max_tokens", "block", "allow")
+        return self.pick("model", "tokens", "max_tokens", "describe", "block", "allow")
 
 
 @dataclass(frozen=True)
@@ -176,6 +181,7 @@ class WritingOptions(GeneratorOptions):
         metavar=_NAME_OR_FOLDER,
     )
     about: str | None = text('what the texts are, as in "customers\' messages to a bank". It is published')
+    describe: Any = _describe()
     block: Any = _block()
     allow: Any = _allow()
 
@@ -187,6 +193,7 @@ class WritingOptions(GeneratorOptions):
         """The user's own texts that steer the writer, and that a release shows as they are."""
         values = vars(self)
         texts = [self.about, values.get("template"), *(values.get("examples") or ())]
+        texts += (self.describe or {}).values()
         return [published for published in texts if published]
 
 
@@ -197,8 +204,10 @@ class CallingOptions(WritingOptions):
     examples: Any = option("a few public texts of the kind, one a line. They are published", metavar="FILE")
     endpoint: str | None = option("an OpenAI-compatible server, with its key in OPENAI_API_KEY", metavar="URL")
     timeout: float = number("seconds for each call to the server", 120.0, 0.01, 86_400)
-    encoder: StrPath | None = option(
-        "the model that texts are compared in (default: all-MiniLM-L6-v2)", metavar=_NAME_OR_FOLDER
+    encoder: Any = option(
+        "the model that texts are compared in (default: all-MiniLM-L6-v2). The teacher of keywords may have a second, "
+        "after a comma (default: paraphrase-multilingual-MiniLM-L12-v2)",
+        metavar=_NAME_OR_FOLDER,
     )
     max_tokens: int = whole("the longest text", 32, 4, 4096)
 

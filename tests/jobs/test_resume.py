@@ -206,7 +206,7 @@ def test_a_second_run_cannot_join_one_that_is_going(cli, stopped):
         ("checkpoint.npz", lambda content: content[:100], "checkpoint.npz is damaged"),
         ("journal.json", lambda content: content[:100], "journal.json is damaged"),
         ("journal.json", lambda content: content.replace(b'"charged": 4', b'"charged": -4'), "do not fit"),
-        ("journal.json", lambda content: content.replace(b'"format": 1', b'"format": 3'), "newer"),
+        ("journal.json", lambda content: content.replace(b'"format": 1', b'"format": 4'), "newer"),
         ("journal.json", None, "lost its journal"),
     ],
 )

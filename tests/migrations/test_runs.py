@@ -14,7 +14,7 @@ from privateset.methods.plan import restore_plan
 from privateset.methods.pretrained.plan import PretrainedPlan
 from privateset.methods.text.evolution import EvolutionPlan
 from privateset.methods.text.finetune import FinetunePlan
-from privateset.methods.text.keywords.method import KeywordPlan
+from privateset.methods.text.keywords.plan import KeywordPlan
 from privateset.methods.text.objectives import CnnPlan, ProbePlan
 from privateset.migrations.runs import upgraded_checkpoint, upgraded_facts
 from tests.support.data import FIXTURES
@@ -59,7 +59,7 @@ def test_the_flat_recipe_becomes_the_plan_of_its_own_preset(preset, tokens, plan
     ("settings", "plan"),
     [
         ({"--method": "merf"}, MerfPlan((20, 30, 40))),
-        ({"--method": "keywords"}, KeywordPlan()),
+        ({"--method": "keywords"}, KeywordPlan({"common words": 0.08, "words": 0.38, "phrases": 0.08}, 0.28, 0, None)),
         ({"--method": "evolve", "--rounds": 2}, EvolutionPlan(2, (20, 30, 40))),
         ({"--method": "finetune", "--epochs": None, "--batch-size": 7}, FinetunePlan(90, None, 7, (20, 30, 40))),
     ],

@@ -5,10 +5,20 @@ from itertools import product
 import pytest
 import torch
 
-from privateset.methods.text import decoding
+from privateset.methods.text import decoding, word_pools
 from privateset.models.encoders.text import TextEncoder
+from privateset.releases import text_transfer
 from tests.support.data import CPU
 from tests.support.tickets import ENCODER, MOODS, TOPICS, WRITER, serving, with_its_words, write_tickets
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_pooled_words():
+    """Encoding a whole vocabulary, or a whole transfer set, takes a real encoder many seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(word_pools, "MAX_CANDIDATES", 400)
+        patch.setattr(text_transfer, "DEFAULT_LISTS", 300)
+        yield
 
 
 def cut(kind, name, folder, **layers):

@@ -1,4 +1,4 @@
-"""`distill` on text: `run` learns token embeddings in the matching loop, and `finish` decodes them into words."""
+"""`distill` on text: `run` learns token embeddings and then a teacher, and `finish` decodes them into words."""
 
 import math
 from abc import abstractmethod
@@ -15,21 +15,30 @@ from privateset.methods.matching.objective import Objective
 from privateset.methods.matching.planning import paper_plan
 from privateset.methods.matching.plans import STEPS
 from privateset.methods.method import Estimate, MethodOutput, Setup
-from privateset.methods.state import State, run_loop
+from privateset.methods.state import State, prefixed, run_loop, under
 from privateset.methods.text.decoding import GreedyDecoder, nearest_words, ordinary_words
+from privateset.methods.text.descriptions import class_texts, used_descriptions
 from privateset.methods.text.objectives import CnnMatching, CnnPlan, ProbeMatching, ProbePlan
 from privateset.methods.text.screen import Screen
 from privateset.methods.text.shared_terms import TERMS, TERMS_ARE_RELEASED, find_terms, terms_of
+from privateset.methods.text.teacher.plan import teacher_plan
+from privateset.methods.text.teacher.space import Whitening
+from privateset.methods.text.teacher.training import PREFIX, Estimates, PriorKnowledge, TeacherTraining
+from privateset.methods.text.vocabulary import MAX_PUBLIC_WORDS, public_words
+from privateset.methods.text.word_pools import Candidates, choose_pools
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder
+from privateset.models.probe import Probe
+from privateset.models.text_head import TextReader, probe_layer
 from privateset.models.textcnn import CNN_TOKENS
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.size import PublicSize
 from privateset.system.bar import bar
 from privateset.system.errors import InputError
-from privateset.system.labelling import Modality, as_words
+from privateset.system.labelling import Modality
 from privateset.system.method_options import DistillOptions
 
 DEFAULT_TOKENS = 10
+TEACHER_SHARE = 0.15  # Of μ².
 NO_EVIDENCE = (
     "The texts are words that stand in for the embeddings. Only those listed as terms in recipe.json were found in the "
     "records. The others were chosen from a public list for their effect on one encoder, and are no evidence of what "
@@ -68,29 +77,37 @@ class TextMatching(Distillation[DistillOptions, TextPlanT]):
 
     def __init__(self, setup: Setup, options: DistillOptions) -> None:
         _check_options(setup, options)
+        options = replace(options, describe=used_descriptions(options.describe, setup.schema.labelling))
         super().__init__(setup, options)
         self._sample_tokens = options.tokens or DEFAULT_TOKENS
         self._max_tokens = options.max_tokens or self.default_max_tokens
         self._model = TextEncoder(options.model, setup.device, pooling=setup.pooling)
         longest = max(self._max_tokens, self._sample_tokens) + self._model.specials
         self._model.check_room(longest, "Lower --max-tokens or --tokens.")
-        _ = self._model.words  # A model that cannot be decoded into is refused before anything is spent.
+        self._model.check_has_words()
+        self._reader = TextReader(self._model, self._max_tokens, window=self._max_tokens)
+        self._class_texts = class_texts(setup.schema.labelling, options.describe)
 
         self.encoder = self._rows_of
-        self.screen = Screen(options.block or (), options.allow or (), public=setup.schema.classes)
+        published = [*setup.schema.classes, *(options.describe or {}).values()]
+        self.screen = Screen(options.block or (), options.allow or (), public=published)
         sample_values = (self._sample_tokens + self._model.specials) * self._model.table.shape[1]
         self.learnt_values = len(self.labels) * sample_values
 
     @abstractmethod
     def _rows_of(self, texts: list[str]) -> Tensor:
-        """The records as the preset's query takes them."""
+        """The records as the preset's query takes them. The last columns are their features, for the teacher."""
 
     @abstractmethod
     def _objective(self, plan: TextPlanT) -> Objective: ...
 
+    def _prior_knowledge(self, samples: Tensor) -> PriorKnowledge:
+        """A class is likely to lie near its name or description."""
+        return PriorKnowledge(1.0, Whitening.none(self._model.width), self._reader.features(self._class_texts)[None])
+
     @abstractmethod
-    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
-        """A text for each sample, from the `terms` that were found in the records and from the public words."""
+    def _decode(self, samples: Tensor, terms: Sequence[str], public: Sequence[str]) -> list[str]:
+        """A text for each sample, from the `terms` that were found in the records and from the `public` words."""
 
     def flags(self) -> dict[str, Any]:
         return self.options.flags() | {
@@ -99,22 +116,33 @@ class TextMatching(Distillation[DistillOptions, TextPlanT]):
             "weights": self._model.weights_fingerprint,
             "tokens": self._sample_tokens,
             "max_tokens": self._max_tokens,
+            "describe": self.options.describe,
         }
 
     def run(self, plan: TextPlanT, private_data: PrivateData, state: State) -> Iterator[str]:
         yield from find_terms(private_data, state, self.screen)
-        terms = {name: value for name, value in state.items() if name == TERMS}
+        kept = {name: value for name, value in state.items() if name == TERMS} | prefixed(PREFIX, under(PREFIX, state))
         loop = MatchingLoop(private_data, self._objective(plan), self.setup.seed, checkpoint=state)
-        yield from run_loop(loop, state, keep=terms)
+        yield from run_loop(loop, state, keep=kept)
         state[SAMPLES] = loop.samples()
+        if plan.teacher is not None:
+            known = self._prior_knowledge(state[SAMPLES])
+            yield from TeacherTraining(private_data, plan.teacher, known, multi_label=False, state=state).run()
 
     def finish(self, plan: TextPlanT, state: State) -> MethodOutput:
         samples = state[SAMPLES]
         # A resumed run may block more than the stopped one did.
         terms = [term for term in terms_of(state) if self.screen.passes(term)]
         texts = self._decode(samples, terms, ordinary_words(self._model, self.screen))
+        settings = plan.to_json() | self._model.settings() | {"terms": terms, "describe": self.options.describe}
+        teacher = {}
+        if plan.teacher is not None:
+            teacher = Estimates.of(state).weights(multi_label=False)
+            candidates = Candidates(terms, public=public_words(self._model)[:MAX_PUBLIC_WORDS])
+            settings["teacher_encoders"] = [self._reader.settings()]
+            settings["word_pools"] = choose_pools(candidates, self._reader, teacher["head.weight"], self.screen)
         return MethodOutput(
-            plan.to_json() | self._model.settings() | {"terms": terms},
+            settings,
             x=self._model.framed(samples),
             y=self.labels,
             texts=[self.screen.cleaned(text) for text in texts],
@@ -122,6 +150,7 @@ class TextMatching(Distillation[DistillOptions, TextPlanT]):
             max_tokens=self._max_tokens,
             advice=f"{self.advice}: README.md has the code",
             public=TERMS_ARE_RELEASED if terms else {},
+            teacher=teacher,
             warnings=[NO_EVIDENCE],
         )
 
@@ -159,15 +188,21 @@ class FastTextMatching(TextMatching[ProbePlan]):
             temperature=PROBE_TEMPERATURE,
             mean_weight=PROBE_MEAN_WEIGHT,
             class_shares=tuple(count / sum(counts) for count in counts),
+            teacher=teacher_plan(self.setup, size, eps, delta, TEACHER_SHARE, has_start=True),
         )
 
     def _objective(self, plan: ProbePlan) -> Objective:
-        class_names = [", ".join(map(as_words, row)) for row in self.setup.schema.labelling.rows]
-        return ProbeMatching(plan, self._model, class_names)
+        return ProbeMatching(plan, self._model, self._class_texts)
 
-    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
+    def _prior_knowledge(self, samples: Tensor) -> PriorKnowledge:
+        """The teacher starts from the samples' probe, at which the steps have matched the records' gradient."""
+        probe = Probe.fitted(self._model.of_embeddings(samples), self.labels, len(self._class_texts))
+        weight, bias = probe_layer(probe)
+        return replace(super()._prior_knowledge(samples), layer=(PROBE_TEMPERATURE * weight, PROBE_TEMPERATURE * bias))
+
+    def _decode(self, samples: Tensor, terms: Sequence[str], public: Sequence[str]) -> list[str]:
         with bar("Decoding", self.options.spc * self._sample_tokens, self.setup.progress) as progress:
-            decoder = GreedyDecoder(self._model, samples, len(self.setup.schema.classes), terms, public_words)
+            decoder = GreedyDecoder(self._model, samples, len(self.setup.schema.classes), terms, public)
             return decoder.decode(on_word=progress.update)
 
     def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
@@ -181,22 +216,23 @@ class PaperTextMatching(TextMatching[CnnPlan]):
     """The `paper` preset, whose queries see each record's token ids."""
 
     plan_type = CnnPlan
-    needs_class_sizes = False
     default_max_tokens = CNN_TOKENS
     advice = "a text CNN, from scratch"
 
     def _rows_of(self, texts: list[str]) -> Tensor:
-        return self._model.tokens(texts, self._max_tokens)
+        tokens = self._model.tokens(texts, self._max_tokens)
+        return torch.cat([tokens.float(), self._model.of_tokens(tokens)], dim=1)
 
     def plan(self, size: PublicSize, eps: float, delta: float) -> CnnPlan:
         published = replace(paper_plan(self.options, size), prior="tokens")
-        return CnnPlan(**vars(published), tokens=self._sample_tokens)
+        teacher = teacher_plan(self.setup, size, eps, delta, TEACHER_SHARE)
+        return CnnPlan(**vars(published), tokens=self._sample_tokens, teacher=teacher)
 
     def _objective(self, plan: CnnPlan) -> Objective:
-        return CnnMatching(plan, self._model, len(self.setup.schema.classes))
+        return CnnMatching(plan, self._model, len(self.setup.schema.classes), self._max_tokens)
 
-    def _decode(self, samples: Tensor, terms: Sequence[str], public_words: Sequence[str]) -> list[str]:
-        return nearest_words(self._model, samples, public_words)
+    def _decode(self, samples: Tensor, terms: Sequence[str], public: Sequence[str]) -> list[str]:
+        return nearest_words(self._model, samples, public)
 
     def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
         plan = self.plan(size, self.setup.budget.epsilon, self.setup.budget.delta)

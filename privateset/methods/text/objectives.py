@@ -14,6 +14,7 @@ from privateset.methods.matching.plans import STEPS, MatchingPlan, PaperPlan
 from privateset.methods.matching.priors import Prior, Tokens
 from privateset.methods.plan import Amount, Count, PerClass
 from privateset.methods.text.shared_terms import WORDS, histogram_events
+from privateset.methods.text.teacher.plan import TeacherPlan
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.pretrained import PAD
 from privateset.models.probe import INVERSE_REGULARISATION, Probe
@@ -39,7 +40,7 @@ START_DEVIATION = 0.1  # A start as large as real embeddings would outweigh all 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbePlan(MatchingPlan):
-    """The `fast` preset on text: a histogram of words, and then the steps.
+    """The `fast` preset on text: a histogram of words, the steps, and then any `teacher`.
 
     Attributes:
         tokens: The length of a sample.
@@ -52,19 +53,29 @@ class ProbePlan(MatchingPlan):
     temperature: Amount
     mean_weight: Amount
     class_shares: PerClass
+    teacher: TeacherPlan | None = None
 
     def events(self, eps: float, delta: float) -> dict[str, Event]:
         noise_delta = (1 - THRESHOLD_SHARE) * delta
-        events = histogram_events({WORDS: WORDS_SHARE}, gaussian_signal(eps, noise_delta), delta - noise_delta)
-        events[STEPS] = calibrate(eps, noise_delta, self.sample_rate, self.steps, (events[WORDS],))
+        signal = gaussian_signal(eps, noise_delta)
+        events = histogram_events({WORDS: WORDS_SHARE}, signal, delta - noise_delta)
+        if self.teacher is not None:
+            events |= self.teacher.events(signal)
+        events[STEPS] = calibrate(eps, noise_delta, self.sample_rate, self.steps, tuple(events.values()))
         return events
 
 
 @dataclass(frozen=True, kw_only=True)
 class CnnPlan(PaperPlan):
-    """The `paper` preset on text. `tokens` is the length of a sample."""
+    """The `paper` preset on text: the steps, and then any `teacher`. `tokens` is the length of a sample."""
 
     tokens: Count
+    teacher: TeacherPlan | None = None
+
+    def events(self, eps: float, delta: float) -> dict[str, Event]:
+        events = {} if self.teacher is None else self.teacher.events(gaussian_signal(eps, delta))
+        events[STEPS] = calibrate(eps, delta, self.sample_rate, self.steps, tuple(events.values()))
+        return events
 
 
 def probe_query(probe: Probe, plan: ProbePlan) -> Query:
@@ -140,11 +151,11 @@ class ProbeMatching(Objective):
         return probe_query(probe, plan), loss
 
 
-def cnn_query(network: TextCnn, table: Standardised, bound: float) -> Query:
-    """Each record's whole gradient, from its token ids."""
+def cnn_query(network: TextCnn, table: Standardised, bound: float, tokens: int | None = None) -> Query:
+    """Each record's whole gradient, from its token ids. If a row has more than those, they are its first `tokens`."""
 
     def vectors(batch: Batch) -> list[Vectors]:
-        return [Vectors(None, network.record_gradients(table(batch.x), batch.y))]
+        return [Vectors(None, network.record_gradients(table(batch.x[:, :tokens].int()), batch.y))]
 
     size = sum(weight.numel() for weight in network.parameters())
     return Query((Part((1, size), bound),), vectors, micro_batch_size=32 if table.table.is_cpu else 256)
@@ -153,9 +164,10 @@ def cnn_query(network: TextCnn, table: Standardised, bound: float) -> Query:
 class CnnMatching(TrajectoryMatching):
     """The `paper` preset: match the whole gradients of fresh text CNNs over the encoder's table of embeddings."""
 
-    def __init__(self, plan: CnnPlan, encoder: TextEncoder, classes: int) -> None:
+    def __init__(self, plan: CnnPlan, encoder: TextEncoder, classes: int, record_tokens: int) -> None:
         super().__init__(plan, classes, encoder.device)
         self._tokens = plan.tokens
+        self._record_tokens = record_tokens
         self._table = Standardised(encoder.table)
 
     def begin(self, start: Tensor | None) -> tuple[Prior, torch.optim.Optimizer]:
@@ -172,4 +184,4 @@ class CnnMatching(TrajectoryMatching):
 
     def _query(self, network: nn.Module, restart: int) -> tuple[Query, Prepare]:
         assert isinstance(network, TextCnn)
-        return cnn_query(network, self._table, self._plan.bound), self._normalised
+        return cnn_query(network, self._table, self._plan.bound, self._record_tokens), self._normalised

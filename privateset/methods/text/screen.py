@@ -60,8 +60,9 @@ def _refuse_blocked_in_public(blocked: Sequence[str], public: Sequence[str]) -> 
         for entry, padded_entry in padded_entries.items():
             if padded_entry in padded_text:
                 raise InputError(
-                    f"--block has {entry!r}, and {text[:80]!r} would publish it. Class names, --about, --template and "
-                    "--examples are published as they are, so change that one, or take the entry out of --block."
+                    f"--block has {entry!r}, and {text[:80]!r} would publish it. Class names, --about, --template, "
+                    "--describe and --examples are published as they are, so change that one, or take the entry out of "
+                    "--block."
                 )
 
 

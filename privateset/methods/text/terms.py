@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import regex
 
-READ_CHARACTERS = 1000  # Only this many of a record's characters are searched for terms.
+READ_CHARACTERS = 10_000  # Only this many of a record's characters are searched for terms.
 MAX_WORD_LENGTH = 30
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -31,13 +31,13 @@ def first_words(text: str) -> list[str]:
     return words_of(text[:READ_CHARACTERS])
 
 
-def _is_content_word(word: str) -> bool:
+def is_content_word(word: str) -> bool:
     return word not in FILLERS and len(word) <= MAX_WORD_LENGTH and any(map(str.isalpha, word))
 
 
 def content_words(text: str) -> list[str]:
     """A record's words, each once and in order, without fillers and numbers."""
-    return [word for word in dict.fromkeys(first_words(text)) if _is_content_word(word)]
+    return [word for word in dict.fromkeys(first_words(text)) if is_content_word(word)]
 
 
 def terms_in(text: str, terms: Container[str]) -> list[str]:

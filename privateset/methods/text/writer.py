@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
 from privateset.methods.method import Method, MethodOutput, Settings, Setup
 from privateset.methods.plan import PlanT
+from privateset.methods.text.descriptions import described, used_descriptions
 from privateset.methods.text.prompts import class_prompts
 from privateset.methods.text.screen import Screen
 from privateset.models.hub import label_of
@@ -36,11 +38,13 @@ def class_sizes_of(size: PublicSize) -> tuple[float, ...]:
 
 
 def models_in(settings: Settings) -> list[str]:
-    """The writer and any encoder, as the privacy statement lists them."""
+    """The writer and any encoders, as the privacy statement lists them."""
     models = [settings["model"]]
     if "encoder" in settings:
         models.append(label_of(settings["encoder"], settings.get("encoder_revision")))
-    return models
+    for encoder in settings.get("teacher_encoders", ()):
+        models.append(label_of(encoder["model"], encoder["revision"]))
+    return list(dict.fromkeys(models))
 
 
 class Writing(Method[WritingOptionsT, PlanT]):
@@ -51,6 +55,7 @@ class Writing(Method[WritingOptionsT, PlanT]):
     screen: Screen
 
     def __init__(self, setup: Setup, options: WritingOptionsT) -> None:
+        options = replace(options, describe=used_descriptions(options.describe, setup.schema.labelling))
         super().__init__(setup, options)
         classes = len(setup.schema.classes)
         self.samples = check_whole("--samples", options.samples or max(DEFAULT_SAMPLES, classes), classes, MAX_SAMPLES)
@@ -61,7 +66,8 @@ class Writing(Method[WritingOptionsT, PlanT]):
         return {"method": self.name, **self.options.public_values(), "samples": self.samples}
 
     def _class_prompts(self, template: str | None, needs_labels: bool) -> list[str]:
-        prompts = class_prompts(template, self.setup.schema.labelling, self.options.about, needs_labels)
+        labelling = described(self.setup.schema.labelling, self.options.describe)
+        prompts = class_prompts(template, labelling, self.options.about, needs_labels)
         if template is None and self.options.about is None:
             _log.warning(
                 f"The first prompt is {prompts[0]!r} Saying what the texts are, with --about or --template, does far "

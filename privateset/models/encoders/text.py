@@ -25,6 +25,9 @@ from privateset.system.files import StrPath
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # How many tokens of a text are read, unless `--max-tokens` says otherwise.
 READ_TOKENS = 128
+# A longer text is read in windows of this many tokens, which is the length that sentence encoders are trained on.
+WINDOW_TOKENS = 128
+_TEXTS_WINDOWED_AT_ONCE = 4096
 
 # How many tokens go through the encoder at once.
 _CPU_MICRO_BATCH_TOKENS = 1024
@@ -157,6 +160,21 @@ class TextEncoder(Pretrained):
         """Return the features (N, width) of the texts' first tokens, on the CPU."""
         return self.of_tokens(self.tokens(texts, max_tokens))
 
+    def windowed_features(self, texts: Sequence[str], max_tokens: int, window: int = WINDOW_TOKENS) -> Tensor:
+        """Return `features` of texts of any length: the mean over a text's windows by their lengths, scaled to 1."""
+        features = torch.zeros(len(texts), self.width)
+        for start in range(0, len(texts), _TEXTS_WINDOWED_AT_ONCE):
+            tokens = self.tokens(texts[start : start + _TEXTS_WINDOWED_AT_ONCE], max_tokens)
+            first_windows, *later_windows = tokens.split(window, dim=1)
+            # A text without tokens still has one window.
+            sums = self.of_tokens(first_windows) * (first_windows != PAD).sum(1, keepdim=True).clamp(min=1)
+            for windows in later_windows:
+                lengths = (windows != PAD).sum(1)
+                is_used = lengths > 0
+                sums[is_used] += self.of_tokens(windows[is_used]) * lengths[is_used, None]
+            features[start : start + len(tokens)] = F.normalize(sums)
+        return features
+
     @torch.no_grad()
     def of_tokens(self, tokens: Tensor, quick: bool = False) -> Tensor:
         """Return the features (N, width) of padded rows of token ids, on the CPU. `quick` is as in `pooled`."""
@@ -213,9 +231,16 @@ class TextEncoder(Pretrained):
             if spelling.isalpha() and len(spelling) > 1
         }
 
+        if not candidates:
+            return torch.zeros(0, dtype=torch.int64), []
+
         # Two tokens are enough to see whether a spelling is read back as its one token.
         read_back = self.encoded([f" {spelling}" for spelling in candidates.values()], max_tokens=2)["input_ids"]
         word_ids = [token for token, tokens_read in zip(candidates, read_back, strict=True) if tokens_read == [token]]
-        if len(word_ids) < _MIN_WHOLE_WORDS:
+        return torch.tensor(word_ids, dtype=torch.int64), [candidates[token] for token in word_ids]
+
+    def check_has_words(self) -> None:
+        """Refuse an encoder that samples could not be decoded into."""
+        _, spellings = self.words
+        if len(spellings) < _MIN_WHOLE_WORDS:
             raise InputError(f"{self.flag} {self.name} has too few whole words to decode into. Try {ENCODER}.")
-        return torch.tensor(word_ids), [candidates[token] for token in word_ids]

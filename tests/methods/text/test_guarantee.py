@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 
 SUMS = {"fast": 2, "paper": 1, "finetune": 2, "evolve": 1, "keywords": 1, "probe": 1, "lora": 1}
 FIND_WORDS = ("fast", "keywords")
+# The fast preset's steps have two sums. Its histogram and its teacher's 22 queries have one, and so count as halves.
+FAST_HALVES = 23 / 2
 BOTH = ["--label-column", "label", "--label-column", "mood"]
 
 
@@ -52,8 +54,7 @@ def test_a_planted_string_is_in_no_file_of_the_release_and_the_draws_equal_the_l
     flags = ["--unit", "customer", "--skip-bad"]
     assert cli(*command(tiny_methods[name], path, out, *flags)).status == 0
     assert_absent(out, marker, marker.lower(), cli("inspect", path, *flags, "--json").json["digest"])
-    # The histogram of the fast preset has one sum, where its other queries have two.
-    assert assert_covered(cli, out, source.draws, SUMS[name]) == (0.5 if name == "fast" else 0)
+    assert assert_covered(cli, out, source.draws, SUMS[name]) == (FAST_HALVES if name == "fast" else 0)
 
 
 @pytest.mark.parametrize("name", SUMS)
@@ -81,12 +82,15 @@ def test_one_seed_gives_two_noises(cli, tiny_methods, desk, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("name", "draw", "lost"),
     [
-        ("fast", 7, 0.5),
+        ("fast", 7, FAST_HALVES),
+        ("fast", 16, FAST_HALVES),  # In the teacher's steps.
         ("paper", 6, 0),
         ("finetune", 5, 0.5),
         ("evolve", 4, 0),
-        ("keywords", 3, 0),
-        ("keywords", 6, 0),
+        # Every word of the tickets is public, so the histogram of other words has no key to draw noise for.
+        ("keywords", 4, 1),
+        ("keywords", 6, 1),  # In the teacher's centre.
+        ("keywords", 20, 1),  # In its steps.
         ("lora", 3, 0),
     ],
 )

@@ -224,7 +224,7 @@ def test_the_counts_and_the_features_equal_loops_over_the_records(owner, micro_b
     # A phrase is not counted, and a word once a text.
     bags = torch.tensor([[0, 2**-0.5, 0, 2**-0.5], [0, 0, 0, 1], [0, 0, 0, 0], [2**-0.5, 2**-0.5, 0, 0]] * 3)
     for query, rows in (
-        (profiles.counts_query(["card", "top", "top up", "up"], 3), bags),
+        (profiles.counts_query([], ["card", "top", "top up", "up"], 3, Screen()), bags),
         (profiles.features_query(64, 3), records.x),
     ):
         placed = [

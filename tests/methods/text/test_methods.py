@@ -226,8 +226,8 @@ def test_inspect_shows_the_plan(cli, tiny_methods, desk):
     assert plan["samples"] == 3
     assert plan["steps"] == 4
     assert plan["sample_rate"] == 1
-    # One query at σ = 1 costs ε = 4.3772. The histogram of words takes 12% of it, and 30% of δ.
-    assert plan["noise_multiplier"] == pytest.approx(2 / 0.88**0.5, rel=2e-3)
+    # One query at σ = 1 costs ε = 4.3772. The histogram of words takes 12% of it and 30% of δ, and the teacher 15%.
+    assert plan["noise_multiplier"] == pytest.approx(2 / 0.73**0.5, rel=2e-3)
 
 
 def test_texts_stay_text_in_a_spreadsheet_and_read_back_unchanged(cli, tmp_path, monkeypatch):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from privateset.methods.text.calling import CalledModels, SilentModelError
+from privateset.methods.text.descriptions import class_descriptions
 from privateset.methods.text.keywords.profiles import Profiles, contrasted
 from privateset.methods.text.screen import Screen
 from privateset.methods.text.terms import as_written, content_words, is_phrase, joined, partners, words_of
 from privateset.models.language import LanguageModel
 from privateset.models.writing import STOPS, Line, Prompt, is_whole
 from privateset.system.devices import seeded
-from privateset.system.labelling import as_words
+from privateset.system.labelling import Labelling, as_words
 from privateset.system.method_options import KeywordOptions
 
 DEFAULT_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -90,15 +91,16 @@ def _examples_of(texts: Sequence[str]) -> list[Example]:
 
 
 class Drafter:
-    """Has the drafts written. The names of the `classes` serve as their terms only if no term was found at all."""
+    """Has the drafts written. The names of the classes serve as their terms only if no term was found at all."""
 
     def __init__(
-        self, options: KeywordOptions, classes: Sequence[str], screen: Screen, device: torch.device, seed: int
+        self, options: KeywordOptions, labelling: Labelling, screen: Screen, device: torch.device, seed: int
     ) -> None:
         self.options = options
         self.screen = screen
         self.models = CalledModels(options, device, DEFAULT_WRITER)
-        self._classes = classes
+        self._classes = labelling.classes
+        self._described_words = [content_words(text) for text in class_descriptions(labelling, options.describe)]
         self._device = device
         self._seed = seed
         self._examples = _examples_of(options.examples) if options.examples else list(_DEFAULT_EXAMPLES)
@@ -159,20 +161,33 @@ class Drafter:
         requests = []
         if not profiles.terms:
             for label, count in enumerate(counts):
-                requests += [_Request(label, content_words(as_words(self._classes[label])))] * count
+                words = self._described_words[label] or content_words(as_words(self._classes[label]))
+                requests += [_Request(label, words[:TERMS_PER_DRAFT])] * count
             return requests
 
         shares = contrasted(profiles.word_shares())
         with seeded(self._device, self._seed, "terms", round_number):
             drawn = {label: _draw_terms(shares[label], count) for label, count in enumerate(counts) if count}
         phrases = [term for term in profiles.terms if is_phrase(term)]
+        wordless = set(profiles.wordless_classes())
+        rng = random.Random(f"{self._seed} {round_number}")
         for label, indices_by_draft in drawn.items():
             partner_of = partners(phrases, dict(zip(profiles.terms, shares[label].tolist(), strict=True)))
             for indices in indices_by_draft:
                 words = [profiles.terms[index] for index in indices]
                 words += [partner_of[word] for word in words if word in partner_of]
+                words = self._with_description(words, label, label in wordless, rng)
                 requests.append(_Request(label, joined(words, phrases)))
         return requests
+
+    def _with_description(self, words: list[str], label: int, are_guesses: bool, rng: random.Random) -> list[str]:
+        """A draft's words with one from its class's description or, if they are guesses, with only such words."""
+        described_words = self._described_words[label]
+        if not described_words:
+            return words
+        if are_guesses:
+            return rng.sample(described_words, min(TERMS_PER_DRAFT, len(described_words)))
+        return [rng.choice(described_words), *words]
 
     def _answer(self, requests: Sequence[_Request], drafts_before: int) -> list[Draft]:
         with seeded(self._device, self._seed, "draft", drafts_before):

@@ -7,13 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.text.terms import is_phrase, terms_in
+from privateset.methods.text.screen import Screen
+from privateset.methods.text.terms import READ_CHARACTERS, is_phrase, terms_in
+from privateset.methods.text.vocabulary import rarities
+from privateset.models.label_tasks import is_multi_label
 from privateset.privacy.query import Batch, Part, Query, Vectors
 
 # In deviations of the noise.
 FAINT_COUNT = 2.0  # A count under this is taken as none.
 SURE_COUNT = 3.5  # A class with no count over this has no word of its own.
 FEATURES_MICRO_BATCH_SIZE = 1024
+
+# On average, noise alone makes at most this many public words pass for terms.
+FALSE_TERMS = 0.1
+# Noise is allowed to do so more often for a common word: in proportion to one over its rank plus this.
+FALSE_TERM_RANK_OFFSET = 300
 
 # The overlap of the classes' words where those differ much, as subjects do, and where they are alike, as opinions are.
 DISTINCT_OVERLAP = 0.25
@@ -36,14 +44,37 @@ def bags_of_terms(texts: Sequence[str], column_of_term: Mapping[str, int]) -> Te
 
 def _by_class(batch: Batch, rows: Tensor) -> list[Vectors]:
     """A person's n records are scaled by 1/√n. Nearly every person is then clipped, and so uses the whole bound."""
-    return [Vectors(batch.y, rows.to(batch.x.device) * batch.unit_size[:, None] ** -0.5)]
+    classes = batch.y.float() if is_multi_label(batch.y) else batch.y
+    return [Vectors(classes, rows.to(batch.x.device) * batch.unit_size[:, None] ** -0.5)]
 
 
-def counts_query(terms: Sequence[str], classes: int) -> Query:
-    """Each class's sum of `bags_of_terms`. The terms are public by now, so this needs no threshold."""
-    column_of_term = {term: column for column, term in enumerate(terms)}
-    part = Part((classes, max(1, len(terms))), bound=1.0)
-    return Query((part,), lambda batch: _by_class(batch, bags_of_terms(batch.texts, column_of_term)))
+def counts_query(public: Sequence[str], terms: Sequence[str], classes: int, screen: Screen) -> Query:
+    """Each class's sum of `bags_of_terms` over the `public` words and then the `terms`, weighted by their rarity.
+
+    The terms are public by now too, so this needs no threshold.
+    """
+    column_of_word = {word: column for column, word in enumerate([*public, *terms])}
+    columns = max(1, len(public) + len(terms))
+    weights = rarities(len(public), columns - len(public))
+
+    def vectors(batch: Batch) -> list[Vectors]:
+        texts = [screen.without_names(text[:READ_CHARACTERS]) for text in batch.texts]
+        return _by_class(batch, F.normalize(bags_of_terms(texts, column_of_word) * weights))
+
+    return Query((Part((classes, columns), bound=1.0),), vectors)
+
+
+def stand_out(scores: Tensor) -> Tensor:
+    """Which public words the records use, from their counts (classes, words) in deviations of the noise.
+
+    A word may stand out in one class or in all together. The levels are a weighted Bonferroni correction.
+    """
+    classes, words = scores.shape
+    allowances = 1 / (torch.arange(words, dtype=torch.float64) + FALSE_TERM_RANK_OFFSET)
+    allowances *= FALSE_TERMS / 2 / allowances.sum().clamp(min=1)
+    in_one_class = scores.amax(0) > -torch.special.ndtri(allowances / classes)
+    in_all_classes = scores.sum(0) / classes**0.5 > -torch.special.ndtri(allowances)
+    return in_one_class | in_all_classes
 
 
 def features_query(width: int, classes: int) -> Query:
@@ -59,7 +90,7 @@ class Profiles:
     Attributes:
         counts: (classes, terms). A phrase only says which words belong together, so its counts are noise alone.
         deviation: That of the noise in `counts`.
-        features: (classes, width).
+        features: (classes, width), in the direction of each class's mean in the first encoder.
     """
 
     terms: Sequence[str]
@@ -78,8 +109,9 @@ class Profiles:
             raise ValueError("an array has another shape")
 
     def only(self, is_kept: Callable[[str], bool]) -> "Profiles":
-        """The profiles without some of the terms."""
+        """The profiles without some of the terms, and with the others in alphabetical order."""
         columns = [column for column, term in enumerate(self.terms) if is_kept(term)]
+        columns.sort(key=self.terms.__getitem__)
         terms = [self.terms[column] for column in columns]
         return replace(self, terms=terms, counts=self.counts[:, torch.tensor(columns, dtype=torch.int64)])
 
