@@ -63,16 +63,11 @@ def image_encoders_of(teacher: Teacher | None) -> Sequence[ImageEncoder]:
 
 def _text_teacher(release: Coreset, model: StrPath | None, encoder: Sources | None, device: torch.device) -> Teacher:
     """Either flag may name the teacher's encoder, or a model that has nothing to do with it."""
-    try:
-        return teacher_of(release, device=device)
-    except InputError:
-        if encoder is not None:
+    for given_model, given_encoder in ((model, encoder), (None, encoder), (model, None)):
+        if given_model is not None or given_encoder is not None:
             with suppress(InputError):
-                return teacher_of(release, encoder=encoder, device=device)
-        if model is not None:
-            with suppress(InputError):
-                return teacher_of(release, model=model, device=device)
-        raise
+                return teacher_of(release, model=given_model, encoder=given_encoder, device=device)
+    return teacher_of(release, device=device)
 
 
 def _image_sources(release: Coreset, given: Sources | None) -> list[StrPath] | None:

@@ -1,6 +1,5 @@
 """Scoring a release of text: which students are trained on it, and how far it lies from the real texts."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from privateset.evaluation.text_models import NEXT_WORD, PROBE, TEXT_STUDENTS, T
 from privateset.evaluation.text_trials import EncoderTrial, NextWordTrial, TextSetup, UnseenTrial, has_embeddings
 from privateset.evaluation.unseen_models import UnseenProbe
 from privateset.models.encoders.text import READ_TOKENS, TextEncoder, made_with
+from privateset.models.text_head import listed_sources
 from privateset.releases.coreset import Coreset, labelling_of
 from privateset.releases.pictures import new_picture
 from privateset.releases.release import GET_ANOTHER, Release
@@ -70,8 +70,8 @@ def load_text_encoder(
 class TextEvaluator(Evaluator[Coreset]):
     """Gives a score for each label column, student and route. Text without labels gets one of next-word prediction.
 
-    `options.model` is the pretrained model that is probed or trained, and `options.encoder` is the one in whose
-    features the distance of generated text is measured.
+    `options.model` is the pretrained model that is probed or trained, and the first of `options.encoder` is the one in
+    whose features the distance of generated text is measured. The teacher takes those that are its own.
     """
 
     def scores(self, test_data: Data) -> list[Score]:
@@ -119,8 +119,8 @@ class TextEvaluator(Evaluator[Coreset]):
         options = self.options
         if options.changes_scratch_training:
             raise InputError("The release is text, and --protocol, --augment and --normalise are for images.")
-        if options.encoder_size is not None or not isinstance(options.encoder, str | os.PathLike | None):
-            raise InputError("The release is text, and --encoder-size and several encoders are for images.")
+        if options.encoder_size is not None:
+            raise InputError("The release is text, and --encoder-size is for images.")
         if options.confusion is not None and not self._has_labels:
             raise InputError("The release has no labels, and so no confusion matrix. Leave out --confusion.")
 
@@ -184,8 +184,7 @@ class TextEvaluator(Evaluator[Coreset]):
         Small sets lie far from anything, so as many real texts are measured too, against the same other real ones.
         """
         if self.options.encoder or encoder is None:
-            source = self.options.encoder
-            assert isinstance(source, str | os.PathLike | None), "A list of encoders was refused."
+            source = listed_sources(self.options.encoder)[0] if self.options.encoder else None
             encoder = load_text_encoder(self.release, source, self.device, "--encoder")
 
         size = min(len(setup.sample_texts), len(setup.test.texts) // 2, MAX_DISTANCE_TEXTS)

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import privateset
-from privateset.evaluation import encoder_students, features, routes
+from privateset.evaluation import encoder_students, features, routes, text, text_models
 from privateset.evaluation.advice import advise
 from privateset.evaluation.scoring import Score
 from privateset.models import training
@@ -174,7 +174,7 @@ def test_the_routes_of_text_score_what_a_receiver_gets(cli, tiny_methods, tiny_e
     name, *flags = tiny_methods["keywords"]
     assert cli(name, desk, "--eps", 8, "--out", tmp_path / "out", *flags).status == 0
     texts, topics, *_ = zip(*tickets(60, seed=1), strict=True)
-    own = [text for text, *_ in tickets(30, seed=2) if text not in texts]
+    own = [row[0] for row in tickets(30, seed=2) if row[0] not in texts]
     given = {"unlabelled": [*own, texts[0].upper()], "arch": "tfidf", "encoder": tiny_encoder}
     scores = privateset.evaluate(tmp_path / "out", (texts, topics), **given)
     assert [score.route for score in scores] == ["samples", "transfer", "unlabelled", "teacher"]
@@ -193,6 +193,34 @@ def test_the_routes_of_text_score_what_a_receiver_gets(cli, tiny_methods, tiny_e
     hard = LogisticRegression(C=10, class_weight="balanced").fit(z, logits.argmax(1), weights)
     predicted = hard.predict(words.transform(texts))
     assert unlabelled.hard_labels.confusion == confusion_matrix(y, predicted).tolist()
+
+
+@pytest.mark.slow
+def test_texts_with_several_labels_are_scored_by_each_route_and_reported(tiny_encoder, echo, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "UNSEEN_ENCODERS", (str(tiny_encoder),))
+    monkeypatch.setitem(text_models.SCHEDULES, "textcnn", (16, 1, 3))
+    names = ["k1", "m1"]
+
+    def marked(count, seed):
+        rows = tickets(count, seed)
+        return [row[0] for row in rows], np.array([[name in row for name in names] for row in rows], int)
+
+    train, test = marked(300, 0), marked(60, 1)
+    release = privateset.generate(
+        train, 8, method="keywords", labels=names, endpoint=echo, encoder=tiny_encoder, samples=6
+    )
+    given = {"labels": names, "model": tiny_encoder}
+    scores = privateset.evaluate(release, test, real=train, unlabelled=marked(30, 2)[0], **given)
+    scores += privateset.evaluate(release, test, arch="textcnn", routes="transfer", **given)
+    assert {score.route for score in scores} == {"samples", "transfer", "unlabelled", "teacher"}
+    assert all(list(score.auc_by_class) == names for score in scores)
+
+    logits = privateset.load_model(release, encoder=tiny_encoder).logits(test[0])
+    [itself] = [score for score in scores if score.route == "teacher"]
+    assert itself.auc == pytest.approx(roc_auc_score(test[1], logits), abs=2e-3)
+    assert min(score.real.auc for score in scores if score.arch == "tfidf") > 0.95
+    result = privateset.report(release, tmp_path / "page.html", train=train, test=test, arch="tfidf", **given)
+    assert f"{itself.balanced_accuracy:.1f}%" in " ".join(result["findings"])
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
