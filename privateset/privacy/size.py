@@ -10,7 +10,7 @@ from privateset.models.label_tasks import is_multi_label
 from privateset.privacy.clipping import MARGIN
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Part, Query, Vectors
-from privateset.privacy.stages import Event
+from privateset.privacy.stages import Event, is_amount
 from privateset.system.errors import InputError
 
 # The share of ε that the number of units costs.
@@ -79,6 +79,8 @@ def known_size(data: PrivateData) -> PublicSize:
     size = PublicSize(stored["units"], tuple(stored["by_class"]), stored["noise"])
     if not all(1 <= units <= MAX_UNITS for units in (size.units, *size.by_class)):
         raise ValueError("its number of units is out of range")
+    if not is_amount(size.noise) or len(size.by_class) not in (0, len(data.classes)):
+        raise ValueError("its histogram of the classes is not whole")
     return size
 
 

@@ -256,6 +256,8 @@ def test_a_run_with_a_part_missing_or_misspelt_spends_no_more(cli, stopped, sour
 @pytest.mark.parametrize(
     ("place", "value", "words"),
     [
+        (("facts", "size", "noise"), None, "histogram"),
+        (("facts", "size", "by_class"), [200.0, 200.0], "histogram"),
         (("facts", "recipe", "spc"), 10**9, "--spc 2"),
         (("facts", "recipe", "steps"), 11, "--steps 10"),
         (("facts", "recipe", "start_rounds"), 10**9, "start_rounds"),
