@@ -8,7 +8,6 @@ from typing import Any, TypedDict, Unpack
 from privateset.privacy import accounting
 from privateset.privacy.schedules import PUBLISHED, Schedule
 from privateset.privacy.stages import Budget, Event, check_delta
-from privateset.releases.pictures import new_picture
 from privateset.system.command_options import BudgetOptions
 from privateset.system.errors import InputError, check_number, check_whole
 from privateset.system.files import StrPath
@@ -61,7 +60,7 @@ def budget(**keywords: Unpack[BudgetKeywords]) -> dict[str, Any]:
     refuse_unknown("budget", keywords, BudgetOptions)
     options = BudgetOptions.of(keywords)
     _check_options(options)
-    picture = new_picture(options.plot, "--plot")
+    picture = _checked_picture(options.plot)
 
     solution = _solve(options)
     result: dict[str, Any] = {"epsilon": solution.epsilon, "delta": options.delta, "sigma": solution.schedule.sigma}
@@ -74,6 +73,14 @@ def budget(**keywords: Unpack[BudgetKeywords]) -> dict[str, Any]:
         _draw_costs(solution, options, picture)
         result["plot"] = str(picture)
     return result
+
+
+def _checked_picture(plot: StrPath | None) -> Path | None:
+    if plot is None:
+        return None
+    from privateset.releases.pictures import new_picture  # It imports a release's schema, which is slow.
+
+    return new_picture(plot, "--plot")
 
 
 def _check_options(options: BudgetOptions) -> None:

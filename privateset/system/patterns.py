@@ -3,10 +3,12 @@
 import re
 import warnings
 from functools import cache
-
-import regex
+from typing import TYPE_CHECKING
 
 from privateset.system.errors import InputError
+
+if TYPE_CHECKING:
+    import regex
 
 MAX_PATTERN_LENGTH = 1000
 # The regex library writes a counted repeat out in full, so nested ones could fill the memory.
@@ -22,8 +24,10 @@ def _repeats(pattern: str) -> int:
     return product * max(map(int, re.findall(r"\{(\d+)", pattern)), default=1)
 
 
-def compiled(flag: str, pattern: str) -> regex.Pattern[str]:
+def compiled(flag: str, pattern: str) -> "regex.Pattern[str]":
     """Compile the value of `flag`, in the syntax of Python's `re`."""
+    import regex  # It is slow to import, and `--help` does not need it.
+
     if not isinstance(pattern, str) or len(pattern) > MAX_PATTERN_LENGTH:
         raise InputError(f"{flag} must be a regular expression of at most {MAX_PATTERN_LENGTH:,} characters.")
     try:
@@ -33,7 +37,9 @@ def compiled(flag: str, pattern: str) -> regex.Pattern[str]:
 
 
 @cache
-def _compiled(pattern: str) -> regex.Pattern[str]:
+def _compiled(pattern: str) -> "regex.Pattern[str]":
+    import regex
+
     with warnings.catch_warnings(action="ignore"):
         re.compile(pattern)
     if _repeats(pattern) > MAX_REPEATS:
