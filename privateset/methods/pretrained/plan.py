@@ -22,7 +22,7 @@ DETAIL = "detail"  # Each cluster's whole mean row.
 HEAD = "head"  # Steps of gradient descent for a linear head on each encoder.
 
 HEAD_STEPS = 30
-HEAD_SHARE = 0.4
+HEAD_SHARE = 0.6  # Of what the centre leaves. The heads are the teacher, which gains more from it than the samples.
 LABELS_SHARE = 0.04
 SIGNAL_PER_CLUSTER = 170  # A class gets a cluster for each so much signal,
 MIN_UNITS_PER_CLUSTER = 10  # as long as its clusters keep this many units.
@@ -114,10 +114,11 @@ def pretrained_plan(setup: Setup, size: PublicSize, eps: float, delta: float, sy
     if setup.has_people:
         class_signal /= 2  # A person's records spread over the clusters, so a person tells each of them half as much.
     clusters = min(class_signal / SIGNAL_PER_CLUSTER, MAX_CLUSTERS, size.units / classes / MIN_UNITS_PER_CLUSTER)
+    centre_share = min(max(CENTRE_SIGNAL / overall_signal, MIN_CENTRE_SHARE), MAX_CENTRE_SHARE)
     return PretrainedPlan(
         clusters=max(1, round(clusters)),
-        centre_share=min(max(CENTRE_SIGNAL / overall_signal, MIN_CENTRE_SHARE), MAX_CENTRE_SHARE),
-        head_share=HEAD_SHARE,
+        centre_share=centre_share,
+        head_share=HEAD_SHARE * (1 - centre_share),
         head_rate=min(overall_signal / SIGNAL_PER_HEAD_RATE, MAX_HEAD_RATE),
         units=size.units,
         class_shares=tuple(count / sum(size.by_class) for count in size.by_class),
