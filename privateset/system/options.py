@@ -31,7 +31,7 @@ MAX_CLASSES = 1000
 MAX_CLASS_NAME = 1000
 MAX_ENCODERS = 16
 # The most clusters that the pretrained preset measures in a class.
-MAX_CLUSTERS = 12
+MAX_CLUSTERS = 32
 
 
 def flag_of(name: str) -> str:

@@ -35,7 +35,7 @@ from privateset.system.processes import Team
 
 # The prefixes in the state of the measuring and of the synthesis.
 MEASURED = "measured/"
-MADE = "made/"
+SYNTHESIS = "synthesis/"
 SYNTHESIS_CHECKPOINTS = 20
 MEMORY_PER_VALUE = 16  # In bytes: a float32 with its gradient and Adam's two moments.
 DISK_PER_PIXEL = 8  # In bytes: a float32, and as much again for the rest of the release.
@@ -53,13 +53,13 @@ def make_images(
     show_progress: bool,
 ) -> MethodOutput:
     """Synthesise the samples, going on from `state` and saving to it. Both `finish` and `synthesise` do this."""
-    synthesis = Synthesis(statistics, encoders, config, under(MADE, state))
+    synthesis = Synthesis(statistics, encoders, config, under(SYNTHESIS, state))
     steps_per_checkpoint = math.ceil(config.steps / SYNTHESIS_CHECKPOINTS)
     with bar("Synthesising", config.steps, show_progress, synthesis.steps_done) as progress:
         for steps_done in synthesis.run(team):
             progress.update()
             if steps_done % steps_per_checkpoint == 0 or steps_done == config.steps:
-                state.update(prefixed(MADE, synthesis.state()))
+                state.update(prefixed(SYNTHESIS, synthesis.state()))
                 state.save()
     return MethodOutput(
         config.settings(),

@@ -20,6 +20,7 @@ from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder, micro_batch_size_of, resized
 from privateset.models.generator import max_weights
+from privateset.models.views import posed
 from privateset.system.devices import quick_precision, seconds_of, seeded
 from privateset.system.processes import Team
 
@@ -34,6 +35,7 @@ OUT_OF_RANGE_WEIGHT = 3.0  # Likewise, for pixels that have left 0..1.
 # The share of colour in the finest level. It doubles with each coarser one, as real images have little fine colour.
 FINEST_COLOUR = 0.1
 MIN_CROP = 0.85
+POSE_STRENGTH = 0.7  # Samples of one cluster start in different poses, and would otherwise end much alike.
 START_MARGIN = 0.02  # The start keeps this far inside 0..1.
 CPU_MICRO_BATCH_SCALE = 2  # Winograd's kernels are large, so a CPU takes more images for each reading of them.
 
@@ -117,20 +119,27 @@ class Synthesis:
             self.labels = targets.labels
             # For each encoder and sample, the three random numbers that place its crop. Each step draws new ones.
             self._crop_draws = torch.rand(len(encoders), len(thumbnails), 3)
-            self._prior = self._initial_prior(thumbnails, len(statistics.sizes), is_resumed=bool(checkpoint))
+            start = self._start(thumbnails, targets.shares_cluster)
+            self._prior = self._initial_prior(start, len(statistics.sizes), is_resumed=bool(checkpoint))
         self._optimiser = torch.optim.Adam(self._prior.parameters(), betas=ADAM_BETAS, eps=1e-12)
         restore("prior", self._prior, self._optimiser, checkpoint)
         self.steps_done = int(checkpoint["done"]) if checkpoint else 0
 
-    def _initial_prior(self, thumbnails: Tensor, classes: int, is_resumed: bool) -> Prior:
+    def _start(self, thumbnails: Tensor, shares_cluster: Tensor) -> Tensor:
         """The enlarged thumbnails. They are no larger than what the encoders see, which is all that can be learnt."""
         config = self._config
-        channels, height, width = config.shape
+        _, height, width = config.shape
         height = min(height, self._encoders[0].side)
         width = min(width, self._encoders[0].side)
         start = F.interpolate(thumbnails.view(-1, *config.thumbnail), (height, width), mode="bicubic")
-        start = start.clamp(START_MARGIN, 1 - START_MARGIN).to(self._device)
+        in_other_pose = posed(start, torch.full((len(start),), POSE_STRENGTH))
+        start = torch.where(shares_cluster.view(-1, 1, 1, 1), in_other_pose, start)
+        return start.clamp(START_MARGIN, 1 - START_MARGIN).to(self._device)
+
+    def _initial_prior(self, start: Tensor, classes: int, is_resumed: bool) -> Prior:
+        config = self._config
         if config.prior == "generator":
+            _, channels, height, width = start.shape
             generated = Generated((channels, height, width), classes, config.spc).to(self._device)
             return generated.fit(start, thoroughly=not is_resumed)
         return Pyramid(start)

@@ -9,15 +9,24 @@ from torch import Tensor
 from privateset.methods.pretrained.statistics import Statistics
 
 LEAN = 1.2  # How far, in radii, a target is moved from its cluster towards what the head takes for its class.
-SCATTER = 0.55  # How far apart a cluster's several samples are set, as a share of the clusters' own scatter.
+# How far apart a cluster's several samples are set, as shares of how far clusters lie from their class's mean, and of
+# how far those means lie from each other. What varies within one class, such as the angle of view, suits any class.
+WITHIN_CLASS_SCATTER = 1.0
+BETWEEN_CLASS_SCATTER = 0.55
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The `blocks` (samples, width) of the samples' rows, class by class, and the samples' `labels`."""
+    """What the samples should be, class by class.
+
+    Attributes:
+        blocks: Each block (samples, width) of their rows.
+        shares_cluster: (samples), whether another sample comes from the same cluster.
+    """
 
     blocks: list[Tensor]
     labels: Tensor
+    shares_cluster: Tensor
 
 
 def _merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, Tensor]:
@@ -34,13 +43,30 @@ def _merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, 
     return centres, sizes
 
 
-def _class_offsets(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) -> Tensor:
-    """The offsets (spc, D) of one class's samples. Larger clusters get more samples, which lie round their centre."""
+def _class_means(statistics: Statistics) -> Tensor:
+    return (F.normalize(statistics.sizes, p=1)[..., None] * statistics.clusters).sum(1)
+
+
+def _scatter(statistics: Statistics) -> Tensor:
+    """Rows (directions, D) whose sum, each times a standard normal number, is one sample's move from its cluster."""
+    class_means = _class_means(statistics)
+    shares = statistics.sizes / statistics.sizes.sum()
+    within = (statistics.clusters - class_means[:, None]) * shares.sqrt()[..., None]
+    between = class_means * shares.sum(1, keepdim=True).sqrt()
+    return torch.cat([WITHIN_CLASS_SCATTER * within.flatten(0, 1), BETWEEN_CLASS_SCATTER * between])
+
+
+def _class_offsets(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) -> tuple[Tensor, Tensor]:
+    """The offsets (spc, D) of one class's samples, and whether each shares its cluster.
+
+    Larger clusters get more samples. Each of those has a centre of its own, and their mean is the cluster's.
+    """
     centres, sizes = _merged(centres, sizes, spc)
     cluster_of_sample = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(spc) + 0.5) / spc)
     moves = torch.randn(spc, len(scatter)) @ scatter
-    averaging = F.normalize((cluster_of_sample[:, None] == cluster_of_sample).float(), p=1)
-    return centres[cluster_of_sample] + SCATTER * (moves - averaging @ moves)
+    is_same_cluster = cluster_of_sample[:, None] == cluster_of_sample
+    mean_moves = F.normalize(is_same_cluster.float(), p=1) @ moves
+    return centres[cluster_of_sample] + moves - mean_moves, is_same_cluster.sum(1) > 1
 
 
 def _drawn_labels(rates: Tensor, spc: int) -> Tensor:
@@ -55,8 +81,9 @@ def targets_of(statistics: Statistics, encoders: int, spc: int) -> Targets:
     clusters = statistics.clusters
     sizes = statistics.sizes
     widths = statistics.widths.tolist()
-    scatter = (clusters * (sizes / sizes.sum()).sqrt()[..., None]).flatten(0, 1)
-    offsets = torch.cat([_class_offsets(clusters[label], sizes[label], scatter, spc) for label in range(len(sizes))])
+    scatter = _scatter(statistics)
+    by_class = [_class_offsets(clusters[label], sizes[label], scatter, spc) for label in range(len(sizes))]
+    offsets, shares_cluster = map(torch.cat, zip(*by_class, strict=True))
 
     main_classes = torch.arange(len(sizes)).repeat_interleave(spc)
     if statistics.rates is None:
@@ -66,8 +93,7 @@ def targets_of(statistics: Statistics, encoders: int, spc: int) -> Targets:
         labels = _drawn_labels(statistics.rates[:-1], spc)
         label_excess = labels - statistics.rates[-1]
         # Where a sample's labels are not its cluster's usual ones, it moves by those labels' means.
-        class_means = (F.normalize(sizes, p=1)[..., None] * clusters).sum(1)
-        offsets = offsets + (labels - statistics.rates[main_classes]) @ class_means
+        offsets = offsets + (labels - statistics.rates[main_classes]) @ _class_means(statistics)
 
     blocks = list(offsets.split(widths, dim=1))
     for index, head in enumerate(statistics.heads.split([width + 1 for width in widths[:encoders]], dim=1)):
@@ -76,4 +102,4 @@ def targets_of(statistics: Statistics, encoders: int, spc: int) -> Targets:
 
     centres = statistics.centre.split(widths)
     rows = [centre + radius * block for centre, radius, block in zip(centres, statistics.radii, blocks, strict=True)]
-    return Targets(rows, labels)
+    return Targets(rows, labels, shares_cluster)
