@@ -19,7 +19,7 @@ from privateset.evaluation.published import as_own_model
 from privateset.evaluation.scoring import Score
 from privateset.evaluation.teachers import find_teacher
 from privateset.models.label_tasks import MultiLabel, SingleLabel
-from privateset.models.targets import Targets
+from privateset.models.targets import UNLABELLED_WEIGHT, Targets
 from privateset.privacy.records import Records
 from privateset.releases.coreset import Coreset
 from privateset.releases.expansion import expanded
@@ -28,9 +28,6 @@ from privateset.releases.transfer_set import TransferRequest
 from privateset.system.command_options import ALL_ROUTES, SAMPLES, TEACHER, TRANSFER, UNLABELLED, EvaluationOptions
 from privateset.system.errors import InputError
 from privateset.system.labelling import Modality, folded
-
-# Beside a sample of the transfer set, an unlabelled record counts so many times. A few real ones would else be drowned.
-UNLABELLED_WEIGHT = 3.0
 
 # Images (N, C, H, W) as bytes or on 0..1, or texts.
 Inputs = Tensor | list[str]

@@ -11,6 +11,8 @@ from privateset.system.devices import send
 
 # Both models' logits are divided by this, so that the teacher's second choices count too (Hinton and others, 2015).
 TEMPERATURE = 2.0
+# Beside a sample of the transfer set, an unlabelled record counts so many times. A few real ones would else be drowned.
+UNLABELLED_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)

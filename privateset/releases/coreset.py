@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from privateset.models.encoders.images import recorded_encoders
 from privateset.models.encoders.pooling import POOLINGS
 from privateset.models.label_tasks import is_multi_label, multi_hot
 from privateset.privacy.statement import Statement
+from privateset.releases.image_readme import image_instructions
 from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE, TEACHER, Release
 from privateset.releases.sample_files import write_sample_files
 from privateset.releases.schema import PICTURES
@@ -135,6 +135,9 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
         if self.teacher_weights:
             (folder / TEACHER).write_bytes(save(dict(self.teacher_weights), metadata=dict(warning) or None))
 
+    def readme_header(self) -> str:
+        return readme.release_header(f"{PICTURES}/**" if self.texts is None else TABLE)
+
     def readme_opening(self) -> str:
         shape = " × ".join(map(str, self.x.shape[1:]))
         if self.texts is None:
@@ -155,12 +158,7 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
                 has_statistics=bool(self.statistics),
                 has_labels=len(self.classes) > 1,
             )
-        encoders = recorded_encoders(self.recipe)
-        return readme.image_instructions(
-            encoder_side=encoders[0]["side"] if encoders else None,
-            has_statistics=bool(self.statistics),
-            multi_label=spec.multi_label,
-        )
+        return image_instructions(self)
 
 
 def labelling_of(released: Release) -> Labelling:

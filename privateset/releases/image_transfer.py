@@ -11,6 +11,7 @@ from privateset.system.errors import InputError
 from privateset.system.memory import needing_memory
 
 BYTES_PER_VALUE = 4
+LABELLED_AT_ONCE = 160  # A multiple of the encoders' usual micro-batches, which are filled up with blanks.
 
 
 def _image_count(teacher: Teacher, wanted: int | None) -> int:
@@ -32,15 +33,15 @@ def image_transfer_set(teacher: Teacher, request: TransferRequest) -> TransferSe
     generator = torch.Generator().manual_seed(request.seed % 2**64)
     with needing_memory("This transfer set", "Use fewer --samples.", BYTES_PER_VALUE * count * samples[0].numel()):
         x = samples.new_empty(count, *samples.shape[1:])
-    logits = torch.empty(count, len(teacher.classes))
 
+    x[: len(samples)] = samples.clamp(0, 1)
+    for start in range(len(samples), count, VIEWS_AT_ONCE):
+        rows = torch.arange(start, min(start + VIEWS_AT_ONCE, count))
+        x[rows] = random_views(samples, rows % len(samples), generator)
+
+    logits = []
     with bar("Labelling", count, request.progress) as progress:
-        x[: len(samples)] = samples.clamp(0, 1)
-        for start in range(0, count, VIEWS_AT_ONCE):
-            rows = torch.arange(start, min(start + VIEWS_AT_ONCE, count))
-            new_rows = rows[rows >= len(samples)]
-            if len(new_rows):
-                x[new_rows] = random_views(samples, new_rows % len(samples), generator)
-            logits[rows] = teacher.logits(x[rows])
-            progress.update(len(rows))
-    return TransferSet(logits, x=x, settings={"views": count - len(samples)})
+        for images in x.split(LABELLED_AT_ONCE):
+            logits.append(teacher.logits(images))
+            progress.update(len(images))
+    return TransferSet(torch.cat(logits), x=x, settings={"views": count - len(samples)})

@@ -4,7 +4,7 @@ The user's text in a README is escaped, and never goes into its code.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
@@ -66,6 +66,47 @@ class ModelCode:
     max_scattering_side: int
 
 
+@dataclass(frozen=True)
+class ImageFacts:
+    """What the instructions for a release of images depend on.
+
+    Attributes:
+        encoder_side: The side at which pretrained encoders saw the images, if they were made for any.
+        has_statistics: Whether `synthesise` can make more samples from the release.
+        teacher: Whether the release stores a teacher.
+        has_own_scale: Whether the records were read with a range or with chosen bands.
+        picture_stride: One image in so many is also a PNG file.
+    """
+
+    channels: int
+    height: int
+    width: int
+    encoder_side: int | None
+    multi_label: bool = False
+    has_statistics: bool = False
+    teacher: bool = False
+    is_transfer_set: bool = False
+    has_own_scale: bool = False
+    picture_stride: int = 1
+
+
+@dataclass(frozen=True)
+class TransferCode:
+    """What a README's code must share with `expand` and `evaluate`, to reach the same figures.
+
+    Attributes:
+        views: The constants of the random views, by name.
+        transfer_images: How many images the transfer set has.
+        views_at_once: How many views are drawn together, which decides the order of the random draws.
+    """
+
+    views: Mapping[str, float]
+    transfer_images: int
+    views_at_once: int
+    ridge_penalty: float
+    unlabelled_weight: float
+
+
 def _as_text(text: str) -> str:
     """Escape text, so that Markdown shows it as it is, on one line."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
@@ -91,16 +132,15 @@ def samples_opening(contents: str, classes: int, notices: Notices) -> str:
     return template.render(contents=contents, classes=classes, notices=notices)
 
 
-def image_instructions(*, encoder_side: int | None, has_statistics: bool, multi_label: bool) -> str:
-    """How to load images and train on them.
+def release_header(path: str) -> str:
+    """The YAML that tells Hugging Face's `datasets` which files, by the pattern `path`, hold the samples."""
+    return _environment().get_template("release_header.md.jinja").render(path=path)
 
-    Args:
-        encoder_side: The side at which pretrained encoders saw the images, if they were made for any.
-        has_statistics: Whether `synthesise` can make more samples from the release.
-        multi_label: Whether an image may have several labels.
-    """
+
+def image_instructions(facts: ImageFacts, code: TransferCode) -> str:
+    """How to load images, and how to learn from them by each route."""
     template = _environment().get_template("readme_images.md.jinja")
-    return template.render(encoder_side=encoder_side, has_statistics=has_statistics, multi_label=multi_label)
+    return template.render(vars(facts) | vars(code))
 
 
 def text_instructions(*, preset: str | None, pooling_code: str, has_statistics: bool, has_labels: bool) -> str:

@@ -10,13 +10,17 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import privateset
+<<<<<<< HEAD
 from privateset.evaluation import encoder_students, features, routes, text, text_models
+=======
+from privateset.evaluation import encoder_students, features
+>>>>>>> b336329 (Show every route in the README of a release of images)
 from privateset.evaluation.advice import advise
 from privateset.evaluation.scoring import Score
 from privateset.models import training
 from privateset.models.encoders.images import ImageEncoder
 from privateset.models.probe import Probe
-from privateset.models.targets import TEMPERATURE, Targets
+from privateset.models.targets import TEMPERATURE, UNLABELLED_WEIGHT, Targets
 from privateset.releases import expansion
 from tests.support.data import CPU, stripes
 from tests.support.image_encoders import tiny_vit
@@ -82,7 +86,7 @@ def test_each_route_scores_what_a_receiver_gets_with_scikit_learn(made, folders,
     assert_scores_these(itself, teacher.logits(pixels(test[0])), test[1])
     assert_scores_these(transfer, student(written.x, written.logits, None), test[1])
     both = torch.cat([pixels(own), written.x])
-    weights = [routes.UNLABELLED_WEIGHT] * 40 + [1] * len(written)
+    weights = [UNLABELLED_WEIGHT] * 40 + [1] * len(written)
     assert_scores_these(unlabelled, student(both, teacher.logits(both), weights), test[1])
     assert unlabelled.auc != transfer.auc != transfer.hard_labels.auc
 
@@ -188,7 +192,7 @@ def test_the_routes_of_text_score_what_a_receiver_gets(cli, tiny_methods, tiny_e
     words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
     z = words.fit_transform(own + written.texts)
     logits = torch.cat([teacher.logits(own), written.logits]).numpy()
-    weights = [routes.UNLABELLED_WEIGHT] * len(own) + [1] * len(written)
+    weights = [UNLABELLED_WEIGHT] * len(own) + [1] * len(written)
     assert_scores_these(unlabelled, Ridge(0.3).fit(z, logits, weights).predict(words.transform(texts)), y)
     hard = LogisticRegression(C=10, class_weight="balanced").fit(z, logits.argmax(1), weights)
     predicted = hard.predict(words.transform(texts))

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import privateset
+from privateset.models import views
 from privateset.models.encoders.pooling import POOLINGS
 from privateset.rendering import readme
 from tests.support.data import FIXTURES
@@ -34,9 +35,12 @@ def global_names_used(scope):
     return names
 
 
-@pytest.mark.parametrize(("encoder_side", "multi_label"), list(product((None, 112), BOTH)))
-def test_the_code_for_images_compiles(encoder_side, multi_label):
-    markdown = readme.image_instructions(encoder_side=encoder_side, has_statistics=True, multi_label=multi_label)
+@pytest.mark.parametrize(
+    ("encoder_side", "multi_label", "teacher", "is_transfer_set"), list(product((None, 112), BOTH, BOTH, BOTH))
+)
+def test_the_code_for_images_compiles(encoder_side, multi_label, teacher, is_transfer_set):
+    facts = readme.ImageFacts(3, 16, 16, encoder_side, multi_label, True, teacher, is_transfer_set)
+    markdown = readme.image_instructions(facts, readme.TransferCode(vars(views), 2000, 100, 0.3, 10.0))
     assert_code_compiles_and_defines_its_names(markdown)
     assert ("binary_cross_entropy" in markdown) == multi_label
 
@@ -66,10 +70,11 @@ def test_the_code_on_a_dataset_card_compiles(is_text):
     assert ("not for diagnosis" in markdown) != is_text
 
 
-def test_the_templates_give_the_readme_of_a_stored_release_byte_for_byte(tmp_path):
+def test_a_stored_release_that_is_saved_again_opens_with_the_same_words(tmp_path):
+    """The rest is not compared, since the instructions now tell of the PNG files, which format 2 lacked."""
     privateset.load(FIXTURES / "release-2").save(tmp_path / "again")
-    stored = (FIXTURES / "release-2" / "README.md").read_text(encoding="utf-8")
-    assert (tmp_path / "again" / "README.md").read_text(encoding="utf-8") == stored
+    opening, _ = (FIXTURES / "release-2" / "README.md").read_text(encoding="utf-8").split("## Loading it")
+    assert opening in (tmp_path / "again" / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

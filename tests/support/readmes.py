@@ -1,9 +1,16 @@
-"""Running the code in a text release's README."""
+"""Running the code in a release's README."""
 
 import re
 
 
-def run_readme(release, monkeypatch):
+def first_blocks(release, monkeypatch, count):
+    """The names that the README's first blocks of code define, when they are run in order in its folder."""
     monkeypatch.chdir(release)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (release / "README.md").read_text(), re.DOTALL)), found := {})
-    return found
+    blocks = re.findall(r"```python\n(.*?)```", (release / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks[:count]), names)
+    return names
+
+
+def run_readme(release, monkeypatch):
+    return first_blocks(release, monkeypatch, None)
