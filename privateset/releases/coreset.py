@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from privateset.models.encoders.pooling import POOLINGS
 from privateset.models.label_tasks import is_multi_label, multi_hot
 from privateset.privacy.statement import Statement
 from privateset.releases.image_readme import image_instructions
 from privateset.releases.release import PREVIEW, SAMPLES, STATISTICS, TABLE, TEACHER, Release
 from privateset.releases.sample_files import write_sample_files
 from privateset.releases.schema import PICTURES
+from privateset.releases.text_readme import text_instructions
 from privateset.releases.verification import StoredRelease, read_verified
 from privateset.rendering import readme
 from privateset.system.errors import InputError
@@ -145,19 +145,14 @@ class Coreset(Release, Dataset[tuple[Any, Any]]):
         elif self._has_embeddings:
             kind = f"texts with embeddings of {shape}"
         else:
-            kind = "texts"
+            kind = "lists of words and texts" if self.spec.is_transfer_set else "texts"
         notices = readme.Notices(self.spec.provenance.items(), self.spec.warnings, self.guarantee)
         return readme.samples_opening(f"{len(self)} synthetic {kind}", len(self.classes), notices)
 
     def readme_instructions(self) -> str:
         spec = self.spec
         if spec.is_text:
-            return readme.text_instructions(
-                preset=spec.settings.preset if spec.has_embeddings else None,
-                pooling_code=POOLINGS[spec.settings.pooling].source,
-                has_statistics=bool(self.statistics),
-                has_labels=len(self.classes) > 1,
-            )
+            return text_instructions(self)
         return image_instructions(self)
 
 

@@ -1,7 +1,6 @@
 """The teacher of a release of text. One that stores none gets it from its classes' means, or from its embeddings."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,22 +8,19 @@ from torch import Tensor
 
 from privateset.methods.resynthesis import StatisticsMisfitError
 from privateset.models.encoders.images import Sources
-from privateset.models.encoders.text import READ_TOKENS, TextEncoder
+from privateset.models.encoders.text import TextEncoder
 from privateset.models.hub import named_by_release
 from privateset.models.predictors import Predictor
 from privateset.models.probe import Probe
 from privateset.models.text_head import TextHead, TextReader, listed_sources, probe_layer
 from privateset.releases.coreset import Coreset
 from privateset.releases.release import GET_ANOTHER, TEACHER
-from privateset.releases.schema import Recipe
+from privateset.releases.text_encoders import Recorded, recorded_encoders
 from privateset.system.errors import InputError, reason
 from privateset.system.files import StrPath
 
 # What the cosine with a class's mean is multiplied by, so that the probabilities are about as sure as a trained head's.
 MEAN_SHARPNESS = 15.0
-
-# An entry of `teacher_encoders` in `recipe.json`, whose values are JSON of several types.
-Recorded = Mapping[str, Any]
 
 
 def has_text_teacher(coreset: Coreset) -> bool:
@@ -32,35 +28,6 @@ def has_text_teacher(coreset: Coreset) -> bool:
     if len(coreset.classes) < 2 or not recorded_encoders(spec):
         return False
     return bool(coreset.teacher_weights) or "features" in coreset.statistics or spec.has_embeddings
-
-
-def recorded_encoders(spec: Recipe) -> list[Recorded]:
-    """The teacher's encoders. Unless the recipe lists them, it has the one that the samples were made with.
-
-    The pooling is None where the recipe leaves it to the model.
-    """
-    settings = spec.settings.to_json()
-    if "teacher_encoders" in settings:
-        return settings["teacher_encoders"]
-    if spec.traits.tied_to_text_encoder:
-        tokens = spec.preprocessing.max_tokens or READ_TOKENS
-        return [
-            {"revision": None, **settings, "pooling": spec.settings.pooling, "max_tokens": tokens, "window": tokens}
-        ]
-    if "encoder" not in settings:
-        return []
-    recorded = {
-        "model": spec.settings.encoder,
-        "model_is_folder": spec.settings.encoder_is_folder,
-        "revision": spec.settings.encoder_revision,
-        "fingerprint": spec.settings.encoder_fingerprint,
-        "pooling": None,
-        "max_tokens": READ_TOKENS,
-        "window": READ_TOKENS,
-    }
-    if "encoder_weights" in settings:
-        recorded["weights"] = spec.settings.encoder_weights
-    return [recorded]
 
 
 def text_teacher(coreset: Coreset, model: StrPath | None, encoders: Sources | None, device: torch.device) -> Predictor:

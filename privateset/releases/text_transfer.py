@@ -1,13 +1,14 @@
 """The transfer set of a release of text: its own texts, and lists of words from each class's pool."""
 
 import random
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, cycle, islice
+from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
 from privateset.methods.text.screen import Screen
 from privateset.methods.text.terms import content_words, is_phrase
+from privateset.methods.text.word_lists import default_count, word_lists
 from privateset.methods.text.word_pools import Candidates, Pool, choose_pools, only
 from privateset.migrations.releases import withheld_names
 from privateset.models.text_head import TextHead
@@ -16,8 +17,6 @@ from privateset.releases.transfer_set import TransferRequest, TransferSet
 from privateset.system.bar import bar
 from privateset.system.errors import InputError
 
-DEFAULT_LISTS = 4000
-LIST_LENGTHS = (3, 5, 7)
 TEXTS_AT_ONCE = 1000
 WHAT_LISTS_ARE = (
     "The texts are lists of words for a model to learn the teacher from, and not for people to read. Only the words "
@@ -34,9 +33,9 @@ def text_transfer_set(teacher: Teacher, request: TransferRequest) -> TransferSet
     pools = only(pools, lambda word: screen.fault(word) is None)
     own_texts = [text for text in coreset.texts or () if text and screen.fault(text) is None]
 
-    count = request.samples or len(own_texts) + DEFAULT_LISTS
+    count = request.samples or len(own_texts) + default_count(len(pools))
     texts = own_texts[:: max(1, -(-2 * len(own_texts) // count))]
-    lists = (screen.cleaned(text) for text in _word_lists(pools, random.Random(request.seed)))
+    lists = (screen.cleaned(text) for text in word_lists(pools, random.Random(request.seed)))
     texts += islice(lists, count - len(texts))
     if not texts:
         raise InputError("No word of the release passes the screen. Shorten --block, or give words with --allow.")
@@ -67,10 +66,3 @@ def _screen(teacher: Teacher, pools: Sequence[Pool], request: TransferRequest) -
     if withheld_names(spec.reader_version):
         allowed += [term for term in spec.settings.terms if not is_phrase(term) and usual.fault(term) is not None]
     return Screen(request.block, allowed, public=teacher.classes)
-
-
-def _word_lists(pools: Sequence[Pool], rng: random.Random) -> Iterator[str]:
-    """Lists without end, from each pool in turn."""
-    drawable = [(list(pool), list(accumulate(pool.values()))) for pool in pools if pool]
-    for words, cumulative_weights in cycle(drawable):
-        yield " ".join(rng.choices(words, cum_weights=cumulative_weights, k=rng.choice(LIST_LENGTHS)))

@@ -107,6 +107,33 @@ class TransferCode:
     unlabelled_weight: float
 
 
+@dataclass(frozen=True)
+class TextEncoderCode:
+    """One encoder of a teacher of text. `name`, `revision` and `pooling` are expressions."""
+
+    name: str
+    revision: str
+    window: int
+    max_tokens: int
+    pooling: str
+
+
+@dataclass(frozen=True)
+class TextTeacherCode:
+    """What the code for a teacher of text must share with the package's own, to give the same results.
+
+    Attributes:
+        has_folder: Whether one of the encoders was given as a folder.
+        lists: How many lists of words a transfer set has.
+        list_lengths: The numbers of words that a list may have.
+    """
+
+    encoders: Sequence[TextEncoderCode]
+    has_folder: bool
+    lists: int
+    list_lengths: tuple[int, ...]
+
+
 def _as_text(text: str) -> str:
     """Escape text, so that Markdown shows it as it is, on one line."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
@@ -143,7 +170,16 @@ def image_instructions(facts: ImageFacts, code: TransferCode) -> str:
     return template.render(vars(facts) | vars(code))
 
 
-def text_instructions(*, preset: str | None, pooling_code: str, has_statistics: bool, has_labels: bool) -> str:
+def text_instructions(
+    *,
+    preset: str | None,
+    pooling_code: str,
+    has_statistics: bool,
+    has_labels: bool,
+    multi_label: bool = False,
+    is_transfer_set: bool = False,
+    teacher: TextTeacherCode | None = None,
+) -> str:
     """How to load texts and train on them.
 
     Args:
@@ -151,10 +187,19 @@ def text_instructions(*, preset: str | None, pooling_code: str, has_statistics: 
         pooling_code: For embeddings, an expression that pools the last layer, `hidden`, of their encoder.
         has_statistics: Whether `synthesise` can write more texts from the release.
         has_labels: Whether there are classes to train on.
+        multi_label: Whether a text may have several labels.
+        is_transfer_set: Whether the texts are from `expand`.
+        teacher: The teacher that the release stores, if it stores one.
     """
     template = _environment().get_template("readme_texts.md.jinja")
     return template.render(
-        preset=preset, pooling_code=pooling_code, has_statistics=has_statistics, has_labels=has_labels
+        preset=preset,
+        pooling_code=pooling_code,
+        has_statistics=has_statistics,
+        has_labels=has_labels,
+        multi_label=multi_label,
+        is_transfer_set=is_transfer_set,
+        teacher=teacher,
     )
 
 

@@ -10,11 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import privateset
-<<<<<<< HEAD
-from privateset.evaluation import encoder_students, features, routes, text, text_models
-=======
-from privateset.evaluation import encoder_students, features
->>>>>>> b336329 (Show every route in the README of a release of images)
+from privateset.evaluation import encoder_students, features, text, text_models
 from privateset.evaluation.advice import advise
 from privateset.evaluation.scoring import Score
 from privateset.models import training
