@@ -3,6 +3,7 @@
 import audits
 import publishing
 import schedules
+import teachers
 
 import architectures
 import continual
@@ -13,7 +14,7 @@ import text_coresets
 import utility
 from harness.command import main
 
-TABLES = [*utility.TABLES, *architectures.TABLES, *prior.TABLES, *continual.TABLES]
+TABLES = [*teachers.TABLES, *utility.TABLES, *architectures.TABLES, *prior.TABLES, *continual.TABLES]
 TABLES += [*text_coresets.TABLES, *finetune.TABLES, *evolution.TABLES]
 TABLES += [*publishing.TABLES, *schedules.TABLES, *audits.TABLES]
 

@@ -1,5 +1,6 @@
 import gc
 import json
+import uuid
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,21 @@ def _spare_the_collector():
     """Keep the imported libraries out of garbage collection, which otherwise takes a twentieth of the time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache_between_tests():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRIVATESET_CACHE", "off")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(monkeypatch, tmp_path_factory):
+    """Each test has an empty cache of features, and leaves the user's alone."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("PRIVATESET_CACHE", str(folder))
+    return folder
 
 
 @dataclass

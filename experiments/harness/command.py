@@ -10,7 +10,7 @@ from privateset.cli.console import guarded
 from privateset.cli.flags import Parser
 
 from harness.measure import Bench, read_results
-from harness.tables import NAMES, TEXTS, Cell, Results, Table
+from harness.tables import LOCAL, NAMES, Cell, Results, Table
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "experiments" / "results" / "tables.json"
@@ -31,7 +31,7 @@ def _parser(names: Sequence[str]) -> Parser:
     parser = Parser(description="Measure the cells that have no result yet, then render the tables and plots.")
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument(
-        "--data", action="append", default=[], metavar="NAME=PATH", help="a benchmark's copy; text needs one"
+        "--data", action="append", default=[], metavar="NAME=PATH", help="a benchmark's copy; some need one"
     )
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="measure only the cells whose keys in the results match"
@@ -64,7 +64,7 @@ def _pattern(only: str) -> re.Pattern[str]:
 
 
 def _cells_to_measure(tables: Sequence[Table], full: bool, paths: Mapping[str, str]) -> list[Cell]:
-    """The tables' cells, apart from the heavy ones unless `full`, and those on texts that have no path."""
+    """The tables' cells, apart from the heavy ones unless `full`, and those on local data that have no path."""
     cells = []
     for table in tables:
         for cell in table.cells():
@@ -72,10 +72,10 @@ def _cells_to_measure(tables: Sequence[Table], full: bool, paths: Mapping[str, s
                 cells.append(cell.in_full())
             elif full or not cell.heavy:
                 cells.append(cell)
-    needed_texts = {cell.release.data for cell in cells if cell.release.data in TEXTS}
-    absent = sorted(needed_texts - paths.keys())
+    needed = {cell.release.data for cell in cells if cell.release.data in LOCAL}
+    absent = sorted(needed - paths.keys())
     if absent:
-        print(f"Skipping {', '.join(absent)}: give --data NAME=FOLDER, with a train and a test table.", file=sys.stderr)
+        print(f"Skipping {', '.join(absent)}: give --data NAME=FOLDER, with a train and a test part.", file=sys.stderr)
     return [cell for cell in cells if cell.release.data not in absent]
 
 

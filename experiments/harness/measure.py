@@ -20,6 +20,7 @@ from privateset.system.devices import choose_device
 from privateset.system.files import write_json
 
 from harness.faults import planted
+from harness.routes import RouteBench
 from harness.tables import TEXTS, Cell, Release
 from harness.text import TextBench
 
@@ -62,8 +63,13 @@ class Bench:
         public_count = keywords.pop("public", None)
         if public_count:
             keywords |= _set_aside(keywords["data"], public_count, keywords["schedule"])
-        is_stopped = (out.with_name(f"{out.name}{UNFINISHED}") / "journal.json").exists()
-        return keywords | {"eps": release.eps, "out": out, "resume": is_stopped, "seed": seed, "device": self.device}
+        return keywords | {
+            "eps": release.eps,
+            "out": out,
+            "resume": _is_stopped(out),
+            "seed": seed,
+            "device": self.device,
+        }
 
     def _audit(self, release: Release, seed: int) -> Measurement:
         options = dict(release.options)
@@ -113,6 +119,14 @@ class Bench:
             measurement["accuracy"] = round(score.accuracy, 2)
         return measurement
 
+    def _routes(self, cell: Cell, seed: int) -> Measurement:
+        bench = RouteBench(cell.release, self._data(cell.release), seed, self.device)
+        out = self._out(cell.release, seed)
+        with self._lock(out.name):
+            if not out.exists():
+                bench.make(out, resume=_is_stopped(out))
+        return {"figures": bench.figures(out, cell.arch)}
+
     def _of_model(self, out: Path, test: str) -> Measurement:
         model = privateset.load_model(out)
         [score] = privateset.evaluate(model, test, device=self.device)
@@ -130,6 +144,8 @@ class Bench:
                 return self._course(cell, seed)
             case "real":
                 return {"figures": self._text_bench(cell.release, seed).real(cell.arch)}
+            case "routes":
+                return self._routes(cell, seed)
             case "varied":
                 return self._varied_texts(cell, seed)
         return self._scored_release(cell, seed)
@@ -159,6 +175,10 @@ class Bench:
         device = choose_device(self.device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         return {"device": name, "threads": torch.get_num_threads()}
+
+
+def _is_stopped(out: Path) -> bool:
+    return (out.with_name(f"{out.name}{UNFINISHED}") / "journal.json").exists()
 
 
 def _set_aside(data: str, count: int, schedule: str) -> dict[str, Any]:

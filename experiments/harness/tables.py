@@ -10,7 +10,9 @@ from typing import Any
 Results = Mapping[str, Sequence[Mapping[str, Any]]]
 
 TEXTS = {"sst2": "SST-2", "banking77": "Banking77", "imdb": "IMDb", "yelp": "Yelp"}
-NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | TEXTS
+# These benchmarks are not downloaded, and need `--data`.
+LOCAL = {"brain": "Brain MRI", "eurosat": "EuroSAT"} | TEXTS
+NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | LOCAL
 GREY = ("mnist", "fashion-mnist")
 # The decimal places of those figures that do not have one.
 _DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "real distance": 3}
@@ -23,6 +25,7 @@ class Release:
     """A call of `privateset.distill`, `generate`, `publish` or `continual`, with the keywords that are not defaults.
 
     For text, `real` and `varied` are the baselines in `text.py`. For `audit`, `data` is the method.
+    `routes` makes the usual release with a teacher, as `routes.py` says.
     """
 
     call: str
@@ -104,7 +107,8 @@ def _cell_text(cell: Cell, results: Results, with_protocol: bool) -> str:
     text = f"{statistics.fmean(values):,.{digits}f}"
     if not cell.figure:
         text = f"**{text}**"
-    if max(len(values), cell.releases) > 1 and cell.figure not in _MEAN_ALONE:
+    is_mean_alone = cell.figure in _MEAN_ALONE or (cell.figure or "").endswith((" hard", " as many", " all"))
+    if max(len(values), cell.releases) > 1 and not is_mean_alone:
         text += f" ({', '.join(f'{value:.{digits}f}' for value in values)})"
     if with_protocol and not cell.figure:
         text += f", `{cell.protocol}` protocol"
@@ -172,7 +176,7 @@ class Table:
         command = f"scripts/reproduce {self.script}"
         if any(cell.heavy for cell in cells):
             command += " --full"
-        for name in TEXTS:
+        for name in LOCAL:
             if any(cell.release.data == name for cell in cells):
                 command += f" --data {name}=FOLDER"
         return command

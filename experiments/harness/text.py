@@ -87,7 +87,9 @@ class TextBench:
 
     def evaluate(self, coreset: privateset.Coreset | Path, arch: str) -> dict[str, float]:
         """The figures of a release's texts, of the class names alone, and of its embeddings or else its distances."""
-        scores = privateset.evaluate(coreset, self._path, arch=arch, runs=RUNS, seed=self._seed, device=self._device)
+        scores = privateset.evaluate(
+            coreset, self._path, arch=arch, runs=RUNS, routes="samples", seed=self._seed, device=self._device
+        )
         of_texts = [result for result in scores if result.trained_on == "text"]
         of_names = [result.without_data for result in of_texts if result.without_data]
         of_embeddings = [result for result in scores if result.trained_on == "embeddings"]

@@ -26,6 +26,7 @@ from privateset.releases.teacher import Teacher
 from privateset.system.command_options import ROUTES, TEACHER, EvaluationOptions
 from privateset.system.devices import choose_device
 from privateset.system.errors import InputError, refuse_text_flags
+from privateset.system.feature_cache import caching_features
 from privateset.system.files import StrPath
 from privateset.system.labelling import Modality
 from privateset.system.options import refuse_unknown
@@ -111,7 +112,9 @@ def scores_of(
         evaluator = TextEvaluator(release, options, reading, device, features, teacher)
     else:
         evaluator = ImageEvaluator(release, options, reading, device, features, teacher)
-    return sorted(evaluator.scores(test), key=lambda score: ROUTES.index(str(score.route)))
+    with caching_features():
+        scores = evaluator.scores(test)
+    return sorted(scores, key=lambda score: ROUTES.index(str(score.route)))
 
 
 def options_for(release: Coreset | Model, flags: ReadingFlags) -> ReadOptions:

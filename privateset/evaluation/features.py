@@ -6,12 +6,13 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from privateset.models.encoders.images import ImageEncoder, rows_of
+from privateset.models.encoders.images import ImageEncoder
 from privateset.models.predictors import ImageHead, Predictor
 from privateset.models.text_head import TextHead
 from privateset.system.bar import bar
 
-# A teacher encodes so many texts between two updates of the progress bar.
+# So many are encoded between two updates of the progress bar.
+IMAGES_AT_ONCE = 160
 TEXTS_AT_ONCE = 1000
 
 
@@ -30,12 +31,15 @@ class FeatureCache:
         """The features (N, width) of images (N, C, H, W), which are bytes or floats on 0..1."""
         row_by_key = self._rows_by_encoder[encoder.fingerprint, encoder.side]
         keys = [hashlib.sha256(image.tobytes()).digest() for image in images.numpy()]
-        new_positions = {key: position for position, key in enumerate(keys) if key not in row_by_key}
-        if new_positions:
-            # Indexing copies, which a large set that is wholly new can do without.
-            new_images = images if len(new_positions) == len(images) else images[list(new_positions.values())]
-            title = f"Encoding with {encoder.name}" if self._progress else ""
-            row_by_key.update(zip(new_positions, rows_of(encoder, new_images, encoder, title), strict=True))
+        new_positions = list({key: position for position, key in enumerate(keys) if key not in row_by_key}.values())
+        with bar(
+            f"Encoding with {encoder.name}", len(new_positions), self._progress and bool(new_positions)
+        ) as progress:
+            for start in range(0, len(new_positions), IMAGES_AT_ONCE):
+                batch = new_positions[start : start + IMAGES_AT_ONCE]
+                rows = encoder.features(images[batch]).contiguous()
+                row_by_key.update(zip((keys[position] for position in batch), rows, strict=True))
+                progress.update(len(batch))
         return torch.stack([row_by_key[key] for key in keys])
 
     def converted(self, predictor: Predictor, records: Tensor | list[str]) -> Tensor:

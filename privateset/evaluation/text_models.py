@@ -155,6 +155,7 @@ class Classifiers:
         """The encoder's layers, fine-tuned from the fitted probe. Its token embeddings stay as they are."""
         device = self._encoder.device
         tuned = copy.copy(self._encoder)
+        tuned.is_as_loaded = False
         tuned.network = copy.deepcopy(self._encoder.network).train().requires_grad_()
         targets = Targets.of(y)
         fitted = Probe.trained(self._features(samples), targets, classes)

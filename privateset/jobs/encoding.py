@@ -7,6 +7,7 @@ from torch import Tensor
 from privateset.methods.invented import invented_input
 from privateset.privacy.records import Encoder, Records
 from privateset.system.bar import bar
+from privateset.system.feature_cache import caching_features
 from privateset.system.labelling import Modality, Schema
 from privateset.system.memory import needing_memory
 from privateset.system.scratch import room_for
@@ -52,5 +53,5 @@ def encoded(records: Records, encoder: Encoder, show_progress: bool, rows_are_ne
     else:
         encoder = with_progress(encoder, records.schema, show_progress)
     fix = "Use a machine with more memory or, for images, a smaller --size."
-    with needing_memory("Holding the encoded records", fix):
+    with needing_memory("Holding the encoded records", fix), caching_features():
         return records.encoded(encoder)

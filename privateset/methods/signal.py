@@ -8,6 +8,9 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from privateset.privacy.accounting import gaussian_signal
 from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Budget
@@ -63,6 +66,26 @@ def balance_classes(size: PublicSize, classes: int, firmly: bool = False) -> Cla
         weights = [weight * max(weight, 0.5) for weight in weights]
     weighted_units = [weight * count for weight, count in zip(weights, counts, strict=True)]
     return ClassBalance(tuple(weights), tuple(weighted_units))
+
+
+def shrunk_to_mean(counts: Tensor, laplace_scale: float) -> Tensor | None:
+    """The counts, shrunk towards their mean as James and Stein would, or None if they are shrunk all the way."""
+    if len(counts) < 2:
+        return None
+    variance = float(counts.var())
+    noise_variance = 2 * laplace_scale**2
+    if variance <= noise_variance:
+        return None
+    return torch.lerp(counts, counts.mean(), noise_variance / variance)
+
+
+def likely_shares(size: PublicSize) -> tuple[float, ...]:
+    """Each class's share of the units, without the differences that noise explains. No count is under its noise."""
+    counts = shrunk_to_mean(torch.tensor(size.by_class, dtype=torch.float64), size.noise)
+    if counts is None:
+        return (1 / len(size.by_class),) * len(size.by_class)
+    counts = counts.clamp(min=max(size.noise, float(counts.max()) / MAX_IMBALANCE))
+    return tuple((counts / counts.sum()).tolist())
 
 
 def typical_class_units(size: PublicSize, classes: int) -> float:

@@ -36,6 +36,7 @@ def add_lora(model: Pretrained, suggestion: str = LANGUAGE_MODEL) -> nn.Paramete
     refusal recommends.
     """
     peft = library("peft")
+    model.is_as_loaded = False
     config = model.network.config
     upper_layers = list(range(config.num_hidden_layers // 2, config.num_hidden_layers))
     peft_knows_model = config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING

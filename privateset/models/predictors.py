@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from privateset.models.adapters import add_lora
 from privateset.models.architecture import Architecture
 from privateset.models.classifiers import Shape
-from privateset.models.encoders.images import ImageEncoder, filled_to, flags_of, rows_of, settings_of
+from privateset.models.encoders.images import ImageEncoder, filled_to, flags_of, settings_of
 from privateset.models.encoders.scattering import Scattering
 from privateset.models.encoders.text import ENCODER, TextEncoder
 from privateset.models.training import FIXED, images_at_once
@@ -202,11 +202,8 @@ class ImageHead(Predictor):
 
     def convert(self, records: Tensor) -> Tensor:
         """Return the images' joined features, scaled to length 1."""
-        rows = rows_of(self._joined_features, records, self.encoders[0])
+        rows = torch.cat([encoder.features(records) for encoder in self.encoders], dim=1)
         return rows.div_(len(self.encoders) ** 0.5)
-
-    def _joined_features(self, images: Tensor) -> Tensor:
-        return torch.cat([encoder(images) for encoder in self.encoders], dim=1)
 
     def centre_on(self, centre: Tensor) -> None:
         """Train on offsets from `centre`, scaled to about `LENGTH`. The centre is released, so it must be noised."""
@@ -260,6 +257,8 @@ class EncoderHead(Predictor):
             else:
                 head_weights[name] = value
 
+        if encoder_weights:
+            self.encoder.is_as_loaded = False
         unknown = self.encoder.network.load_state_dict(encoder_weights, strict=False).unexpected_keys
         if unknown:
             raise InputError(f"--model {self.encoder.name} has no weight {unknown[0]}. Give the release's own encoder.")

@@ -76,6 +76,7 @@ class Pretrained:
         local: Whether the model came from a folder.
         revision: The commit that was loaded from the hub, or None for a folder.
         flag: The flag that named the model, for messages.
+        is_as_loaded: Whether the weights are unchanged, so that features may be cached under their fingerprint.
     """
 
     def __init__(self, source: StrPath, kind: str, flag: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -85,6 +86,7 @@ class Pretrained:
         hub_name, _, wanted_revision = os.fspath(source).partition("@")
         self.device = device
         self.flag = flag
+        self.is_as_loaded = True
         self.local = folder.is_dir()
         self.name = folder.resolve().name if self.local else hub_name
         self.revision: str | None = None

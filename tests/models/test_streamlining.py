@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from privateset.methods.pretrained.rows import texture
 from privateset.models.encoders.backbones import Backbone
 from privateset.models.encoders.images import ImageEncoder
 from privateset.models.encoders.streamlining import streamlined
+from privateset.models.encoders.texture import texture
 from privateset.system.options import IMAGE_ENCODERS
 from tests.support.data import CPU
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from privateset.methods.dpsgd.epochs import planned_levels
 from privateset.methods.pretrained.queries import COUNT_WEIGHT, one_group, sums_query
-from privateset.methods.signal import MAX_IMBALANCE
+from privateset.methods.signal import MAX_IMBALANCE, shrunk_to_mean
 from privateset.methods.state import Tensors, prefixed, under
 from privateset.models.classifiers import ConvNet
 from privateset.privacy.private_data import PrivateData
@@ -37,7 +37,7 @@ RATES_BOUND = math.sqrt(3)  # A record with three labels or more is clipped, and
 def class_offsets(size: PublicSize) -> tuple[float, ...]:
     """Each class's offset, from the noisy histogram. There are none if its noise explains how the counts differ."""
     counts = torch.tensor(size.by_class, dtype=torch.float64)
-    shrunk = _shrunk_to_mean(counts, size.noise)
+    shrunk = shrunk_to_mean(counts, size.noise)
     if shrunk is None:
         return ()
     log_counts = shrunk.clamp(min=float(shrunk.max()) / MAX_IMBALANCE).log()
@@ -47,17 +47,6 @@ def class_offsets(size: PublicSize) -> tuple[float, ...]:
     sure_count = max(SURE_COUNT_IN_NOISE * size.noise, MIN_SURE_COUNT)
     trust = (counts / sure_count).clamp(max=1).square()
     return tuple((STRENGTH * trust * (log_counts - of_typical_record)).tolist())
-
-
-def _shrunk_to_mean(counts: Tensor, laplace_scale: float) -> Tensor | None:
-    """The counts, shrunk towards their mean as James and Stein would, or None if they are shrunk all the way."""
-    if len(counts) < 2:
-        return None
-    variance = float(counts.var())
-    noise_variance = 2 * laplace_scale**2
-    if variance <= noise_variance:
-        return None
-    return torch.lerp(counts, counts.mean(), noise_variance / variance)
 
 
 def events_for_rates(events: int) -> int:

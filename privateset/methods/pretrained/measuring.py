@@ -23,9 +23,9 @@ MIN_RADIUS_CHANGE = 0.1
 MAX_RADIUS_CHANGE = 4
 
 MAX_LABELS = 3  # A record with more labels than this counts for less in how often labels go together.
-# A common label may be no record's rarest, and its mean is then all noise. So with several labels, a mean is taken to
-# lie about this many radii from the centre until the answers say otherwise.
-LABEL_MEAN_DISTANCE = 0.5
+# A class's mean is taken to lie about this many radii from the centre until the answers say otherwise. A rare class's
+# would else be mostly noise, and lie so far from every record that the class was never predicted.
+CLASS_MEAN_DISTANCE = 0.5
 
 WITHIN_CLASS_BOUND = 0.8  # Offsets from a class's mean are shorter than the radius, which is 1.
 NUDGE_LENGTH = 0.02  # In radii: how far apart new clusters begin.
@@ -35,6 +35,9 @@ MAX_SIZE_RATIO = 5  # A cluster that is this many times smaller than a large one
 SHARPNESS = 20.0
 MULTI_LABEL_SHARPNESS = 10.0
 HEAD_MOMENTUM = 0.8
+# The loss adds so many times the classes' log shares to the logits. Once would do without clipping, but clipping cuts
+# the large gradients of a rare class far more than the small ones of a common class.
+PRIOR_STRENGTH = 1.75
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,8 @@ class Measurement:
         self.estimates = Estimates.initial(describer, self._layout, plan)
         self.estimates.restore(checkpoint)
 
-        widths = self._layout.widths
-        by_block = [width / LABEL_MEAN_DISTANCE**2 if plan.is_multi_label else 0.0 for width in widths]
-        self._prior_precision = self._layout.by_column(constant(tuple(by_block), device))
+        by_block = tuple(width / CLASS_MEAN_DISTANCE**2 for width in self._layout.widths)
+        self._prior_precision = self._layout.by_column(constant(by_block, device))
 
     def run(self, private_data: PrivateData) -> Iterator[str]:
         """Ask the remaining queries, and yield each one's phase."""
@@ -247,7 +249,10 @@ class Measurement:
         layout = self._layout
         estimates = self.estimates
         heads = estimates.weights.split([width + 1 for width in layout.feature_widths], dim=1)
-        prior = estimates.label_rates()[-1].logit() if self._plan.is_multi_label else self._class_shares.log()
+        if self._plan.is_multi_label:
+            prior = estimates.label_rates()[-1].logit()
+        else:
+            prior = PRIOR_STRENGTH * self._class_shares.log()
 
         def features(rows: Tensor) -> Sequence[Tensor]:
             return estimates.offsets(rows[:, : layout.features], layout).split(layout.feature_widths, 1)

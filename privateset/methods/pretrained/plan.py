@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from privateset.methods.method import Setup
 from privateset.methods.plan import Amount, Count, PerClass, Plan
-from privateset.methods.signal import typical_signal
+from privateset.methods.signal import likely_shares, typical_signal
 from privateset.privacy.accounting import calibrate, gaussian_signal
 from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Event
@@ -121,7 +121,7 @@ def pretrained_plan(setup: Setup, size: PublicSize, eps: float, delta: float, sy
         head_share=HEAD_SHARE * (1 - centre_share),
         head_rate=min(overall_signal / SIGNAL_PER_HEAD_RATE, MAX_HEAD_RATE),
         units=size.units,
-        class_shares=tuple(count / sum(size.by_class) for count in size.by_class),
+        class_shares=likely_shares(size),
         labels_share=LABELS_SHARE if setup.schema.multi_label else 0.0,
         synthesis_steps=synthesis_steps,
     )

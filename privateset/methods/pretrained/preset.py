@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
-
 from privateset.methods.auditing import AuditCase, AuditKit
 from privateset.methods.distillation import Distillation
 from privateset.methods.invented import invented_pixels
@@ -115,16 +113,13 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
             prior=options.prior,
             seed=setup.seed,
         )
-        self.encoder = self._rows_of
+        self.encoder = self._describer
         self.learnt_values = self._config.learnt_values(len(setup.schema.classes))
 
     @classmethod
     def for_tasks(cls, setups: Sequence[Setup], options: MatchingOptions) -> list[Self]:
         encoders = images.load_encoders(options.encoder, options.encoder_size, setups[0].device)
         return [cls(setup, options, encoders) for setup in setups]
-
-    def _rows_of(self, x: Tensor) -> Tensor:
-        return images.rows_of(self._describer, x, self._encoders[0])
 
     def flags(self) -> dict[str, Any]:
         flags = self.options.pick("preset", "spc", "prior") | images.flags_of(self._encoders)
@@ -160,13 +155,13 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         """Try each query, and time the encoding and the synthesis. The queries themselves take only seconds."""
         setup = self.setup
         plan = self.plan(size, setup.budget.epsilon, setup.budget.delta)
-        record = self._rows_of(invented_pixels(setup.schema.shape)[None])[0]
+        record = self._describer(invented_pixels(setup.schema.shape)[None])[0]
         private_data = setup.stand_in(2 * len(self.labels), dict.fromkeys(plan.phases, 1), record)
         measurement = self._measurement(plan, State())
         list(measurement.run(private_data))
 
         seconds = Synthesis(measurement.statistics(), self._encoders, self._config, {}).estimated_seconds()
-        seconds_per_image = images.seconds_per_image(self._rows_of, setup.schema.shape, self._encoders[0])
+        seconds_per_image = images.seconds_per_image(self._describer, setup.schema.shape, self._encoders[0])
         work = f"{self._config.steps:,} steps of synthesis on {setup.device}"
         if setup.declared_units and not setup.has_people:
             seconds += seconds_per_image * setup.declared_units

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.models.classifiers import Shape
+from privateset.models.classifiers import Shape, as_pixels
 from privateset.models.encoders.images import ImageEncoder
+from privateset.models.encoders.texture import texture
 from privateset.system.devices import seeded
 
-MAX_TEXTURE_CHANNELS = 256  # Wider stages would add more noise than they tell.
 THUMBNAIL_SIDES = {1: 14, 3: 5}  # For each number of channels.
 
 # The first guess at where rows lie. Features have a length of 1, so their guess is the origin with a radius of 1.
@@ -20,36 +19,6 @@ CLOUD_IMAGES = 8
 TEXTURE_RADIUS = 0.5  # As a share of the length of the invented images' mean texture.
 THUMBNAIL_GREY = 0.4
 THUMBNAIL_DEVIATION = 0.3
-
-
-class _Moments(torch.autograd.Function):
-    """The mean and variance of maps (N, channels, places). `torch.var` is four times slower with channels last."""
-
-    @staticmethod
-    def forward(context: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
-        mean = maps.mean(2)
-        centred = maps.mT - mean[:, None]
-        context.save_for_backward(centred)
-        return mean, centred.square().mean(1)
-
-    @staticmethod
-    def backward(context: Any, grad_mean: Tensor, grad_variance: Tensor) -> Tensor:
-        [centred] = context.saved_tensors
-        places = centred.shape[1]
-        return torch.addcmul(grad_mean[:, None] / places, centred, grad_variance[:, None], value=2 / places).mT
-
-
-def texture(stages: Sequence[Tensor]) -> list[Tensor]:
-    """Each channel's mean and deviation, for each narrow stage that is larger than the last one.
-
-    A plain transformer has no such stage.
-    """
-    blocks = []
-    for maps in stages:
-        if maps.shape[1] <= MAX_TEXTURE_CHANNELS and maps.shape[2] > stages[-1].shape[2]:
-            mean, variance = _Moments.apply(maps.float())
-            blocks.append(torch.cat([mean, (variance + 1e-6).sqrt()], dim=1))
-    return blocks
 
 
 def _clouds(shape: Shape) -> Tensor:
@@ -99,5 +68,10 @@ class Describer:
         thumbnail = F.adaptive_avg_pool2d(x, self.thumbnail[1:]).flatten(1)
         return [first_features, *other_features, *texture(stages), thumbnail]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat(self._blocks(x), dim=1)
+    def __call__(self, images: Tensor) -> Tensor:
+        """The rows, on the CPU, of images that are bytes or floats on 0..1."""
+        first, *others = self.encoders
+        first_features, textures = first.features_and_texture(images).tensor_split([first.width], dim=1)
+        other_features = [encoder.features(images) for encoder in others]
+        thumbnail = F.adaptive_avg_pool2d(as_pixels(images.cpu()), self.thumbnail[1:]).flatten(1)
+        return torch.cat([first_features, *other_features, textures, thumbnail], dim=1)

@@ -12,13 +12,13 @@ from kornia.losses import total_variation
 from torch import Tensor, nn
 
 from privateset.methods.matching.priors import Generated, Prior
-from privateset.methods.pretrained.rows import texture
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.targets import targets_of
 from privateset.methods.state import Tensors, restore, snapshot
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import Shape
 from privateset.models.encoders.images import ImageEncoder, micro_batch_size_of, resized
+from privateset.models.encoders.texture import texture
 from privateset.models.generator import max_weights
 from privateset.models.views import posed
 from privateset.system.devices import quick_precision, seconds_of, seeded

@@ -4,6 +4,7 @@ A release's settings are JSON, so their values are annotated as `Any`.
 """
 
 import copy
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,10 +20,12 @@ from torch import Tensor
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import ISOLATION_TOLERANCE, backbones
 from privateset.models.encoders.streamlining import streamlined
+from privateset.models.encoders.texture import texture
 from privateset.models.hub import fingerprint_of_weights, named_by_release
 from privateset.system.bar import bar
 from privateset.system.devices import full_precision, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
+from privateset.system.feature_cache import cached_rows
 from privateset.system.files import StrPath
 from privateset.system.logs import silenced
 from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MAX_ENCODERS
@@ -115,6 +118,30 @@ class ImageEncoder:
         """Return the features, and also each stage's maps (N, channels, positions)."""
         features, stages = self.network(self._preprocess(x))
         return F.normalize(features.float()), stages
+
+    def features(self, images: Tensor) -> Tensor:
+        """Return the features (N, width), on the CPU, of any number of images that are bytes or floats on 0..1."""
+        return self.features_and_texture(images)[:, : self.width]
+
+    def features_and_texture(self, images: Tensor) -> Tensor:
+        """Return the `features` with the `texture` after them. The cache keeps both, for every command."""
+        return cached_rows(self._identity, images, len(self._example_row), self._encoded)
+
+    def _encoded(self, images: Tensor) -> Tensor:
+        return rows_of(self._features_and_texture_of, images, self)
+
+    def _features_and_texture_of(self, pixels: Tensor) -> Tensor:
+        features, stages = self.with_stages(pixels)
+        return torch.cat([features, *texture(stages)], dim=1)
+
+    @cached_property
+    def _example_row(self) -> Tensor:
+        with seeded(_CPU, "example"), full_precision(self.device), torch.no_grad():
+            return self._features_and_texture_of(torch.rand(1, 3, 17, 17).to(self.device))[0].cpu()
+
+    def _identity(self) -> str:
+        """The weights, and all else that shows in an invented image's row, such as the normalisation."""
+        return f"{self.fingerprint} {self.side} {hashlib.sha256(self._example_row.numpy().tobytes()).hexdigest()}"
 
     def _preprocess(self, x: Tensor) -> Tensor:
         in_colour = resized(x, (self.side, self.side)).expand(-1, 3, -1, -1)

@@ -20,6 +20,7 @@ from privateset.models.hub import FINGERPRINT_LENGTH, fingerprint_of_weights, la
 from privateset.models.pretrained import PAD, Pretrained, library, quick_type, quietly
 from privateset.system.devices import full_precision
 from privateset.system.errors import InputError, reason
+from privateset.system.feature_cache import cached_rows
 from privateset.system.files import StrPath
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -119,10 +120,10 @@ class TextEncoder(Pretrained):
         """
         ids = torch.arange(3 * 6).view(3, 6).mul(37).remainder(len(self.table))
         try:
-            in_company = self.of_tokens(ids)[:1]
+            in_company = self._encoded(ids)[:1]
             # Very short texts come in between, as some networks change their mode for good when they meet one.
-            self.of_tokens(ids[1:, :1])
-            alone = self.of_tokens(ids[:1])
+            self._encoded(ids[1:, :1])
+            alone = self._encoded(ids[:1])
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
             raise InputError(
                 f"{self.flag} {self.name} fails on a short text: {reason(error)}. Try {ENCODER}."
@@ -175,9 +176,19 @@ class TextEncoder(Pretrained):
             features[start : start + len(tokens)] = F.normalize(sums)
         return features
 
-    @torch.no_grad()
     def of_tokens(self, tokens: Tensor, quick: bool = False) -> Tensor:
         """Return the features (N, width) of padded rows of token ids, on the CPU. `quick` is as in `pooled`."""
+        if quick or not self.is_as_loaded:
+            return self._encoded(tokens, quick)
+        return cached_rows(self._identity, tokens, self.width, self._encoded)
+
+    def _identity(self) -> str:
+        """The weights, and all else that shows in an invented text's features, such as the pooling."""
+        example = self._encoded(torch.arange(6)[None])
+        return f"{self.weights_fingerprint} {hashlib.sha256(example.numpy().tobytes()).hexdigest()}"
+
+    @torch.no_grad()
+    def _encoded(self, tokens: Tensor, quick: bool = False) -> Tensor:
         features = torch.empty(len(tokens), self.width)
         for rows, ids in of_equal_length(tokens, self.micro_batch_size):
             features[rows] = self.pooled(self.table[ids.to(self.device)], quick).cpu()
