@@ -13,6 +13,7 @@ from privateset.releases.loading import open_release
 from privateset.releases.teacher import teacher_of
 from privateset.releases.transfer_set import MAX_TRANSFER_SAMPLES, TransferRequest
 from privateset.system.errors import InputError, check_whole, refuse_text_flags
+from privateset.system.feature_cache import caching_features
 from privateset.system.files import StrPath
 from privateset.system.options import Options
 
@@ -66,7 +67,9 @@ def expand(
     if out is not None:
         check_out(out, release, overwrite)
 
-    transfer_set = expanded(teacher_of(source, model=model, encoder=encoder, device=device), request)
+    teacher = teacher_of(source, model=model, encoder=encoder, device=device)
+    with caching_features():  # `evaluate` labels the same set.
+        transfer_set = expanded(teacher, request)
     if out is not None:
         transfer_set.save(out, overwrite=overwrite)
     return transfer_set

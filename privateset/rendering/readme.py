@@ -132,6 +132,8 @@ class TextTeacherCode:
     has_folder: bool
     lists: int
     list_lengths: tuple[int, ...]
+    ridge_penalty: float
+    unlabelled_weight: float
 
 
 def _as_text(text: str) -> str:

@@ -5,9 +5,8 @@ from itertools import product
 import pytest
 import torch
 
-from privateset.methods.text import decoding, word_pools
+from privateset.methods.text import decoding, word_lists, word_pools
 from privateset.models.encoders.text import TextEncoder
-from privateset.releases import text_transfer
 from tests.support.data import CPU
 from tests.support.tickets import ENCODER, MOODS, TOPICS, WRITER, serving, with_its_words, write_tickets
 
@@ -17,7 +16,8 @@ def _few_pooled_words():
     """Encoding a whole vocabulary, or a whole transfer set, takes a real encoder many seconds."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(word_pools, "MAX_CANDIDATES", 400)
-        patch.setattr(text_transfer, "DEFAULT_LISTS", 300)
+        patch.setattr(word_lists, "MIN_DEFAULT_LISTS", 300)
+        patch.setattr(word_lists, "MAX_DEFAULT_LISTS", 300)
         yield
 
 

@@ -138,7 +138,12 @@ class TextMatching(Distillation[DistillOptions, TextPlanT]):
         teacher = {}
         if plan.teacher is not None:
             teacher = Estimates.of(state).weights(multi_label=False)
-            candidates = Candidates(terms, public=public_words(self._model)[:MAX_PUBLIC_WORDS])
+            candidates = Candidates(
+                terms,
+                public=public_words(self._model)[:MAX_PUBLIC_WORDS],
+                class_features=self._model.of_embeddings(samples).unflatten(0, (-1, self.options.spc)).mean(1),
+                units=sum(plan.teacher.class_sizes),
+            )
             settings["teacher_encoders"] = [self._reader.settings()]
             settings["word_pools"] = choose_pools(candidates, self._reader, teacher["head.weight"], self.screen)
         return MethodOutput(

@@ -12,15 +12,26 @@ from torch import Tensor
 
 from privateset.methods.text.screen import Screen
 from privateset.models.text_head import TextReader
+from privateset.system.feature_cache import caching_features
 
 # Each word with the number of times that it is drawn in `POOL_TOTAL` draws, on average.
 Pool = dict[str, int]
 POOL_TOTAL = 100_000
 
 MAX_CANDIDATES = 30_000  # Each is encoded.
-WORDS_PER_POOL = 600
+# A pool has a word for each unit of a usual class, since more records use more words. These are its limits.
+MIN_POOL_SIZE = 100
+MAX_POOL_SIZE = 2000
 MAX_POOLED_WORDS = 100_000  # In all the pools together.
-TERMS_SHARE = 0.4  # The share of a pool's draws that are the class's terms.
+TERMS_SHARE = 0.2  # The share of a pool's draws that are the class's terms.
+
+# A pool has the words that its class is likeliest to use. These are the weights of the signs of that.
+LEANING_WEIGHT = 0.5  # The teacher takes the word for the class.
+NEARNESS_WEIGHT = 1.5  # The word lies near the class's mean features.
+EVIDENCE_WEIGHT = 1.5  # Its noised count is high, though perhaps too low to make it a term.
+RARITY_WEIGHT = 0.75  # It is common in the language.
+EVIDENCE_RANGE = (-1, 5)
+RANK_OFFSET = 300
 
 
 @dataclass(frozen=True)
@@ -32,19 +43,40 @@ class Candidates:
         term_shares: Each term's share (classes, terms) of a class's words, if those were counted.
         public: The public words, from the commonest.
         evidence: The public words' noised counts (classes, public) in deviations, if they were counted.
+        class_features: Each class's mean features (classes, width), if those are known.
+        units: The noisy number of units.
     """
 
     terms: Sequence[str]
     term_shares: Tensor | None = None
     public: Sequence[str] = ()
     evidence: Tensor | None = None
+    class_features: Tensor | None = None
+    units: float = 0
 
 
-def _leanings(words: Sequence[str], reader: TextReader, weight: Tensor) -> Tensor:
-    """How much more (classes, words) each word speaks for a class than others do, in deviations."""
-    logits = weight[:, : reader.encoder.width] @ reader.features(words).T
-    logits = logits - logits.mean(1, keepdim=True)
-    return logits / logits.square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
+def _standardised(scores: Tensor) -> Tensor:
+    """Each class's scores (classes, words), in deviations from their mean."""
+    centred = scores - scores.mean(1, keepdim=True)
+    return centred / centred.square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
+
+
+def _likelihoods(words: Sequence[str], features: Tensor, leanings: Tensor, candidates: Candidates) -> Tensor:
+    """A score (classes, words) that is higher for a word that a class is likelier to use."""
+    rank_of_word = {word: rank for rank, word in enumerate(candidates.public)}
+    ranks = torch.tensor([rank_of_word.get(word, len(candidates.public)) for word in words])
+    scores = LEANING_WEIGHT * leanings - RARITY_WEIGHT * (ranks + RANK_OFFSET).log()
+    if candidates.class_features is not None:
+        scores += NEARNESS_WEIGHT * _standardised(candidates.class_features @ features.T)
+    if candidates.evidence is not None:
+        with_none_for_other_words = F.pad(candidates.evidence, (0, 1))
+        scores += EVIDENCE_WEIGHT * with_none_for_other_words[:, ranks].clamp(*EVIDENCE_RANGE)
+    return scores
+
+
+def _pool_size(units: float, words: int, classes: int) -> int:
+    by_units = min(max(round(units / classes), MIN_POOL_SIZE), MAX_POOL_SIZE)
+    return min(by_units, MAX_POOLED_WORDS // classes, max(1, words // classes))
 
 
 def choose_pools(candidates: Candidates, reader: TextReader, weight: Tensor, screen: Screen) -> list[Pool]:
@@ -52,9 +84,12 @@ def choose_pools(candidates: Candidates, reader: TextReader, weight: Tensor, scr
     words = list(dict.fromkeys([*candidates.terms, *candidates.public]))[:MAX_CANDIDATES]
     if not words:
         return []
-    leanings = _leanings(words, reader, weight)
-    size = min(WORDS_PER_POOL, MAX_POOLED_WORDS // len(weight), max(1, len(words) // len(weight)))
-    shares = torch.zeros_like(leanings).scatter(1, leanings.topk(size).indices, (1 - TERMS_SHARE) / size)
+    with caching_features():  # Every run encodes the same public words.
+        features = reader.features(words)
+    leanings = _standardised(weight[:, : reader.encoder.width] @ features.T)
+    size = _pool_size(candidates.units, len(words), len(weight))
+    likeliest = _likelihoods(words, features, leanings, candidates).topk(size).indices
+    shares = torch.zeros_like(leanings).scatter(1, likeliest, (1 - TERMS_SHARE) / size)
     term_shares = candidates.term_shares
     if term_shares is None:
         term_shares = (2 * leanings[:, : len(candidates.terms)]).softmax(0)

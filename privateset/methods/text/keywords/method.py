@@ -188,12 +188,15 @@ class Keywords(Writing[KeywordOptions, KeywordPlan], KeepsStatistics):
         return PriorKnowledge(length, whitening, torch.stack([names, shares @ features]))
 
     def _teacher_settings(self, plan: KeywordPlan, state: State, profiles: Profiles, weight: Tensor) -> dict[str, Any]:
+        assert plan.teacher is not None
         words = profiles.only(lambda term: not is_phrase(term))
         candidates = Candidates(
             terms=words.terms,
             term_shares=words.word_shares(),
             public=self._public_words[: plan.public_words],
             evidence=self._public_scores(plan, state),
+            class_features=profiles.features,
+            units=sum(plan.teacher.class_sizes),
         )
         return {
             "teacher_encoders": [reader.settings() for reader in self._readers],
