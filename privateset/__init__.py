@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from privateset.evaluation.evaluate import evaluate
     from privateset.evaluation.scoring import Score
     from privateset.jobs.budget import budget
+    from privateset.jobs.cache import cache
     from privateset.jobs.continual.course import Course, continual
     from privateset.jobs.count import count, histogram
     from privateset.jobs.distill import distill
@@ -43,6 +44,7 @@ __all__ = [
     "__version__",
     "audit",
     "budget",
+    "cache",
     "combine",
     "continual",
     "count",
@@ -72,6 +74,7 @@ _MODULE_OF = {
     "Score": "evaluation.scoring",
     "audit": "attacks.audit",
     "budget": "jobs.budget",
+    "cache": "jobs.cache",
     "combine": "releases.combination",
     "continual": "jobs.continual.course",
     "count": "jobs.count",

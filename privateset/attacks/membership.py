@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.stats import binom, binomtest
 from torch import Tensor
 
@@ -158,8 +158,10 @@ def _point_at(
     )
 
 
-def curves_of(attacks: Sequence[Exposure], control: Exposure | None) -> Figure:
-    """The ROC curves of the attacks on a release and on its control, under the most that the release's ε allows."""
+def curves_of(
+    attacks: Sequence[Exposure], control: Exposure | None, limit: Callable[[ArrayLike], ArrayLike] | None = None
+) -> Figure:
+    """The ROC curves of the attacks on a release and on its control, under a `limit` or else the one that ε sets."""
     release = attacks[0]
     curves = {f"The {attack.target}, ε = {attack.epsilon:g}: area {attack.auc:.3f}": attack.curve for attack in attacks}
     if control is not None:
@@ -169,7 +171,7 @@ def curves_of(attacks: Sequence[Exposure], control: Exposure | None) -> Figure:
     limits = {}
     if np.isfinite(release.epsilon):
         rates = np.geomspace(lowest_rate, 1, 200)
-        bounds = most_found(rates, release.epsilon, release.delta)
+        bounds = limit(rates) if limit else most_found(rates, release.epsilon, release.delta)
         limits[f"The most that ε = {release.epsilon:g} allows"] = (rates, bounds)
     return roc_figure(curves, limits, lowest_rate)
 

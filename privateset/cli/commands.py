@@ -21,6 +21,7 @@ from privateset.releases.release import Manifest
 from privateset.system.errors import InputError
 from privateset.system.files import resolve
 from privateset.system.labelling import Modality
+from privateset.system.memory import in_bytes
 from privateset.system.options import STRATEGIES
 from privateset.system.run_options import PROVENANCE
 
@@ -50,8 +51,13 @@ def released(coreset: "Coreset", out: str) -> Output:
         "warnings": coreset.warnings,
     }
     preview = "coreset.csv" if coreset.modality == Modality.TEXT else "preview.png"
-    text = _under_guarantee(coreset, f"Wrote {len(coreset)} samples to {out}. Its {preview} shows them.")
-    return Output(data, text)
+    written = f"Wrote {len(coreset):,} samples to {out}. Its {preview} shows them."
+    if coreset.teacher_weights:
+        written += (
+            " The release also has a teacher, a private classifier that teaches other models far more than samples "
+            "do. Its README.md shows how, and `privateset evaluate` scores each way."
+        )
+    return Output(data, _under_guarantee(coreset, paragraphs(written)))
 
 
 def _under_guarantee(release: "Coreset | Model", what_was_written: str) -> str:
@@ -152,7 +158,10 @@ def evaluate(args: Namespace) -> Output:
 def inspect(args: Namespace) -> Output:
     from privateset.cli.inspection import describe_inspection
 
-    data = privateset.inspect(**keywords(args))
+    plot = args.plot
+    if plot is None and args.forecast:
+        plot = free_picture(resolve("PRIVATE"), "forecast")
+    data = privateset.inspect(plot=plot, **keywords(args, "plot"))
     return Output(data, describe_inspection(data))
 
 
@@ -233,6 +242,16 @@ def _ledger_entry(entry: Json) -> str:
             lines.append(f"  {note.capitalize()}: {entry[note]}")
     lines.append(f"  Fingerprint: {entry['fingerprint'] or 'none'}")
     return "\n".join(lines)
+
+
+def cache(args: Namespace) -> Output:
+    data = privateset.cache(**keywords(args))
+    if data["folder"] is None:
+        return Output(data, "The cache of features is turned off.")
+    if args.clear:
+        return Output(data, f"Deleted {in_bytes(data['cleared_bytes'])} of features from {data['folder']}.")
+    text = f"{data['folder']} holds {in_bytes(data['bytes'])} of features, which are as private as the data."
+    return Output(data, f"{text}\n`privateset cache --clear` deletes them.")
 
 
 def count(args: Namespace) -> Output:

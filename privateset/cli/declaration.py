@@ -11,7 +11,7 @@ from typing import Literal
 
 from privateset.cli.console import Output
 from privateset.system.command_options import EvaluationOptions
-from privateset.system.method_options import GENERATORS
+from privateset.system.method_options import GENERATORS, METHOD_OPTIONS
 from privateset.system.options import Options, flag_of
 from privateset.system.reading_flags import PEOPLE, READING, UNITS, ReadingFlags
 from privateset.system.run_options import LEDGER, MACHINE, RunOptions
@@ -143,8 +143,24 @@ def planning_flags(*, eps_required: bool, allow_unlabelled: bool) -> list[Flag]:
 def spending_flags(*, allow_unlabelled: bool = False, out_required: bool = True) -> list[Flag]:
     """The flags of every command that spends ε on a release."""
     out = replace(one_flag(RunOptions, "out"), required=out_required)
-    release = in_group("the release", [out, *flags_of(RunOptions, "overwrite", "resume", "data_moved", *LEDGER)])
+    release = in_group(
+        "the release", [out, *flags_of(RunOptions, "overwrite", "resume", "data_moved", "hide_shares", *LEDGER)]
+    )
     return [*planning_flags(eps_required=True, allow_unlabelled=allow_unlabelled), *release]
+
+
+def flags_of_any_method() -> list[Flag]:
+    """Every method's flags, each once and with no default, since that depends on the method."""
+    flag_by_name: dict[str, Flag] = {}
+    for kind in METHOD_OPTIONS:
+        for flag in flags_of(kind):
+            flag_by_name.setdefault(flag.name, flag if flag.is_switch else replace(flag, default=None))
+    flag_by_name["epochs"] = replace(flag_by_name["epochs"], type=_whole_or_not)
+    return in_group("the method, as its own command's --help explains", flag_by_name.values())
+
+
+def _whole_or_not(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
 
 
 def generator_flags() -> list[Flag]:

@@ -4,8 +4,12 @@ import math
 
 from privateset.cli.console import Json, paragraphs, table, warning_paragraphs
 from privateset.datasets.copies import copies_in_words, overlap_in_words
+from privateset.rendering import forecasts
 from privateset.system.bar import in_words
+from privateset.system.memory import in_bytes
 from privateset.system.people import RECORD
+
+_PAIRS_PRINTED = 4
 
 
 def describe_inspection(result: Json) -> str:
@@ -17,11 +21,16 @@ def describe_inspection(result: Json) -> str:
     parts.append(_describe_records(result))
     parts.append(_describe_classes(result))
     parts.append(paragraphs(copies_in_words(result, result["unit"] == RECORD)))
+    parts += _describe_near_copies(result)
     if "overlap" in result:
         overlap = overlap_in_words(result, "the data", "--test")
         parts.append(paragraphs(overlap or "--test has no overlap with the data."))
     if plan:
         parts.append(_describe_plan(plan))
+    if "forecast" in result:
+        parts += _describe_forecast(result)
+    if "settings" in result:
+        parts.append(f"Wrote {result['settings']}. Give it to every command with --settings.")
     if result["questions"]:
         parts.append("A run will spend nothing until this is settled:")
         parts += [f"- {question}" for question in result["questions"]]
@@ -63,12 +72,46 @@ def _describe_classes(result: Json) -> str:
     return table(rows)
 
 
+def _describe_near_copies(result: Json) -> list[str]:
+    if not result["near_copies"]:
+        return []
+    text = (
+        f"Near copies: {result['near_copies']:,}. These are records that are nearly the same as one of another unit. "
+        "If such a pair is one person's, that person is protected less than ε says: give their id with --unit."
+    )
+    if "shape" in result:
+        text += " --pairs FILE.png draws some pairs."
+    pairs = result["near_copy_pairs"]
+    shown = pairs[:: max(1, len(pairs) // _PAIRS_PRINTED)][:_PAIRS_PRINTED]
+    return [paragraphs(text), "\n".join(f"- {pair['first']}\n  {pair['second']}" for pair in shown)]
+
+
+def _describe_forecast(result: Json) -> list[str]:
+    failing = "\n".join(paragraphs(sentence) for sentence in forecasts.failing_in_words(result))
+    closing = forecasts.IS_PRIVATE
+    if "plot" in result:
+        closing += f" Its plot is {result['plot']}."
+    return [
+        paragraphs(forecasts.forecast_caption(result)),
+        table(forecasts.forecast_rows(result)),
+        failing,
+        paragraphs(closing),
+    ]
+
+
 def _describe_plan(plan: Json) -> str:
     epsilon = math.inf if plan["epsilon"] is None else plan["epsilon"]
-    return paragraphs(
-        f"Plan for ε = {epsilon:g}, δ = {plan['delta']:g}, with the {plan['preset']} preset: "
-        f"{plan['samples']:,} samples from {plan['steps']:,} steps on batches of "
-        f"{plan['expected_batch_size']:,.0f} units, with a noise multiplier of {plan['noise_multiplier']:.3g}. "
-        f"Estimated time: {in_words(plan['seconds'])} on {plan['device']}. "
-        "A run plans from a noisy size, so its figures will differ a little."
+    method = plan["method"]
+    if "preset" in plan:
+        method = f"the {plan['preset']} preset and {plan['samples']:,} samples"
+    text = f"Plan for ε = {epsilon:g}, δ = {plan['delta']:g}, with {method}: {plan['description']}."
+    if "noise_multiplier" in plan and "noise multiplier" not in plan["description"]:
+        text += f" The last of its queries have a noise multiplier of {plan['noise_multiplier']:.3g}."
+    text += " A run plans from a noisy size, so its figures will differ a little."
+
+    downloads = [f"{model['model']} ({in_bytes(model['bytes'])})" for model in plan["downloads"]]
+    needs = (
+        f"Estimated time: {in_words(plan['seconds'])} on {plan['device']}, with {in_bytes(plan['memory_bytes'])} of "
+        f"memory. Downloads, which this machine now has: {', '.join(downloads) or 'none'}."
     )
+    return paragraphs(f"{text}\n\n{needs}")

@@ -10,6 +10,7 @@ from privateset.cli.declaration import (
     Command,
     Flag,
     flags_of,
+    flags_of_any_method,
     generator_flags,
     in_group,
     machine_flags,
@@ -24,9 +25,16 @@ from privateset.cli.declaration import (
     switch,
 )
 from privateset.system.command_options import BudgetOptions, EvaluationOptions, MethodAuditOptions, ReleaseAuditOptions
-from privateset.system.method_options import GENERATORS, DistillOptions, KeywordOptions, MatchingOptions, PublishOptions
+from privateset.system.method_options import (
+    GENERATORS,
+    DistillOptions,
+    KeywordOptions,
+    MatchingOptions,
+    PublishOptions,
+    inspected_methods,
+)
 from privateset.system.options import BASELINES, EXPORTS
-from privateset.system.reading_flags import UNITS, UNLABELLED_READING, ReadingFlags, sides
+from privateset.system.reading_flags import UNITS, UNLABELLED_READING, ReadingFlags, numbers, sides
 from privateset.system.run_options import LEDGER, MACHINE, RunOptions
 
 _KINDS_OF_DATA = (
@@ -39,7 +47,7 @@ _RELEASE = positional("release", "a release's folder")
 # Every command takes these. They steer the command line itself, and are no keywords of its call.
 _COMMAND_LINE_FLAGS = (
     switch("json", "print one JSON object on standard output"),
-    Flag("settings", "flags as keys without the dashes; a flag beats it", metavar="FILE.toml"),
+    Flag("settings", "flags as keys without the dashes, for any command; a flag beats it", metavar="FILE.toml"),
 )
 
 
@@ -61,6 +69,7 @@ def declared_commands() -> dict[str, Command]:
         _verify(),
         _report(),
         _ledger(),
+        _cache(),
         _count(),
         _budget(),
         _audit(),
@@ -74,13 +83,21 @@ def _command(run: Callable[[Namespace], Output], summary: str, flags: list[Flag]
 
 
 def _inspect() -> Command:
-    summary = "Show what is read, every problem, and the plan for --eps. Spends nothing."
+    summary = "Show what is read and every problem, with a method's plan or a forecast of what ε buys. Spends nothing."
+    eps = Flag("eps", "the budget ε, or for --forecast several (default: 0.5,1,2,4,8)", type=numbers, metavar="E")
+    planning = planning_flags(eps_required=False, allow_unlabelled=True)
     flags = [
         _DATA,
+        switch("forecast", "score the teacher at several ε, in trial runs that are as private as the data"),
+        Flag("method", "show its plan, time and memory, at ε = 1 unless --eps is given", choices=inspected_methods()),
+        Flag("write_settings", "write all that was detected or given, for every later command", metavar="FILE.toml"),
+        Flag("plot", "the forecast's plot (default: PRIVATE.forecast.png)", metavar="FILE.png"),
+        Flag("pairs", "draw some pairs of images that are nearly the same", metavar="FILE.png"),
         Flag("test", "a test set, to count the records and people that are in both", metavar="DATA"),
         switch("list_all", "list every problem, and not a screenful"),
-        *planning_flags(eps_required=False, allow_unlabelled=True),
-        *method_flags(DistillOptions),
+        *(replace(eps, group=flag.group) if flag.name == "eps" else flag for flag in planning),
+        *in_group("the release, for --write-settings", flags_of(RunOptions, "hide_shares", *LEDGER)),
+        *flags_of_any_method(),
     ]
     return _command(commands.inspect, summary, flags)
 
@@ -252,6 +269,11 @@ def _report() -> Command:
 def _ledger() -> Command:
     summary = "Show what a ledger has spent, on which releases, and what is left."
     return _command(commands.ledger, summary, [positional("file", "the file that --ledger wrote")])
+
+
+def _cache() -> Command:
+    summary = "Show where the records' features are kept between commands, or delete them."
+    return _command(commands.cache, summary, [switch("clear", "delete them")])
 
 
 def _count() -> Command:

@@ -1,22 +1,43 @@
-"""`--settings FILE.toml`: a command's flags from a file.
+"""`--settings FILE.toml`: flags from a file, of which each command takes those that concern it.
 
-The file's keys are looked up in the command's declaration and become arguments, so they get the same checks as flags
-that are typed.
+A key at the top is for every command that has such a flag, and one under a heading such as `[distill]` for that command
+alone. The keys become arguments, so they get the same checks as flags that are typed.
 """
 
 import difflib
 import re
 import reprlib
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from privateset.cli.declaration import Command, Flag
 from privateset.system.errors import InputError, reason
 from privateset.system.files import resolve
+from privateset.system.options import flag_of
+from privateset.system.reading_flags import ReadingFlags
 
 # The values of these keys may hold a line break or a tab on purpose.
 _FREE_TEXT_KEYS = ("template", "about", "owner", "recipient", "purpose", "label-separator")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+# Commands that spend nothing mean other things by these keys. In a shared file, they are the run's.
+_KEYS_OF_A_RUN = (
+    "out",
+    "overwrite",
+    "eps",
+    "method",
+    "preset",
+    "arch",
+    "model",
+    "encoder",
+    "encoder-size",
+    "samples",
+    "steps",
+    "epochs",
+)
+# These are all that concern the page which `report` makes to be sent.
+_KEYS_OF_PUBLIC_REPORT = ("out", "overwrite", "json")
+
+Settings = dict[str, object]
 
 
 def with_settings(commands: Mapping[str, Command], arguments: Sequence[str]) -> list[str]:
@@ -29,7 +50,8 @@ def with_settings(commands: Mapping[str, Command], arguments: Sequence[str]) -> 
 
     name, *typed = arguments
     typed_flags = {argument.partition("=")[0] for argument in typed}
-    from_file = _as_arguments(commands[name], _read(paths[0]), typed_flags)
+    settings = _settings_for(commands, name, _read(paths[0]), typed)
+    from_file = _as_arguments(commands[name], settings, typed_flags)
     return [name, *from_file, *typed]
 
 
@@ -53,17 +75,84 @@ def _read(path: str) -> dict[str, object]:
         ) from None
 
 
-def _as_arguments(command: Command, settings: Mapping[str, object], typed_flags: set[str]) -> list[str]:
-    """Turn the file's `settings` into arguments, leaving out the flags that were typed."""
-    arguments = []
-    seen = set()
+def _flags_by_key(command: Command) -> dict[str, Flag]:
+    return {_key_of(flag): flag for flag in command.flags if not flag.positional and flag.name != "settings"}
+
+
+def _with_known_keys(settings: Settings, known: Collection[str], taken_by: str) -> Settings:
+    """The settings by their keys with hyphens, or a refusal of a key that is unknown or stands twice."""
+    checked: Settings = {}
     for written_key, value in settings.items():
-        flag = _flag_for(command, written_key)
-        if flag.name in seen:
-            raise InputError(f"--settings has the key {_key_of(flag)} twice. Keep one.")
-        seen.add(flag.name)
+        key = written_key.replace("_", "-")
+        if key not in known:
+            [nearest] = difflib.get_close_matches(key.lower().lstrip("-"), known, n=1, cutoff=0)
+            raise InputError(
+                f"--settings has the key {written_key}, which {taken_by}. The nearest is {nearest}. Keys are flags "
+                "without their dashes, at the top of the file or under a command's name, such as [distill]."
+            )
+        if key in checked:
+            raise InputError(f"--settings has the key {key} twice. Keep one.")
+        checked[key] = value
+    return checked
+
+
+def _settings_for(commands: Mapping[str, Command], name: str, content: Settings, typed: Sequence[str]) -> Settings:
+    """What concerns the command `name`. Every key of the file is checked, whichever command it is for."""
+    by_command = {}
+    at_top = {}
+    for key, value in content.items():
+        if key in commands and isinstance(value, dict):
+            taken_by = f"`privateset {key}` does not take"
+            by_command[key] = _with_known_keys(value, _flags_by_key(commands[key]), taken_by)
+        else:
+            at_top[key] = value
+    every_key = {key for command in commands.values() for key in _flags_by_key(command)}
+    at_top = _with_known_keys(at_top, sorted(every_key | commands.keys()), "no command takes")
+    if misplaced := sorted(at_top.keys() - every_key):
+        raise InputError(f"In --settings, {misplaced[0]} is a command. Write it as a heading: [{misplaced[0]}].")
+
+    own_keys = _flags_by_key(commands[name]).keys()
+    settings = {key: value for key, value in at_top.items() if key in own_keys}
+    is_shared = bool(by_command) or len(settings) < len(at_top)
+    if is_shared and "total-eps" not in own_keys:  # Only `inspect` and the commands that spend have that flag.
+        settings = {key: value for key, value in settings.items() if key not in _KEYS_OF_A_RUN}
+    if name == "inspect":
+        settings |= _of_the_run(by_command, own_keys, typed)
+    settings |= by_command.get(name, {})
+    return _for_form_of_command(name, settings, typed)
+
+
+def _of_the_run(by_command: Mapping[str, Settings], own_keys: Collection[str], typed: Sequence[str]) -> Settings:
+    """`inspect` plans for the one run that the file has a heading for, unless another method is typed."""
+    runs = [name for name in ("distill", "generate", "publish") if name in by_command]
+    if len(runs) != 1 or _is_typed("--method", typed):
+        return {}
+    settings = {key: value for key, value in by_command[runs[0]].items() if key in own_keys}
+    return settings | ({"method": "publish"} if runs == ["publish"] else {})
+
+
+def _is_typed(flag: str, typed: Sequence[str]) -> bool:
+    return any(argument.partition("=")[0] == flag for argument in typed)
+
+
+def _for_form_of_command(name: str, settings: Settings, typed: Sequence[str]) -> Settings:
+    """Two commands have a form that reads no records, and refuses the flags for them."""
+    if name == "report" and "train" not in settings and not _is_typed("--train", typed):
+        return {key: value for key, value in settings.items() if key in _KEYS_OF_PUBLIC_REPORT}
+    if name == "audit" and ("method" in settings or _is_typed("--method", typed)):
+        reading_keys = {flag_of(reading).removeprefix("--") for reading in ReadingFlags.names()}
+        return {key: value for key, value in settings.items() if key not in reading_keys}
+    return settings
+
+
+def _as_arguments(command: Command, settings: Settings, typed_flags: set[str]) -> list[str]:
+    """Turn the command's `settings` into arguments, leaving out the flags that were typed."""
+    arguments = []
+    flag_by_key = _flags_by_key(command)
+    for key, value in settings.items():
+        flag = flag_by_key[key]
         if flag.is_switch and not isinstance(value, bool):
-            raise InputError(f"The key {written_key} in --settings must be true or false, not {reprlib.repr(value)}.")
+            raise InputError(f"The key {key} in --settings must be true or false, not {reprlib.repr(value)}.")
 
         if flag.spelling in typed_flags:
             continue
@@ -76,19 +165,6 @@ def _as_arguments(command: Command, settings: Mapping[str, object], typed_flags:
 
 def _key_of(flag: Flag) -> str:
     return flag.spelling.removeprefix("--")
-
-
-def _flag_for(command: Command, written_key: str) -> Flag:
-    """The flag that a key stands for, whether it is written with hyphens or with underscores."""
-    flag_by_key = {_key_of(flag): flag for flag in command.flags if not flag.positional and flag.name != "settings"}
-    key = written_key.replace("_", "-")
-    if key not in flag_by_key:
-        [nearest] = difflib.get_close_matches(key.lower().lstrip("-"), flag_by_key, n=1, cutoff=0)
-        raise InputError(
-            f"--settings has the key {written_key}, which `privateset {command.name}` does not take. The nearest is "
-            f"{nearest}. Keys are flags without their dashes, at the top of the file and under no heading."
-        )
-    return flag_by_key[key]
 
 
 def _as_typed_values(flag: Flag, value: object) -> list[str]:

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from privateset.datasets.findings import holder_log
-from privateset.datasets.records.identity import contents as contents
-from privateset.datasets.records.identity import hashes as hashes
-from privateset.datasets.records.identity import names_of as names_of
-from privateset.datasets.records.identity import owners as owners
-from privateset.datasets.records.identity import without_copies as without_copies
+from privateset.datasets.records.identity import hashes, names_of, owners
 from privateset.datasets.result import ReadRecords
 from privateset.models.label_tasks import is_multi_label
 from privateset.privacy.records import Records
@@ -31,6 +27,14 @@ def units_by_class(records: Records) -> list[int]:
     rows, labels = label_entries(records.y)
     distinct_pairs = (owners(records)[rows] * classes + labels).unique()
     return (distinct_pairs % classes).bincount(minlength=classes).tolist()
+
+
+def class_sizes(records: Records) -> tuple[float, ...]:
+    """What the noisy histogram estimates: each unit's weight of 1 is shared among the labels of its records."""
+    rows, labels = label_entries(records.y)
+    units = owners(records)[rows]
+    weights = 1 / units.bincount().double()[units]
+    return tuple(labels.bincount(weights, minlength=len(records.classes)).clamp(min=1).tolist())
 
 
 def sets_of_copies(records: Records) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """Reading by a `ReadSpec`. Nothing here guesses, and no record changes how another is read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from privateset.datasets import spec as layouts
@@ -39,6 +40,6 @@ def read_by(spec: ReadSpec, findings: Findings) -> ReadRecords:
     classified = [column.finish(ownership.owner) for column in collector.columns]
     check_collected(collector, ownership.owner, classified)
     findings.conclude()
-    records = collector.records(ownership, classified, sign)
+    records = replace(collector.records(ownership, classified, sign), column_flags=spec.column_flags())
     check_records(records, findings)
     return own_shard(records, spec.options.team)

@@ -23,12 +23,14 @@ class ReadRecords(Records):
         questions: What must be settled before anything is spent on these records, each with its flag.
         sign: How the data itself names its people, whatever the unit is.
         cells: For `split`, each record's row by column.
+        column_flags: The flags that name the columns which a table was read by.
     """
 
     options: ReadOptions = field(default_factory=ReadOptions)
     questions: Sequence[str] = ()
     sign: Sign | None = None
     cells: Sequence[Mapping[str, str]] = ()
+    column_flags: Mapping[str, object] = field(default_factory=dict)
 
     def select(self, rows: Sequence[int]) -> "ReadRecords":
         """These rows, in this order. Units that lose all their records are left out of the numbering."""

@@ -186,3 +186,13 @@ class ReadSpec:
 
     layout: Layout
     options: ReadOptions
+
+    def column_flags(self) -> dict[str, object]:
+        """The flags that name a table's columns as they were found."""
+        layout = self.layout
+        if not isinstance(layout, TextTable | ImageTable):
+            return {}
+        flags: dict[str, object] = {"text_column": layout.roles.text, "image_column": layout.roles.image}
+        if not self.options.labels:
+            flags["label_column"] = layout.label_names if isinstance(layout, TextTable) else layout.roles.labels
+        return {name: value for name, value in flags.items() if value}

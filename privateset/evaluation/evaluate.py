@@ -13,6 +13,7 @@ from privateset.evaluation.confusion import draw_confusion_matrices
 from privateset.evaluation.evaluator import Evaluator
 from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.images import ImageEvaluator
+from privateset.evaluation.notebook import Scores
 from privateset.evaluation.published import PublishedEvaluator
 from privateset.evaluation.scoring import Score
 from privateset.evaluation.text import TextEvaluator
@@ -92,7 +93,7 @@ def evaluate(release: Coreset | Model | StrPath, test: Data, **keywords: Unpack[
 
     if confusion_picture is not None:
         draw_confusion_matrices(scores, release, confusion_picture)
-    return scores
+    return Scores(scores)
 
 
 def scores_of(

@@ -4,44 +4,51 @@ The summaries are the JSON objects that `privateset inspect --json` prints, so t
 """
 
 import hashlib
-import time
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from privateset.datasets.copies import (
-    contents,
-    count_copies,
-    count_overlap,
-    label_entries,
-    names_of,
-    owners,
-    units_by_class,
-    without_copies,
-)
+from privateset.datasets.copies import count_copies, count_overlap, label_entries, units_by_class
+from privateset.datasets.near_copies import NearCopy, find_near_copies
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any, read_beside
+from privateset.datasets.records.identity import contents, names_of, owners, without_copies
 from privateset.jobs.admission import Census, questions
-from privateset.jobs.distill import distiller_for, with_preset
-from privateset.jobs.keyword_types import DistillKeywords
-from privateset.jobs.run import CPU_MEMORY_PER_VALUE
-from privateset.methods.method import AnyMethod, Setup
-from privateset.methods.signal import small_classes
+from privateset.jobs.keyword_types import InspectKeywords
+from privateset.jobs.settings_file import check_settings_path, settings_text, write_settings_file
+from privateset.methods.method import Setup
 from privateset.privacy.records import Records
-from privateset.privacy.size import PublicSize, size_share
-from privateset.privacy.stages import Budget, epsilon_to_json
+from privateset.privacy.stages import Budget
+from privateset.releases.pictures import new_picture
 from privateset.system.devices import choose_device
-from privateset.system.errors import refuse_text_flags
+from privateset.system.errors import InputError, check_choice, refuse_text_flags
+from privateset.system.files import StrPath, staged, writing
 from privateset.system.labelling import Modality
-from privateset.system.memory import needing_memory
-from privateset.system.method_options import DistillOptions
+from privateset.system.method_options import METHOD_OPTIONS, DistillOptions, inspected_methods, options_of
 from privateset.system.options import refuse_unknown
 from privateset.system.people import RECORD
 from privateset.system.processes import Team
 from privateset.system.run_options import RunOptions
 
-TIMED_RECORDS = 64  # The encoder is timed on about this many.
+DEFAULT_EPSILONS = (0.5, 1.0, 2.0, 4.0, 8.0)
+MAX_EPSILONS = 10
+# So many pairs of near copies are shown, and a text is cut to so many characters.
+MAX_PAIRS = 12
+MAX_SHOWN_CHARACTERS = 200
+
+
+class Inspection(dict[str, Any]):
+    """What `inspect` returns. It is a dict, which a notebook shows as tables and a plot."""
+
+    def _repr_html_(self) -> str:
+        from privateset.rendering.forecasts import inspection_as_html  # Matplotlib is slow to import.
+
+        return inspection_as_html(self)
 
 
 def digest(records: Records) -> str:
@@ -87,96 +94,131 @@ def _summary(records: Records) -> dict[str, Any]:
     }
 
 
-def _exact_class_sizes(records: Records) -> tuple[float, ...]:
-    """What the noisy histogram estimates: each unit's weight of 1 is shared among the labels of its records."""
-    rows, labels = label_entries(records.y)
-    units = owners(records)[rows]
-    weights = 1 / units.bincount().double()[units]
-    return tuple(labels.bincount(weights, minlength=len(records.classes)).clamp(min=1).tolist())
+def _shown(records: Records, row: int) -> str:
+    """How the holder can tell which record this is."""
+    if records.modality == Modality.TEXT:
+        return " ".join(records.texts[row][:MAX_SHOWN_CHARACTERS].split())
+    return os.fspath(records.files[row]) if records.files else f"record {row}"
 
 
-def _encoding_seconds(method: AnyMethod, records: Records) -> float:
-    if method.encoder is None:
-        return 0.0
-    some_records = records.raw[:: len(records.y) // TIMED_RECORDS + 1]
-    began = time.perf_counter()
-    method.encoder(some_records)
-    return (time.perf_counter() - began) * len(records.y) / len(some_records)
+def _near_copies(records: Records, picture: Path | None) -> dict[str, Any]:
+    """The pairs that are shown range from the most alike to the least, so that the holder can judge the count."""
+    found = find_near_copies(records)
+    shown = found[:: max(1, len(found) // MAX_PAIRS)][:MAX_PAIRS]
+    if picture is not None and shown:
+        _draw_pairs(records, shown, picture)
+    pairs = [
+        {"first": _shown(records, pair.earlier_row), "second": _shown(records, pair.row), "likeness": pair.likeness}
+        for pair in shown
+    ]
+    return {"near_copies": len(found), "near_copy_pairs": pairs}
 
 
-def _foreseen_plan(
-    records: Records, setup: Setup, options: DistillOptions, declared_units: int | None
-) -> dict[str, Any]:
-    """The plan that `distill` would fix if its noisy size were the exact one, with the time that it would take here.
+def _draw_pairs(records: Records, pairs: Sequence[NearCopy], path: Path) -> None:
+    from privateset.rendering.pictures import draw_pairs  # Matplotlib is slow to import.
 
-    `setup` must declare no size. A rehearsal would then guess the time of the encoding, which is measured here.
-    """
-    method = distiller_for(setup, options)
-    budget = setup.budget
-    size = PublicSize(declared_units or records.units, _exact_class_sizes(records) if method.needs_class_sizes else ())
-    eps = budget.epsilon * (1 - size_share(declared_units, method.needs_class_sizes))
-    events = method.plan(size, eps, budget.delta).events(eps, budget.delta)
-    last_event = list(events.values())[-1]
+    with writing(path), staged(path) as draft:
+        draft.touch(0o600)
+        draw_pairs(records.x[[pair.earlier_row for pair in pairs]], records.x[[pair.row for pair in pairs]], draft)
 
-    seconds = _encoding_seconds(method, records)
-    memory = CPU_MEMORY_PER_VALUE * method.learnt_values if setup.device.type == "cpu" else 0
-    with needing_memory("This plan", "Use a smaller --spc or --size, or a machine with more memory.", memory):
-        seconds += method.rehearse(size, records_per_unit=len(records.y) / size.units).seconds
-    warning = small_classes(Census.of(records, Team()).by_class, method.units_needed().per_class, budget)
-    return {
-        "epsilon": epsilon_to_json(budget.epsilon),
-        "delta": budget.delta,
-        "preset": options.preset,
-        "samples": options.spc * len(records.classes),
-        "steps": last_event.count,
-        "expected_batch_size": last_event.sample_rate * size.units,
-        "sample_rate": last_event.sample_rate,
-        "noise_multiplier": last_event.noise_multiplier,
-        "seconds": seconds,
-        "device": str(setup.device),
-        "warnings": [warning] if warning else [],
-    }
+
+def _budgets(eps: float | Sequence[float] | None, delta: float, forecast: bool) -> list[Budget]:
+    if eps is None:
+        return []
+    epsilons: list[Any] = list(eps) if isinstance(eps, Sequence) and not isinstance(eps, str) else [eps]
+    if len(epsilons) > 1 and not forecast:
+        raise InputError("Several values of --eps are for --forecast. Add that, or give one.")
+    if not 1 <= len(epsilons) <= MAX_EPSILONS:
+        raise InputError(f"--eps must be 1 to {MAX_EPSILONS} numbers, between commas.")
+    return [Budget(epsilon, delta) for epsilon in epsilons]
 
 
 def inspect(
     data: Data,
-    eps: float | None = None,
+    eps: float | Sequence[float] | None = None,
     *,
+    method: str | None = None,
+    forecast: bool = False,
     test: Data | None = None,
     list_all: bool = False,
-    **options: Unpack[DistillKeywords],
-) -> dict[str, Any]:
-    """What `privateset inspect --json` prints. It spends nothing, and its figures are exact and so not private.
+    write_settings: StrPath | None = None,
+    plot: StrPath | None = None,
+    pairs: StrPath | None = None,
+    **options: Unpack[InspectKeywords],
+) -> Inspection:
+    """What `privateset inspect --json` prints. It spends nothing, and is as private as the data.
 
-    The keywords are those of `distill`. `questions` are what a run would refuse for, each with its flag.
-    With `eps` and labels, the result has a `plan`, and with `test` an `overlap`.
+    The keywords are the flags of `privateset inspect`. `questions` are what a run would refuse for, each with its flag.
+    With one `eps` or a `method`, the result has a `plan`, with `forecast` the teacher's scores, and with `test` an
+    `overlap`.
 
     Raises:
         InputError: Bad input. With `list_all`, its message has every place.
     """
-    refuse_unknown("inspect", options, RunOptions, DistillOptions)
+    refuse_unknown("inspect", options, RunOptions, *METHOD_OPTIONS)
     run_options = RunOptions.of(options)
-    distill_options = DistillOptions.of(options)
-    budget = Budget(1 if eps is None else eps, run_options.delta)  # Without an ε, its δ is still to be checked.
+    method_name = check_choice("--method", method or "distill", inspected_methods())
+    method_keywords = {name: value for name, value in options.items() if name not in RunOptions.names()}
+    method_options = options_of(method_name, method_keywords)
+    budgets = _budgets(eps, run_options.delta, forecast)
+    budget = budgets[0] if budgets else Budget(1, run_options.delta)  # Without an ε, its δ is still to be checked.
     device = choose_device(run_options.device)
+    if plot is not None and not forecast:
+        raise InputError("--plot draws the forecast. Add --forecast, or leave it out.")
+    plot_path = new_picture(plot, "--plot")
+    pairs_path = new_picture(pairs, "--pairs")
+    settings_path = None if write_settings is None else check_settings_path(write_settings)
+
     records = read_any(data, ReadOptions.from_flags(run_options), list_all)
     reading = records.options
-    if records.modality != Modality.TEXT:
-        refuse_text_flags(**distill_options.for_text_only())
+    if records.modality == Modality.TEXT and pairs is not None:
+        raise InputError("--pairs draws images, and the data is text. Leave it out: the pairs are printed.")
+    if records.modality != Modality.TEXT and isinstance(method_options, DistillOptions):
+        refuse_text_flags(**method_options.for_text_only())
 
     counted = without_copies(records)
     census = Census.of(counted, Team())
-    summary = _summary(records) | {
-        "unit": reading.unit or RECORD,
-        "counted_units": census.units,
-        "questions": questions(counted, census, budget, run_options.records),
-        "private": False,
-    }
+    summary = Inspection(_summary(records) | _near_copies(records, pairs_path))
+    summary["unit"] = reading.unit or RECORD
+    summary["counted_units"] = census.units
+    summary["questions"] = questions(counted, census, budget, run_options.records)
+    summary["private"] = False
     if test is not None:
         test_reading = reading if reading.unit_ids is None else reading.without_units()
         summary |= count_overlap(records, read_beside(records, test, test_reading, "--test"))
-    if eps is not None and len(records.classes) > 1:
-        setup = Setup(records.schema, budget, device, run_options.seed, has_people=reading.unit is not None)
-        distill_options = with_preset(distill_options, records.schema)
-        summary["plan"] = _foreseen_plan(counted, setup, distill_options, run_options.records)
+
+    has_people = reading.unit is not None
+    setup = Setup(records.schema, budget, device, run_options.seed, has_people=has_people)
+    if forecast:
+        epsilons = [budget.epsilon for budget in budgets] or DEFAULT_EPSILONS
+        summary |= _forecast(counted, setup, method_keywords, epsilons, run_options, plot_path)
+    elif method is not None or (budgets and len(records.classes) > 1):
+        from privateset.jobs.foresight import foreseen_plan  # The methods are slow to import.
+
+        summary["plan"] = foreseen_plan(method_name, method_options, counted, setup, run_options.records)
+
+    if settings_path is not None:
+        chosen_eps = budget.epsilon if len(budgets) == 1 else None
+        write_settings_file(settings_path, settings_text(records, run_options, chosen_eps, method_name, method_options))
+        summary["settings"] = str(write_settings)
     return summary
+
+
+def _forecast(
+    records: Records,
+    setup: Setup,
+    keywords: dict[str, Any],
+    epsilons: Sequence[float],
+    options: RunOptions,
+    plot: Path | None,
+) -> dict[str, Any]:
+    from privateset.jobs.foresight import forecast_of  # The methods are slow to import.
+
+    result = forecast_of(records, replace(setup, progress=options.progress), keywords, epsilons, options.records)
+    if plot is not None:
+        from privateset.rendering.forecasts import forecast_figure
+        from privateset.rendering.plots import save
+
+        save(forecast_figure(result | {"multi_label": records.schema.multi_label}), plot)
+        result["plot"] = str(plot)
+    return result

@@ -33,6 +33,7 @@ class RunKeywords(CountKeywords, total=False):
     overwrite: bool
     resume: bool
     data_moved: bool
+    hide_shares: bool
     device: str | torch.device
     seed: int
     progress: bool
@@ -54,7 +55,7 @@ class MatchingKeywords(RunKeywords, total=False):
 
 
 class DistillKeywords(MatchingKeywords, total=False):
-    """For `distill` and `inspect`."""
+    """For `distill`."""
 
     model: StrPath | None
     tokens: int | None
@@ -120,3 +121,22 @@ class GenerateKeywords(_TrainingKeywords, _WriterKeywords, total=False):
     variations: int | None
     variation: str | None
     selection: str | None
+
+
+class InspectKeywords(GenerateKeywords, total=False):
+    """For `inspect`, with the options of every method."""
+
+    preset: str | None
+    spc: int
+    steps: int | None
+    prior: str
+    arch: Arch | None
+    distance: str | None
+    shared_augment: bool
+    encoder_size: int | None
+    tokens: int | None
+    batching: str
+    schedule: str
+    public_validation: Data | None
+    sigma: float | None
+    learning_rate: float | None

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from privateset.datasets.convert.labels import class_key
 from privateset.datasets.detect.previews import is_table
 from privateset.datasets.encodings import decoded, encoding_of
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_text
-from privateset.datasets.records.labels import class_key
 from privateset.datasets.unlabelled.reading import open_unlabelled
 from privateset.privacy.records import Records
 from privateset.system.errors import InputError, check_text, reason

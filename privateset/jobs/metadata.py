@@ -9,6 +9,7 @@ from torch import Tensor
 
 from privateset.datasets.options import ReadOptions
 from privateset.methods.method import MethodOutput, Setup
+from privateset.methods.shares import without_shares
 from privateset.models import training
 from privateset.models.label_tasks import multi_hot
 from privateset.privacy.stages import Stages
@@ -80,6 +81,8 @@ def _recipe(output: MethodOutput, facts: RunFacts) -> dict[str, Any]:
     is_model = output.predictor is not None
     settings = {**output.settings, "seed": facts.setup.seed}
     recipe: dict[str, Any] = {"version": VERSION, "method": facts.method, "settings": settings}
+    if facts.setup.hides_shares:
+        recipe |= {"settings": without_shares(settings), "shares_hidden": True}
     if schema.modality == Modality.TEXT:
         recipe["labels"] = _label_columns(schema)
         recipe["preprocessing"] = {"text_column": facts.reading.stored_text_column, "max_tokens": output.max_tokens}

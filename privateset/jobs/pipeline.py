@@ -10,7 +10,6 @@ from privateset.jobs.admission import tell_of_names
 from privateset.jobs.run import Run, Work
 from privateset.jobs.spending import Spending
 from privateset.methods.method import AnyMethod
-from privateset.methods.signal import release_warnings
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
 
@@ -25,8 +24,7 @@ def _plan_run_finish(spending: Spending, method: AnyMethod) -> Coreset | Model:
 
     if method.screen and (dropped := method.screen.summary()):
         holder_log.warning(dropped)
-    classes = len(method.setup.schema.classes)
-    warnings = release_warnings(size, classes, method.units_needed().per_class, spending.budget)
+    warnings = spending.size_warnings(size, method.units_needed().per_class)
     return spending.deliver(method.name, method.setup, output, warnings)
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from privateset.datasets.copies import without_copies
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any
+from privateset.datasets.records.identity import without_copies
 from privateset.datasets.result import ReadRecords, refuse_questions
 from privateset.jobs.admission import Census, check_min_units, check_signal, questions
 from privateset.jobs.checkpoint import Checkpoint, RunFolder, check_unchanged
@@ -167,6 +167,7 @@ class Run:
             team=self.team,
             is_resumed=bool(self._stopped_facts),
             pooling=self.stopped_setting("--pooling"),
+            hides_shares=self.options.hide_shares,
         )
 
     def check_size(self, records: Records, needed: UnitsNeeded) -> None:
@@ -265,7 +266,7 @@ class Run:
         options = {
             **work.flags,
             **records.options.journal_settings(),
-            **self.options.pick("records", "seed"),
+            **self.options.pick("records", "seed", "hide_shares"),
             **self._provenance,
             "eps": epsilon_to_json(self.budget.epsilon),
             "delta": self.budget.delta,

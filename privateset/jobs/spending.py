@@ -13,6 +13,8 @@ from privateset.jobs.metadata import RunFacts, release_of
 from privateset.jobs.progress import Progress
 from privateset.methods.method import Method, MethodOutput, Setup
 from privateset.methods.plan import Plan, PlanT, check_fits_settings, restore_plan
+from privateset.methods.shares import evened
+from privateset.methods.signal import release_warnings
 from privateset.methods.state import State
 from privateset.privacy.ledger import Ledger
 from privateset.privacy.private_data import PrivateData
@@ -73,6 +75,11 @@ class Spending:
         """Spend a small share of ε on the noisy size, unless a stopped run has done so."""
         return measure_size(self.private_data, self.budget.epsilon, self.options.records, by_class)
 
+    def size_warnings(self, size: PublicSize, needed_per_class: float) -> list[str]:
+        """The release's own warning of too little signal, if it has one."""
+        shown_size = evened(size) if self.options.hide_shares else size
+        return release_warnings(shown_size, len(self.private_data.classes), needed_per_class, self.budget)
+
     def has_stored(self, key: str) -> bool:
         """Whether a stopped run left its plan or plans under this key.
 
@@ -97,7 +104,7 @@ class Spending:
         if self.has_stored(PLAN):
             plan = restore_plan(method.plan_type, journal.facts[PLAN], len(private_data.classes))
         else:
-            plan = method.plan(size, eps, self.budget.delta)
+            plan = method.plan_to_publish(size, eps, self.budget.delta)
             journal.note(**{PLAN: plan.to_json()})
 
         if not journal.planned:

@@ -258,7 +258,8 @@ def split(
     with writing(folder), staged_output(folder) as draft:
         draft.mkdir(0o700)
         (draft / SPLIT_NOTE).write_text(_NOTE, encoding="utf-8")
-        write_settings(draft, table.keywords, _vetted_classes(records), writes_images or records.options.converted)
+        converted = writes_images or records.options.converted
+        write_settings(draft, table.keywords, records, _vetted_classes(records), converted)
         if writes_images:
             _write_images(records, [*sides.train, *sides.test], draft / "images")
         write_rows(draft / "train.csv", table.rows(sides.train))

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from privateset.datasets.copies import hashes
 from privateset.datasets.reading import Data, read_beside
+from privateset.datasets.records.identity import hashes
 from privateset.datasets.result import ReadRecords
 from privateset.methods.dpsgd.publication import ValidationSet
 from privateset.system.errors import InputError

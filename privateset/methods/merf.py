@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.labels import proportional_labels
 from privateset.methods.matching.kmeans import working_shape
 from privateset.methods.method import Estimate, Method, MethodOutput, Setup
 from privateset.methods.plan import PerClass, Plan
@@ -116,7 +115,7 @@ class Merf(Method[GeneratorOptions, MerfPlan]):
             yield EMBEDDING
 
     def finish(self, plan: MerfPlan, state: State) -> MethodOutput:
-        labels = proportional_labels(self.samples, plan.class_sizes)
+        labels = self.labels_by_share(self.samples, plan.class_sizes)
         settings = {
             "frequencies": BLOCKS * FREQUENCIES_PER_BLOCK,
             "kernel_variance": KERNEL_VARIANCE,
@@ -141,7 +140,7 @@ class Merf(Method[GeneratorOptions, MerfPlan]):
         next(self.run(plan, setup.stand_in(2, {EMBEDDING: 1}), state))
         with seeded(setup.device, "rehearsal"):
             generator = self._fit(plan, state, updates=1)
-            self._draw(generator, proportional_labels(self.samples, plan.class_sizes))
+            self._draw(generator, self.labels_by_share(self.samples, plan.class_sizes))
             seconds = seconds_of(lambda: next(self._fit(plan, state, REHEARSAL_UPDATES).parameters()))
         return Estimate(UPDATES * seconds / REHEARSAL_UPDATES, f"the generator on {setup.device}")
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from privateset.methods.auditing import AuditCase, AuditKit
 from privateset.methods.invented import invented_input, invented_pixels
+from privateset.methods.labels import proportional_labels
 from privateset.methods.plan import PlanT
+from privateset.methods.shares import evened, with_classes_of
 from privateset.methods.signal import WEAK_PIXEL_SIGNAL, WEAK_TEXT_SIGNAL, UnitsNeeded, units_for_signal
 from privateset.methods.state import State
 from privateset.methods.text.screen import Screen
@@ -20,7 +22,7 @@ from privateset.models.predictors import Predictor
 from privateset.privacy.private_data import Encoder, PrivateData, stand_in
 from privateset.privacy.size import PublicSize
 from privateset.privacy.stages import Budget
-from privateset.system.errors import multi_label_refusal
+from privateset.system.errors import InputError, multi_label_refusal
 from privateset.system.labelling import Modality, Schema
 from privateset.system.options import Options
 from privateset.system.processes import Team
@@ -45,6 +47,7 @@ class Setup:
         team: The processes that share the work.
         is_resumed: Whether the run goes on from one that was stopped.
         pooling: How the stopped run's text encoder pooled its tokens. A resumed run keeps that.
+        hides_shares: Whether nothing that is released may show the classes' shares.
     """
 
     schema: Schema
@@ -57,6 +60,7 @@ class Setup:
     team: Team = field(default_factory=Team)
     is_resumed: bool = False
     pooling: str | None = None
+    hides_shares: bool = False
 
     @property
     def assumed_size(self) -> PublicSize:
@@ -111,6 +115,7 @@ class Estimate:
 
     seconds: float
     work: str
+    includes_encoding: bool = False
 
 
 class Method(ABC, Generic[OptionsT, PlanT]):
@@ -142,6 +147,11 @@ class Method(ABC, Generic[OptionsT, PlanT]):
     def __init__(self, setup: Setup, options: OptionsT) -> None:
         if setup.schema.multi_label and not self.supports_multi_label:
             raise multi_label_refusal("This method")
+        if setup.schema.multi_label and setup.hides_shares:
+            raise InputError(
+                "With several labels per record, how often each occurs is part of what is learnt, and cannot be "
+                "hidden. Leave out --hide-shares."
+            )
         self.setup = setup
         self.options = options
 
@@ -162,6 +172,17 @@ class Method(ABC, Generic[OptionsT, PlanT]):
 
         It must rely on nothing else that `run` did. Long work can keep its progress in `state`, and call `state.save`.
         """
+
+    def plan_to_publish(self, size: PublicSize, eps: float, delta: float) -> PlanT:
+        """The `plan` or, if the shares are hidden, one in which only the values for each class follow from them."""
+        plan = self.plan(size, eps, delta)
+        if self.setup.hides_shares:
+            return with_classes_of(self.plan(evened(size), eps, delta), plan)
+        return plan
+
+    def labels_by_share(self, samples: int, class_sizes: Sequence[float]) -> Tensor:
+        """The labels of so many samples, in proportion to the noisy `class_sizes` unless those are hidden."""
+        return proportional_labels(samples, [1] * len(class_sizes) if self.setup.hides_shares else class_sizes)
 
     def flags(self) -> dict[str, Any]:
         """The options that a resumed run must leave as they were."""

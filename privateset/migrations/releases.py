@@ -220,3 +220,19 @@ _QUESTIONS_BEFORE_0_2 = (
     "Did it use a network that calibrates itself on its first input, or BigBird as its text encoder?",
     "Did --unit folder meet folders below a person's, or --skip-bad leave out a file that two people shared?",
 )
+
+
+# From this wording on, only the sentences about an attacker have changed.
+FIRST_WORDING_WITH_CAVEATS = 3
+
+
+def attack_in_wording_3(units: str, attack_limit: str) -> str:
+    """What the first paragraph said after ε and δ. `units` are what the guarantee protects, in the plural."""
+    limit = f"can find at most {attack_limit}"
+    if "%" not in attack_limit:
+        limit = f"is not kept by this ε from finding {attack_limit}"
+    return (
+        f"Suppose that someone who knows all the rest of the data tests whether given {units} are in it. A test "
+        f"that wrongly flags 1% of those that are not {limit} of those that are, where guessing finds 1%. "
+        "The same holds for every model trained on the release."
+    )

@@ -1,6 +1,13 @@
-"""Splits of earlier versions. They can be inspected and scored on, and nothing may be spent on them."""
+"""Splits of earlier versions. One with no settings can be inspected and scored on, and nothing may be spent on it."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+
+def upgraded_split_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 did not say how the split's own source was read."""
+    return {"source": {}, **stored}
 
 
 def question_about_split_without_settings(folder: Path, settings_name: str) -> str:

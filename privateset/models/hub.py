@@ -4,7 +4,9 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypedDict
 
@@ -24,6 +26,7 @@ _BUILT_IN_KERNELS = (None, "eager", "sdpa")
 _KEYS_THAT_FETCH_CODE = ("quantization_config", "kernel_config", "use_kernels")
 
 _log = logging.getLogger("privateset")
+_fetched_folders: ContextVar[dict[str, Path] | None] = ContextVar("fetched folders", default=None)
 
 
 def label_of(name: str, revision: str | None) -> str:
@@ -55,7 +58,30 @@ def fetch_config(name: str, revision: str | None) -> Path:
     """Return the path of a hub model's config.json. The folder that holds it is named for the commit."""
     from huggingface_hub import hf_hub_download  # Slow to import.
 
-    return Path(hf_hub_download(name, "config.json", revision=revision))
+    path = Path(hf_hub_download(name, "config.json", revision=revision))
+    folders = _fetched_folders.get()
+    if folders is not None:
+        folders[name] = path.parent
+    return path
+
+
+@contextmanager
+def noting_fetches() -> Iterator[None]:
+    """Within the block, `fetched_models` knows of each model that is loaded from the hub."""
+    token = _fetched_folders.set({})
+    try:
+        yield
+    finally:
+        _fetched_folders.reset(token)
+
+
+def fetched_models() -> dict[str, int]:
+    """The bytes that each model's files take in the hub's cache."""
+    folders = _fetched_folders.get() or {}
+    return {
+        name: sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        for name, folder in folders.items()
+    }
 
 
 def fetch_optional_file(name: str, revision: str | None, filename: str) -> Path | None:

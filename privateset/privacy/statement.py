@@ -12,7 +12,7 @@ from privateset.privacy.stages import Stage, Stages, epsilon_to_json, total
 from privateset.system.people import PERSON, RECORD, names_a_person
 
 # The version of the text that `Statement.in_words` gives.
-WORDING = 3
+WORDING = 4
 # From this ε on, the guarantee is called weak.
 WEAK_EPSILON = 10
 NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee. Treat it like the real records."
@@ -88,7 +88,7 @@ class Statement:
         for number, stage in enumerate(self.stages, 1):
             if not stage.branches or not all(stage.branches):
                 faults.append(f"Stage {number} has a budget and no event, so nothing supports it.")
-            if len(stage.branches) > 1 and self.unit != RECORD:
+            if len(stage.branches) > 1 and self.unit != RECORD and DISJOINT not in self.public:
                 faults.append(f"Stage {number} has branches for disjoint units, but a person may be in all of them.")
             # Accounting is slow, and one fault is enough.
             if not faults:
@@ -131,7 +131,7 @@ class Statement:
         """
         if not self.private:
             return [NOT_PRIVATE]
-        if self.wording != WORDING:
+        if self.wording < migrations.FIRST_WORDING_WITH_CAVEATS:
             return migrations.guarantee_in_earlier_wording(
                 self.wording, self.epsilon, self.delta, self.unit, self.public, self.attack_limit
             )
@@ -146,17 +146,21 @@ class Statement:
         else:
             units = "groups of records"
 
-        if "%" in self.attack_limit:
-            limit = f"can find at most {self.attack_limit}"
-        else:
-            limit = f"is not kept by this ε from finding {self.attack_limit}"
-
-        return (
+        claim = (
             f"This release is differentially private with ε = {self.epsilon:g} and δ = {self.delta:g}, for adding or "
-            f"removing {self.unit_in_words}. "
-            f"Suppose that someone who knows all the rest of the data tests whether given {units} are in it. A test "
-            f"that wrongly flags 1% of those that are not {limit} of those that are, where guessing finds 1%. "
-            "The same holds for every model trained on the release."
+            f"removing {self.unit_in_words}."
+        )
+        if self.wording != WORDING:
+            return f"{claim} {migrations.attack_in_wording_3(units, self.attack_limit)}"
+
+        if "%" in self.attack_limit:
+            limit = f"They can then find at most {self.attack_limit} of the members, where guessing finds 1%."
+        else:
+            limit = "At this ε, they might still find nearly all of the members."
+        return (
+            f"{claim} Suppose that someone tries to tell which {units} are members of the data, and knows all the rest "
+            f"of it. Suppose too that they wrongly take 1% of the outsiders for members. {limit} The same holds for "
+            "every model trained on the release."
         )
 
     def _caveats(self) -> list[str]:
@@ -165,9 +169,10 @@ class Statement:
         if self.epsilon >= WEAK_EPSILON:
             caveats.append(f"At ε of {WEAK_EPSILON} or more this guarantee is weak. An ε near 1 protects far more.")
         if DISJOINT in self.public:
+            unit = "record" if self.unit == RECORD else "person"
             caveats.append(
-                "It joins several releases, and rests on the holder's word that no record went into two of those whose "
-                "budgets are not added. A record that did is protected only by the sum of their ε and δ."
+                f"It joins several releases, and rests on the holder's word that no {unit} went into two of those "
+                f"whose budgets are not added. A {unit} that did is protected only by the sum of their ε and δ."
             )
         if self.unit == RECORD:
             caveats.append("A person with several records is protected less than that.")

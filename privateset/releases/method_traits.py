@@ -21,6 +21,7 @@ class MethodTraits:
         has_parts: Its settings list the recipes of the releases that it combines.
         length_setting: A setting that, at 0, makes it leave a public model as it is and take no Gaussian query.
         never_subsamples: Each of its Gaussian sums takes every unit, whatever the noisy size.
+        samples_follow_shares: Its classes get samples in proportion to their noisy sizes.
     """
 
     required_settings: tuple[str, ...] = ()
@@ -31,6 +32,7 @@ class MethodTraits:
     has_parts: bool = False
     length_setting: str | None = None
     never_subsamples: bool = False
+    samples_follow_shares: bool = False
 
 
 _TRAITS = {
@@ -42,8 +44,9 @@ _TRAITS = {
     ),
     "continual": MethodTraits(has_tasks=True),
     "combine": MethodTraits(required_settings=("disjoint",), has_parts=True),
-    "finetune": MethodTraits(only_text=True, length_setting="epochs"),
-    "evolve": MethodTraits(only_text=True, length_setting="rounds", never_subsamples=True),
+    "finetune": MethodTraits(only_text=True, length_setting="epochs", samples_follow_shares=True),
+    "evolve": MethodTraits(only_text=True, length_setting="rounds", never_subsamples=True, samples_follow_shares=True),
+    "merf": MethodTraits(samples_follow_shares=True),
     "keywords": MethodTraits(
         required_settings=(
             "model",

@@ -317,6 +317,7 @@ class Recipe(_JsonObject):
         units: The noisy or declared number of units. A combination has none.
         warnings: What the run found against itself, from public and noised values.
         provenance: Who the release is from and for, and why, in the user's words.
+        shares_hidden: Whether the release was made with `--hide-shares`.
         transfer: Only a transfer set has this. The settings are then those of the release that it was made from.
     """
 
@@ -332,6 +333,7 @@ class Recipe(_JsonObject):
     units: int = Field(default=1, ge=0, le=10**12)
     warnings: list[Sentence] = Field(default=[], max_length=1000)
     provenance: dict[Literal["owner", "recipient", "purpose"], Sentence] = Field(default={}, alias="trail")
+    shares_hidden: bool = False
     transfer: Transfer | None = None
 
     @property

@@ -41,6 +41,11 @@ def _plot_url(figure: "Figure") -> str:
     return _data_url(png)
 
 
+def _breakable(name: str) -> Markup:
+    """A name that a narrow column may break after its underscores, and so need not break inside a word."""
+    return Markup("_<wbr>").join(name.split("_"))
+
+
 def markdown_as_html(markdown: str) -> Markup:
     """Convert part of a README, to stand under one of a page's own `h2` headings.
 
@@ -66,6 +71,7 @@ def _environment() -> Environment:
     environment.filters["picture"] = _image_url
     environment.filters["plot"] = _plot_url
     environment.filters["markdown"] = markdown_as_html
+    environment.filters["breakable"] = _breakable
     environment.filters["count"] = "{:,}".format
     environment.filters["short"] = "{:.4g}".format
     environment.filters["share"] = "{:.1%}".format

@@ -84,6 +84,14 @@ def draw_preview(x: Tensor, multi_hot: Tensor, classes: Sequence[str], title: st
     page.save(path, "PNG", pnginfo=metadata)
 
 
+def draw_pairs(first: Tensor, second: Tensor, path: Path) -> None:
+    """Draw two rows of images (N, C, H, W) of bytes, with each pair in one column."""
+    is_first = np.arange(2 * len(first)) < len(first)
+    multi_hot = first.new_tensor(np.stack([is_first, ~is_first], axis=1)).bool()
+    images = first.new_tensor(np.concatenate([first, second])) / 255
+    draw_preview(images, multi_hot, ["A record", "Its near copy"], "Real records: keep this with the data.", path)
+
+
 def _grid_by_class(x: Tensor, multi_hot: Tensor) -> Image.Image:
     """One picture with a row for each class, and a white line around each image. Short rows are filled with white."""
     rows = [x[has_label][:_PREVIEW_SAMPLES_PER_CLASS] for has_label in multi_hot.T]

@@ -76,9 +76,9 @@ def roc_figure(
     for name, (false_positives, true_positives) in limits.items():
         axes.plot(false_positives, true_positives, "k--", label=name)
     axes.plot([least, 1], [least, 1], ":", color="grey", label="Guessing")
-    axes.set_title("Membership inference. From real data: not private.", fontsize=10)
+    axes.set_title("Membership inference. From real data: keep it with the data.", fontsize=10)
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right", fontsize=9)
+    axes.legend(loc="lower right", fontsize=9, framealpha=1)
     return figure
 
 
@@ -99,7 +99,7 @@ def limits_figure(false_positives: Sequence[float], limits: Mapping[str, Sequenc
     axes.axvline(marked, color="black", linewidth=0.6)
     _label_in_percent(axes, whole=100)
     axes.grid(alpha=0.3)
-    axes.legend(loc="best", fontsize=9)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9, frameon=False, borderaxespad=0)
     return figure
 
 

@@ -12,15 +12,15 @@ _MAX_OTHER_FILES = 20
 
 # The files in the order in which they are listed, with the most telling first.
 _DESCRIPTIONS = {
-    WEIGHTS: "A model: the weights of a classifier that was trained on the records.",
-    TEACHER: "A model, called the teacher: the weights of a classifier that was trained on the records.",
+    WEIGHTS: "A model, which was trained on the records to tell the classes apart.",
+    TEACHER: "A model, called the teacher, which was trained on the records to tell the classes apart.",
     SAMPLES: "The synthetic samples and their labels, as arrays.",
     TABLE: "The same texts, as a table.",
     PICTURES: "The same images, as {pictures:,} PNG files.",
     PREVIEW: "A picture of the first samples.",
-    STATISTICS: "Noised sums and averages over the records. More samples, or a classifier, can be made from them.",
+    STATISTICS: "Sums and averages over the records, with noise. More samples can be made from them.",
     RECIPE: "The method and its settings.",
-    MANIFEST: "The guarantee, the noised steps that support it, and each other file's hash.",
+    MANIFEST: "The guarantee, the steps that support it, and a check that the other files are unchanged.",
     README: "The guarantee in words, and code to use the release.",
 }
 _TRANSFER_SET = "The transfer set as arrays: synthetic samples, with the teacher's answer for each."

@@ -7,21 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from matplotlib.figure import Figure
 
-from privateset.attacks.membership import MIN_UNITS, Exposure, Membership, curves_of, read_for
+from privateset.attacks.membership import MIN_UNITS, Exposure, Membership, read_for
 from privateset.datasets.copies import (
     copies_in_words,
     count_copies,
     count_overlap,
-    hashes,
-    names_of,
     overlap_in_words,
-    owners,
 )
 from privateset.datasets.findings import holder_log
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data
+from privateset.datasets.records.identity import hashes, names_of, owners
 from privateset.datasets.result import ReadRecords
 from privateset.evaluation.encoder_students import default_sources, unseen_sources
 from privateset.evaluation.evaluate import options_for, scores_of
@@ -37,6 +34,7 @@ from privateset.review.nearest import NearestRecords, nearest_images, nearest_te
 from privateset.review.results import ScoreTable, score_table
 from privateset.system.command_options import SAMPLES, TEACHER, TRANSFER, EvaluationOptions
 from privateset.system.devices import seeded
+from privateset.system.feature_cache import caching_features
 from privateset.system.files import StrPath
 from privateset.system.labelling import folded
 from privateset.system.logs import silenced
@@ -95,7 +93,6 @@ class HolderChecks:
         weakest_class: The class with the lowest percentage in the first score, with that percentage.
         nearest: The search for copies. A model has none.
         attacks: The membership attacks, the strongest first. There are none if the records are too few.
-        roc: Their ROC curves.
         copies: The counts of equal training records, from `count_copies`.
         overlap: The counts of what is in both sets, from `count_overlap`.
     """
@@ -112,7 +109,6 @@ class HolderChecks:
     weakest_class: tuple[str, float] | None
     nearest: NearestRecords | None
     attacks: list[Exposure]
-    roc: Figure | None
     copies: Mapping[str, int]
     copies_in_words: str
     overlap: Mapping[str, int]
@@ -133,10 +129,11 @@ def run_checks(
     cache = FeatureCache(settings.progress)
     with _without_notices():
         scores = _score(loaded, train, test, options, settings, cache)
-    attacks = _audit_membership(loaded, train, test, options, settings, cache)
+    with caching_features():
+        attacks = _audit_membership(loaded, train, test, options, settings, cache)
+        nearest = _find_nearest(released, train, test, settings) if isinstance(released, Coreset) else None
     of_teacher = [score for score in scores if score.protocol == TEACHER]
     of_students = [score for score in scores if score.protocol != TEACHER]
-    nearest = _find_nearest(released, train, test, settings) if isinstance(released, Coreset) else None
 
     copies = count_copies(train)
     overlap = count_overlap(train, test)
@@ -154,11 +151,10 @@ def run_checks(
         weakest_class=min(scores[0].per_class.items(), key=lambda item: item[1], default=None),
         nearest=nearest,
         attacks=attacks,
-        roc=curves_of(attacks, None) if attacks else None,
         copies=copies,
         copies_in_words=copies_in_words(copies, by_record=release_unit == RECORD),
         overlap=overlap,
-        overlap_in_words=overlap_in_words(overlap, "--train", "--test") or "No held-out record is a training record.",
+        overlap_in_words=overlap_in_words(overlap, "--train", "--test") or "No test record is a training record.",
     )
 
 

@@ -7,6 +7,8 @@ go through the same search, to show how often the rule flags what the method nev
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -34,7 +36,7 @@ BLANK_DEVIATION = 0.01
 MAX_PIXEL_SIDE = 64
 MAX_STANDARDISED_SIDE = 32  # It is smaller, since each image is then tried in up to eight poses.
 MAX_HELD_OUT = 1000
-MAX_PAIRS_SHOWN = 200
+MAX_PAIRS_SHOWN = 60
 _BATCH_SIZE = 1024
 
 _Items = TypeVar("_Items", Tensor, Sequence[str])
@@ -42,10 +44,15 @@ _Items = TypeVar("_Items", Tensor, Sequence[str])
 
 @dataclass(frozen=True)
 class SampleAndRecord:
-    """A sample beside its nearest training record. Both are images (C, H, W), or both are texts."""
+    """A sample beside its nearest training record. Both are images (C, H, W), or both are texts.
+
+    Each has a name by which the holder can find it, with its class.
+    """
 
     sample: Tensor | str
     record: Tensor | str
+    sample_name: str
+    record_name: str
     distance: float
     flagged: bool
 
@@ -56,7 +63,7 @@ class NearestRecords:
 
     Attributes:
         measure: How distance was measured, in words.
-        pairs: The likeliest copies, the likeliest first.
+        pairs: Those that are flagged and then the others, each from the nearest on.
         samples: How many samples were searched for.
         flagged: How many of those look like copies.
         median: Their median distance to the nearest training record.
@@ -105,7 +112,9 @@ def nearest_images(coreset: Coreset, train: Records, test: Records, progress: bo
     is_altered_copy = altered_ratios < matches.ratios.clamp(max=COPY_RATIO)
     matches.ratios = torch.where(is_altered_copy, altered_ratios, matches.ratios)
     matches.rows = torch.where(is_altered_copy, altered_rows, matches.rows)
-    return _summarise(matches, coreset.x, train.x, "the root mean square difference of their pixels")
+    return _summarise(
+        matches, coreset, train, "how much their pixels typically differ, from 0 for none to 1 for black against white"
+    )
 
 
 def nearest_texts(
@@ -125,25 +134,47 @@ def nearest_texts(
             matches.ratios[index] = 0
             matches.rows[index] = row
             matches.distances[index] = 0
-    return _summarise(matches, samples, train.texts, f"the features of {encoder.name}")
+    return _summarise(
+        matches,
+        coreset,
+        train,
+        f"how far apart the public model {encoder.name} takes their meanings to be, from 0 for the same to 2",
+    )
 
 
 def _held_out_stride(test: Records) -> int:
     return math.ceil(len(test.y) / MAX_HELD_OUT)
 
 
-def _summarise(matches: _Matches, samples: _Items, records: _Items, measure: str) -> NearestRecords:
+def _labels_in_words(y: Tensor, classes: Sequence[str]) -> str:
+    """One sample's or record's class, or its several labels."""
+    return " | ".join(compress(classes, y.tolist())) if y.ndim else classes[int(y)]
+
+
+def _record_name(train: Records, row: int) -> str:
+    """Its file, or else its place in the data, with its unit's id if it has one."""
+    name = "/".join(Path(train.files[row]).parts[-2:]) if train.files else f"record {row + 1:,}"
+    if train.owner is not None and train.unit_ids:
+        name += f", of {train.unit_ids[int(train.owner[row])]}"
+    return f"{name} ({_labels_in_words(train.y[row], train.classes)})"
+
+
+def _summarise(matches: _Matches, coreset: Coreset, train: Records, measure: str) -> NearestRecords:
+    samples = coreset.x if coreset.texts is None else coreset.texts
     count = len(samples)
     flagged = matches.ratios < COPY_RATIO
-    likeliest = matches.ratios[:count].argsort(stable=True)[:MAX_PAIRS_SHOWN].tolist()
+    nearest_first = matches.distances[:count].argsort(stable=True).tolist()
+    shown = sorted(nearest_first, key=lambda index: not flagged[index])[:MAX_PAIRS_SHOWN]
     pairs = [
         SampleAndRecord(
             sample=samples[int(index)],
-            record=records[int(matches.rows[index])],
+            record=train.raw[int(matches.rows[index])],
+            sample_name=f"Sample {index + 1:,} ({_labels_in_words(coreset.y[index], coreset.classes)})",
+            record_name=_record_name(train, int(matches.rows[index])),
             distance=float(matches.distances[index]),
             flagged=bool(flagged[index]),
         )
-        for index in likeliest
+        for index in shown
     ]
     sample_distances = matches.distances[:count]
     held_out_distances = matches.distances[count:]
@@ -156,9 +187,7 @@ def _summarise(matches: _Matches, samples: _Items, records: _Items, measure: str
         held_out=len(held_out_distances),
         held_out_flagged=int(flagged[count:].sum()),
         held_out_median=float(held_out_distances.median()),
-        figure=distances_figure(
-            {"Samples": sample_distances.tolist(), "Held-out records": held_out_distances.tolist()}
-        ),
+        figure=distances_figure({"Samples": sample_distances.tolist(), "Test records": held_out_distances.tolist()}),
     )
 
 

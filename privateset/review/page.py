@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import torch
 
+from privateset.attacks.membership import curves_of
 from privateset.datasets.reading import Data
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
@@ -21,6 +22,7 @@ from privateset.releases.teacher import Teacher
 from privateset.releases.verification import verify
 from privateset.rendering.pages import render
 from privateset.review.holder import CheckSettings, HolderChecks, run_checks
+from privateset.review.protection import SCALE
 from privateset.review.public import ReleaseSummary, summarise
 from privateset.review.verdict import LedgerState, Level, Verdict, judge
 from privateset.system.devices import choose_device
@@ -33,8 +35,10 @@ from privateset.system.run_options import RunOptions
 from privateset.system.workspaces import staged_output
 
 # One of these banners stands above a page that must not be sent.
-_HOLDER_BANNER = "PRIVATE. This page shows real records and exact figures. Keep it with the data, and do not send it."
-_CONTROL_BANNER = "NOT PRIVATE. This release has no guarantee, so treat it and this page like the real records."
+_HOLDER_BANNER = (
+    "CONFIDENTIAL. This page shows real records and exact figures. Keep it with the data, and do not send it."
+)
+_CONTROL_BANNER = "CONFIDENTIAL. This release has no guarantee, so treat it and this page like the real records."
 _STOP_BANNER = "DO NOT SEND this page or its release. Mend what the verdict names, and make the page again."
 
 _UNLISTED_FILES = (
@@ -121,7 +125,7 @@ def report(
         "fingerprint": fingerprint,
         "level": verdict.level.value,
         "verdict": verdict.headline,
-        "findings": verdict.findings,
+        "findings": [finding.in_words for finding in verdict.findings],
         "unchecked": verdict.unchecked,
     }
     if holder and holder.nearest:
@@ -189,13 +193,16 @@ def _write_page(
     ledger: LedgerState | None,
     banner: str | None,
 ) -> None:
-    values = {
+    values: dict[str, object] = {
         "release": release,
         "verdict": verdict,
         "holder": holder,
         "ledger": ledger.summary if ledger else None,
         "banner": banner,
+        "scale": SCALE,
     }
+    if holder and holder.attacks:
+        values["roc"] = curves_of(holder.attacks, None, release.limits.most_found if release.limits else None)
     page = render("private.html" if holder else "public.html", values)
     with writing(path), staged_output(path) as draft:
         draft.touch(_OWNER_ONLY if banner else _EVERYONE)

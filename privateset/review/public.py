@@ -1,11 +1,12 @@
 """What a report says from the release alone. Nothing here can read a record."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found, most_found_if_gaussian
@@ -27,6 +28,8 @@ from privateset.releases.schema import Recipe
 from privateset.releases.teacher import has_teacher
 from privateset.rendering.plots import limits_figure
 from privateset.review.contents import ContentLine, describe_contents
+from privateset.review.disclosures import Disclosure, disclosures_of
+from privateset.review.protection import Band, Protected, band_of, odds_of, protected_by
 
 _MAX_SAMPLES_PER_CLASS = 10
 # With many classes, fewer samples of each are shown, so that there are about this many in all.
@@ -50,21 +53,15 @@ class AttackLimits:
 
     Attributes:
         general: At 1% of false positives, by ε and δ alone. It is a percentage, or "nearly all".
-        gaussian: The lower percentage that follows from unsampled Gaussian noise, where there is one.
-        figure: A plot of both limits at every rate of false positives.
+        worst_case: The same, or the lower percentage that follows from unsampled Gaussian noise if there is one.
+        most_found: That limit on 0..1, at any rates of false positives.
+        figure: A plot of it.
     """
 
     general: str
-    gaussian: str | None
+    worst_case: str
+    most_found: Callable[[ArrayLike], NDArray[np.float64]]
     figure: Figure
-
-    @property
-    def difference(self) -> str:
-        """Why there are two limits, where there are."""
-        return (
-            f"The release's README and the verify command give a looser limit ({self.general}) because they go by ε "
-            f"and δ alone, while {self.gaussian} also uses the kind of noise that was added, and both are true."
-        )
 
 
 @dataclass(frozen=True)
@@ -84,6 +81,9 @@ class ReleaseSummary:
     Attributes:
         has_teacher: Whether a classifier travels with the samples.
         contents: What the release's folder holds.
+        disclosures: What it tells of the data as a whole.
+        protected: Who is protected, in plain words.
+        band: How strongly, on the page's scale.
         unit_in_words: One unit, such as "one person".
         units: The noisy or declared number of units, if the release has one.
         questions: What to ask the maker about known faults of the version that read the records.
@@ -104,6 +104,9 @@ class ReleaseSummary:
     is_transfer_set: bool
     has_teacher: bool
     contents: list[ContentLine]
+    disclosures: list[Disclosure]
+    protected: Protected
+    band: Band
     epsilon: float
     delta: float
     unit: str
@@ -116,7 +119,7 @@ class ReleaseSummary:
     guarantee: list[str]
     limits: AttackLimits | None
     stages: list[StageSummary]
-    public: Mapping[str, str]
+    public: Mapping[str, list[str]]
     terms: list[str]
     warnings: list[str]
     instructions: str
@@ -124,6 +127,10 @@ class ReleaseSummary:
     @property
     def private(self) -> bool:
         return self.limits is not None
+
+    @property
+    def delta_as_odds(self) -> str:
+        return odds_of(self.delta)
 
     @property
     def sends_model(self) -> bool:
@@ -140,6 +147,7 @@ def summarise(released: Coreset | Model, fingerprint: str, files: Collection[str
     recipe = released.spec
     # A report is written now, so it uses the present wording, whichever the release's README has.
     statement = replace(released.statement, wording=WORDING)
+    protected = protected_by(statement, recipe.is_text)
     return ReleaseSummary(
         title=_title(released),
         fingerprint=fingerprint,
@@ -149,6 +157,9 @@ def summarise(released: Coreset | Model, fingerprint: str, files: Collection[str
         is_transfer_set=recipe.is_transfer_set,
         has_teacher=isinstance(released, Coreset) and has_teacher(released),
         contents=describe_contents(files, recipe.is_transfer_set),
+        disclosures=list(disclosures_of(released, protected.plural)),
+        protected=protected,
+        band=band_of(statement.epsilon),
         epsilon=statement.epsilon,
         delta=statement.delta,
         unit=statement.unit,
@@ -190,20 +201,16 @@ def _samples_to_show(released: Coreset | Model) -> dict[str, list[Tensor | str]]
 
 
 def _attack_limits(statement: Statement, recipe: Recipe) -> AttackLimits:
-    false_positives = np.geomspace(0.001, 1, 200)
-    general_curve = most_found(false_positives, statement.epsilon, statement.delta)
-    curves = {f"Any method with ε = {statement.epsilon:g}": (100 * general_curve).tolist()}
+    def limit(false_positives: ArrayLike) -> NDArray[np.float64]:
+        general = most_found(false_positives, statement.epsilon, statement.delta)
+        if recipe.never_subsamples and _is_unsampled_gaussian(statement):
+            return np.minimum(general, most_found_if_gaussian(false_positives, statement.stages))
+        return general
 
-    gaussian_limit = None
-    if recipe.never_subsamples and _is_unsampled_gaussian(statement):
-        gaussian_curve = most_found_if_gaussian(false_positives, statement.stages)
-        curves["This method's noise"] = (100 * gaussian_curve).tolist()
-        limit = in_percent(float(most_found_if_gaussian(FALSE_ALARMS, statement.stages)))
-        if "%" in limit:
-            gaussian_limit = limit
-
-    figure = limits_figure((100 * false_positives).tolist(), curves, marked=100 * FALSE_ALARMS)
-    return AttackLimits(statement.attack_limit, gaussian_limit, figure)
+    rates = np.geomspace(0.001, 1, 200)
+    curves = {"The worst case": (100 * limit(rates)).tolist()}
+    figure = limits_figure((100 * rates).tolist(), curves, marked=100 * FALSE_ALARMS)
+    return AttackLimits(statement.attack_limit, in_percent(float(limit(FALSE_ALARMS))), limit, figure)
 
 
 def _is_unsampled_gaussian(statement: Statement) -> bool:
@@ -223,27 +230,25 @@ def _summarise_stage(stage: Stage) -> StageSummary:
     if len(events) > _MAX_EVENTS_PER_STAGE:
         lines.append(f"and {len(events) - _MAX_EVENTS_PER_STAGE:,} more kinds")
     if other_branches:
-        lines.append(f"The like for {len(other_branches)} other parts, with no record in common")
+        lines.append(f"The like for {len(other_branches)} other parts, with no unit in common")
     name = "Finding the size" if stage.accountant == "pure" else "Learning from the data"
     return StageSummary(name, stage.epsilon, stage.delta, lines)
 
 
 def _event_in_words(event: Event) -> str:
-    if event.mechanism == "laplace":
-        query = "count"
-    elif event.most_keys:
-        query = "search for shared words"
+    if event.most_keys:
+        query = "searches for shared words" if event.count > 1 else "search for shared words"
     else:
-        query = "sum"
-    if event.count > 1:
-        query += "s"
+        query = "count" if event.mechanism == "laplace" else "sum"
+        if event.count > 1:
+            query += "s"
     sample = "everyone" if event.sample_rate == 1 else f"a random {100 * event.sample_rate:.2g}% of the units"
     noise = f"with noise {event.noise_multiplier:.3g} times the most that one unit can add"
     return f"{event.count:,} {query} over {sample}, {noise}"
 
 
-def _assumptions_in_words(public: Mapping[str, Any]) -> dict[str, str]:
-    """Every entry of a statement's `public`, whether or not the schema knows it, as text under a heading.
+def _assumptions_in_words(public: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Every entry of a statement's `public`, whether or not the schema knows it, as items under a heading.
 
     A combination's own entries replace those of its parts, except that all their models are listed.
     """
@@ -251,8 +256,7 @@ def _assumptions_in_words(public: Mapping[str, Any]) -> dict[str, str]:
     models = list(public.get(MODELS, ()))
     for part in public.get(PARTS, ()):
         part_rows = _assumptions_in_words(part)
-        if part_models := part_rows.pop(_ASSUMPTION_HEADINGS[MODELS], None):
-            models.append(part_models)
+        models += part_rows.pop(_ASSUMPTION_HEADINGS[MODELS], [])
         rows.update(part_rows)
 
     entries = {**public, MODELS: list(dict.fromkeys(models))}
@@ -261,13 +265,10 @@ def _assumptions_in_words(public: Mapping[str, Any]) -> dict[str, str]:
         if key in (PARTS, SHARED_WORDS) or not value:
             continue
         heading = _ASSUMPTION_HEADINGS.get(key, key.capitalize())
-        rows[heading] = " × ".join(map(str, value)) if key == SHAPE else _json_in_words(value)
+        if key == SHAPE:
+            rows[heading] = [" × ".join(map(str, value))]
+        elif key == "labels" or isinstance(value, list):  # A label column's values are in the class names.
+            rows[heading] = [str(item) for item in value]
+        else:
+            rows[heading] = [str(value)]
     return rows
-
-
-def _json_in_words(value: object) -> str:
-    if isinstance(value, Mapping):
-        return "; ".join(f"{key}: {_json_in_words(inner)}" for key, inner in value.items())
-    if isinstance(value, list):
-        return ", ".join(_json_in_words(inner) for inner in value)
-    return str(value)

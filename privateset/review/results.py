@@ -89,11 +89,12 @@ def title_of(score: Score) -> str:
         title = "The teacher, which is sent"
     elif score.encoder:
         relation = "which the release was made with" if score.matched else "which the release never saw"
-        title = f"{score.arch.capitalize()} on {score.encoder}, {relation}"
+        kind = "A classifier" if score.arch == "probe" else f"A network ({score.arch})"
+        title = f"{kind} built on the public model {score.encoder}, {relation}"
     elif score.arch == "tfidf":
-        title = "Word counts (TF-IDF)"
+        title = "A classifier of word counts (TF-IDF)"
     else:
-        title = f"The network {score.arch}"
+        title = f"A new network of the kind {score.arch}"
 
     if score.trained_on == "embeddings":
         title += ", from the embeddings"

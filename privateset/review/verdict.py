@@ -13,7 +13,7 @@ from privateset.privacy.size import COUNT_SHARE
 from privateset.privacy.statement import WEAK_EPSILON
 from privateset.review.holder import HolderChecks
 from privateset.review.public import AttackLimits, ReleaseSummary
-from privateset.review.results import title_of
+from privateset.system.command_options import TEACHER
 from privateset.system.people import RECORD
 
 # An attacker who may find this share of the members is not limited in any useful way.
@@ -22,6 +22,8 @@ NEARLY_ALL = 0.99
 MAX_NEAR_COPY_SHARE = 0.05
 # The chance that a noisy count is so far from the true one that the verdict wrongly doubts --train.
 WRONG_SIZE_CHANCE = 1e-3
+
+_TEACHER_IN_WORDS = "The model that is sent"
 
 
 class Level(StrEnum):
@@ -40,13 +42,40 @@ _HEADLINES = {
 
 
 @dataclass(frozen=True)
+class Finding:
+    """What one check found.
+
+    Attributes:
+        action: What to do about it. Only a finding that is `FINE` has none.
+        section: The id of the part of the page that has the detail, if there is one.
+    """
+
+    level: Level
+    text: str
+    action: str = ""
+    section: str = ""
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.text} {self.action}".strip()
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The level of the gravest finding, all the findings from the gravest down, and what was not checked."""
 
     level: Level
     headline: str
-    findings: list[str]
+    findings: list[Finding]
     unchecked: list[str]
+
+    @property
+    def concerns(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level is not Level.FINE]
+
+    @property
+    def passed(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level is Level.FINE]
 
 
 @dataclass(frozen=True)
@@ -62,12 +91,6 @@ class LedgerState:
     made_from_train: bool | None
 
 
-@dataclass(frozen=True)
-class _Finding:
-    level: Level
-    text: str
-
-
 def judge(
     release: ReleaseSummary, faults: Sequence[str], holder: HolderChecks | None, ledger: LedgerState | None
 ) -> Verdict:
@@ -78,7 +101,7 @@ def judge(
         findings += _judge_copies(release, holder)
         findings += _judge_attack(holder)
         if holder.teacher_score:
-            findings += _judge_score(holder.teacher_score, title_of(holder.teacher_score))
+            findings += _judge_score(holder.teacher_score, _TEACHER_IN_WORDS)
         findings += _judge_score(holder.scores[0], _student_in_words(holder))
         findings += _judge_units(release, holder)
         findings += _judge_overlap(release, holder)
@@ -87,67 +110,60 @@ def judge(
 
     findings.sort(key=lambda finding: list(Level).index(finding.level))
     level = findings[0].level
-    texts = [finding.text for finding in findings]
-    return Verdict(level, _HEADLINES[level], texts, list(_unchecked(release, holder, ledger)))
+    return Verdict(level, _HEADLINES[level], findings, list(_unchecked(release, holder, ledger)))
 
 
-def _judge_release(release: ReleaseSummary, faults: Sequence[str]) -> Iterator[_Finding]:
+def _judge_release(release: ReleaseSummary, faults: Sequence[str]) -> Iterator[Finding]:
     for fault in faults:
-        yield _Finding(Level.STOP, fault)
+        yield Finding(Level.STOP, fault, "Have the data's holder mend that, and make this page again.")
     if release.limits is None:
-        yield _Finding(Level.STOP, "It is NOT PRIVATE: it was made with --eps inf, with no noise and no guarantee.")
+        yield Finding(
+            Level.STOP,
+            "It protects nobody: it was made with --eps inf, which adds no noise and gives no guarantee.",
+            "Keep it with the data. Only a release that is made with a number for --eps can be sent.",
+        )
         return
 
     yield _judge_guarantee(release, release.limits)
     if release.has_teacher:
-        yield _Finding(
-            Level.FINE,
-            "A model is sent with the samples: the teacher, a classifier that was trained on the records with noise. "
-            "The same guarantee covers it.",
-        )
+        yield Finding(Level.FINE, "A model is sent with the samples, and the same guarantee covers it.")
     if not faults:
-        yield _Finding(Level.FINE, "Its files are unchanged, and its own accounting supports that ε.")
-    if release.warnings:
-        yield _Finding(Level.LOOK, "Its run gave warnings, which stand below.")
-    if release.questions:
-        yield _Finding(
+        yield Finding(Level.FINE, "Its files are unchanged, and the noise that they list is enough for that ε.")
+    for warning in release.warnings:
+        yield Finding(
             Level.LOOK,
-            "An earlier version of privateset read its records, and had faults that could void ε. `privateset verify` "
-            "lists what to ask its maker.",
+            f"The run that made it gave a warning. {warning}",
+            "That does not weaken the protection. Make sure that the receiver knows of it.",
+        )
+    if release.questions:
+        yield Finding(
+            Level.LOOK,
+            "An earlier version of privateset read its records, and had faults that could void the guarantee.",
+            "Put the questions that the command privateset verify lists to whoever made it.",
         )
 
 
-def _judge_guarantee(release: ReleaseSummary, limits: AttackLimits) -> _Finding:
-    level = Level.FINE
-    strength = f"ε = {release.epsilon:g}"
-    if release.epsilon >= WEAK_EPSILON:
-        level = Level.LOOK
-        strength += ", which is weak"
-
-    limit = limits.gaussian or limits.general
-    if "%" in limit:
-        outcome = f"finds at most {limit} of those in the data"
-    else:
-        level = Level.LOOK
-        outcome = "is not ruled out from finding nearly all"
-
-    text = f"It protects {release.unit_in_words} at {strength}. "
-    text += f"An attacker who wrongly flags 1% of outsiders {outcome}."
-    if limits.gaussian:
-        text += f" {limits.difference}"
-    return _Finding(level, text)
+def _judge_guarantee(release: ReleaseSummary, limits: AttackLimits) -> Finding:
+    text = f"It protects {release.unit_in_words} at ε = {release.epsilon:g}, which is {release.band.name.lower()}."
+    if release.epsilon < WEAK_EPSILON and "%" in limits.worst_case:
+        return Finding(Level.FINE, text)
+    return Finding(
+        Level.LOOK,
+        f"{text} In the worst case, an attacker could find {limits.worst_case} of those who are in the data.",
+        "Send it only to a receiver whom you also trust by contract, or have it made again with a smaller ε.",
+        "guarantee",
+    )
 
 
 def _judge_training_data(
     release: ReleaseSummary, holder: HolderChecks, ledger: LedgerState | None
-) -> Iterator[_Finding]:
+) -> Iterator[Finding]:
     """Look for signs that --train is not what the release was made from, which would void the other checks."""
-    consequence = "If it is not the release's own data, the checks for copies and members on this page show nothing."
+    consequence = "If this page was checked against other data, its searches for copies and members show nothing."
+    action = "Ask the data's holder whether --train was the release's own data. If not, make this page again."
     if ledger and ledger.made_from_train is False:
-        yield _Finding(
-            Level.LOOK,
-            f"The ledger says that the release was made from data at another path than --train. {consequence}",
-        )
+        text = "The ledger, which lists the runs on this data, says that it was at another path than --train."
+        yield Finding(Level.LOOK, f"{text} {consequence}", action)
     if release.units is None:
         return
 
@@ -157,147 +173,159 @@ def _judge_training_data(
     units = holder.units_as_released
     has_other_size = units is not None and abs(units - release.units) > max_error
     if has_too_few_records or has_other_size:
-        yield _Finding(
-            Level.LOOK,
-            f"The release was made from about {release.units:,} units, and --train has {units or holder.records:,}. "
-            f"{consequence}",
-        )
+        text = f"The release was made from about {release.units:,} {release.protected.plural}"
+        yield Finding(Level.LOOK, f"{text}, and --train has {units or holder.records:,}. {consequence}", action)
 
 
-def _judge_copies(release: ReleaseSummary, holder: HolderChecks) -> Iterator[_Finding]:
+def _judge_copies(release: ReleaseSummary, holder: HolderChecks) -> Iterator[Finding]:
     nearest = holder.nearest
     if nearest is None:
         return
     if not nearest.flagged:
-        yield _Finding(
-            Level.FINE, f"None of the {nearest.samples:,} samples is near enough to a training record to be a copy."
-        )
+        yield Finding(Level.FINE, f"None of the {nearest.samples:,} samples looks like a copy of a real record.")
         return
-    text = f"{nearest.flagged:,} of the samples look like copies of training records, and are flagged below."
+    text = f"{nearest.flagged:,} of the samples look like copies of real records."
+    if nearest.flagged == 1:
+        text = "One sample looks like a copy of a real record."
     if release.is_text:
-        yield _Finding(Level.LOOK, f"{text} Short texts can match by chance, so read them.")
+        action = "Short texts can match by chance. Read each pair, and do not send a text that tells of someone."
+        yield Finding(Level.LOOK, text, action, "copies")
     else:
-        yield _Finding(Level.STOP, text)
+        action = "Look at each pair. Do not just delete a sample: the release must be made again."
+        yield Finding(Level.STOP, text, action, "copies")
 
 
-def _judge_attack(holder: HolderChecks) -> Iterator[_Finding]:
+def _judge_attack(holder: HolderChecks) -> Iterator[Finding]:
     """The verdict follows the strongest attack."""
     if holder.why_no_teacher:
-        yield _Finding(
-            Level.LOOK, f"The teacher is sent, but could be neither scored nor attacked. {holder.why_no_teacher}"
-        )
+        text = "A model is sent, but could be neither scored nor attacked."
+        yield Finding(Level.LOOK, text, f"Have this page made again. {holder.why_no_teacher}")
     if not holder.attacks:
         return
     strongest = holder.attacks[0]
     if strongest.exceeds_bound:
-        yield _Finding(
+        yield Finding(
             Level.STOP,
-            f"An attack on the {strongest.target} found more members than ε allows. Either the two sets differ in "
-            "another way, or the guarantee is broken.",
+            f"An attack on the {strongest.target} found more members than ε allows. A member is a record that the "
+            "release was made from.",
+            "Check that the test records come from the same source as the others. If they do, the guarantee is broken.",
+            "attack",
         )
     elif strongest.beats_guessing:
-        text = f"An attack on the {strongest.target} picked out members clearly better than guessing"
+        text = f"An attack on the {strongest.target} could tell which records were used, clearly better than guessing"
         if math.isfinite(strongest.epsilon):
             text += ", though within what ε allows"
-        yield _Finding(Level.LOOK, f"{text}.")
+        action = "If being in this data is itself a secret, have the release made again with a smaller ε."
+        yield Finding(Level.LOOK, f"{text}.", action, "attack")
     else:
         targets = " and ".join(f"the {attack.target}" for attack in holder.attacks)
-        yield _Finding(Level.FINE, f"Attacking {targets} could not pick out members much better than guessing.")
+        yield Finding(
+            Level.FINE, f"An attack on {targets} could not tell which records were used much better than guessing."
+        )
 
 
 def _student_in_words(holder: HolderChecks) -> str:
     """The student of the first score. Beside a teacher, it also says what the student learnt from."""
     score = holder.scores[0]
-    if holder.teacher_score is None:
-        return title_of(score)
-    return f"{title_of(score)}, trained on {ROUTES_IN_WORDS[str(score.route)]}"
+    if score.route == TEACHER:
+        return _TEACHER_IN_WORDS
+    return f"A new model that learnt from {ROUTES_IN_WORDS[str(score.route)]}"
 
 
-def _judge_score(score: Score, title: str) -> Iterator[_Finding]:
+def _judge_score(score: Score, subject: str) -> Iterator[Finding]:
     if not score.per_class:
         return
     by_chance = guessing(score)
-    text = f"{title}: a balanced accuracy of {score.balanced_accuracy:.1f}%, where guessing gives {by_chance:.0f}%"
-    if score.hard_labels:
-        text += f", hard labels alone {score.hard_labels.balanced_accuracy:.1f}%"
-    if score.real_subset:
-        text += f", as many real records {score.real_subset.balanced_accuracy:.1f}%"
+    text = f"{subject} gets {score.balanced_accuracy:.1f}% of real test records right, with every class counted alike."
+    text += f" Guessing gets {by_chance:.0f}%"
     if score.real:
-        text += f", all of them {score.real.balanced_accuracy:.1f}%"
-    may_be_guessing = score.interval is not None and score.interval[0] <= by_chance
-    yield _Finding(Level.LOOK if may_be_guessing else Level.FINE, f"{text}.")
+        text += (
+            f", and the same model gets {score.real.balanced_accuracy:.1f}% after learning from all the real records"
+        )
+    if score.interval is not None and score.interval[0] <= by_chance:
+        action = "It may be of no use. Ask whether it is worth sending."
+        yield Finding(Level.LOOK, f"{text}.", action, "usefulness")
+    else:
+        yield Finding(Level.FINE, f"{text}.")
 
     if score.accuracy < score.majority:
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
-            f"{title}: its accuracy of {score.accuracy:.1f}% is under the {score.majority:.1f}% of always giving the "
-            "majority class. It is of use only to a receiver who cares as much for the rarer classes.",
+            f"{subject} gets {score.accuracy:.1f}% of all the test records right, which is under the "
+            f"{score.majority:.1f}% of always giving the majority class.",
+            "Ask whether the receiver cares as much for the rarer classes. If not, it is of no use to them.",
+            "usefulness",
         )
 
 
-def _judge_units(release: ReleaseSummary, holder: HolderChecks) -> Iterator[_Finding]:
+def _judge_units(release: ReleaseSummary, holder: HolderChecks) -> Iterator[Finding]:
     """Look for people who are in several units, and for a δ that is too large for the number of units."""
     people = holder.split_people
     if release.private and people:
         who = "people" if people.certain else "groups, which may be people,"
         what = "records" if release.unit == RECORD else f"values of {release.unit}"
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
             f"By the data's {people.name}, {people.count:,} {who} have several {what}, and the release protects "
             f"each of those alone. Someone with {people.max_units:,} is protected only at ε = "
-            f"{people.max_units * release.epsilon:g}. To protect people, make it again with them as the --unit.",
+            f"{people.max_units * release.epsilon:g}.",
+            "To protect people, have it made again with their id as the --unit.",
         )
     elif release.unit != RECORD and not release.protects_people:
-        yield _Finding(
-            Level.LOOK, f"Its unit is {release.unit}, which may not be a person. Check that nobody has several."
-        )
+        text = f"It protects each {release.unit}, which may not be a person."
+        yield Finding(Level.LOOK, text, "Ask the data's holder whether anyone has several.")
 
     copies_across_units = holder.copies["duplicates_across_units"]
     if release.unit != RECORD and holder.units and copies_across_units:
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
-            f"{copies_across_units:,} training records are copies of another unit's. If that is one person under two "
-            "ids, they are protected less than ε says.",
+            f"The same record stands under two ids, in {copies_across_units:,} of the records. Someone with two ids is "
+            "protected less than this page says.",
+            "Ask the data's holder whether those ids are one person's. If so, the release must be made again.",
         )
 
     units = holder.units_as_released or holder.units or holder.records
     if release.private and release.delta * units >= 1:
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
-            f"δ = {release.delta:g} is not under 1 / {units:,}, and so would allow some to be exposed outright.",
+            f"The chance that the guarantee fails, δ = {release.delta:g}, is not under 1 / {units:,}. That would allow "
+            "some to be exposed outright.",
+            "Have it made again with a smaller --delta.",
         )
 
 
-def _judge_overlap(release: ReleaseSummary, holder: HolderChecks) -> Iterator[_Finding]:
+def _judge_overlap(release: ReleaseSummary, holder: HolderChecks) -> Iterator[Finding]:
     nearest = holder.nearest
     if holder.overlap["overlap"] or holder.overlap.get("unit_overlap"):
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
-            "The held-out set overlaps the training set. The scores and the attack leave out what is in both, unless "
-            "that is everything, in which case they flatter.",
+            "The test set, which should be kept apart, overlaps the data that the release was made from. The scores "
+            "and the attack leave out what is in both. If that is everything, they flatter.",
+            "Have this page made again with a test set from the command privateset split.",
+            "overlap",
         )
     elif nearest and not release.is_text and nearest.held_out_flagged > MAX_NEAR_COPY_SHARE * nearest.held_out:
-        yield _Finding(
+        yield Finding(
             Level.LOOK,
-            f"{nearest.held_out_flagged:,} of {nearest.held_out:,} held-out images are nearly the same as a training "
-            "image. Some people may be in several units, and so be protected less than ε says, and the scores may "
-            "flatter.",
+            f"{nearest.held_out_flagged:,} of {nearest.held_out:,} test images, which were kept apart, are nearly the "
+            "same as an image that was used. So some people are probably in the data several times, and are protected "
+            "less than this page says.",
+            "Ask the data's holder for each person's id, and have the release made again with that as the --unit.",
+            "copies",
         )
 
 
-def _judge_ledger(release: ReleaseSummary, ledger: LedgerState) -> Iterator[_Finding]:
+def _judge_ledger(release: ReleaseSummary, ledger: LedgerState) -> Iterator[Finding]:
     summary = ledger.summary
     if all(entry["fingerprint"] != release.fingerprint for entry in summary["releases"]):
-        yield _Finding(
-            Level.LOOK, "The ledger does not list this release's fingerprint. Check that its run is counted there."
-        )
-    spent = f"All the runs in the ledger have spent ε = {summary['epsilon']:g} together."
+        text = "The ledger, which should list every run on this data, does not list this release."
+        yield Finding(Level.LOOK, text, "Ask the data's holder to check that its run is counted.", "ledger")
+    spent = f"All the runs on this data, by its ledger, have spent ε = {summary['epsilon']:g} together."
     if most_found(FALSE_ALARMS, summary["epsilon"], min(1, summary["delta"])) > NEARLY_ALL:
-        yield _Finding(
-            Level.LOOK, f"{spent} That alone does not keep someone who gets them all from finding nearly every member."
-        )
+        text = f"{spent} Someone who gets them all might find nearly everyone who is in the data."
+        yield Finding(Level.LOOK, text, "Make sure that no receiver gets several of them.", "ledger")
     else:
-        yield _Finding(Level.FINE, spent)
+        yield Finding(Level.FINE, spent)
 
 
 def _unchecked(release: ReleaseSummary, holder: HolderChecks | None, ledger: LedgerState | None) -> Iterator[str]:
@@ -306,9 +334,9 @@ def _unchecked(release: ReleaseSummary, holder: HolderChecks | None, ledger: Led
     if release.protects_people:
         yield "Whether each person has only one id."
     elif holder is None or holder.split_people is None:
-        yield "Whether anyone has several records. With k of them, their ε is k times as large."
+        yield "Whether anyone has several records. Someone with three is protected only at three times the ε."
     if release.uses_pretrained_models:
-        yield "Whether a pretrained model was trained on these people's data, which would void the guarantee."
+        yield "Whether a public model under it was trained on these people's data, which would void the guarantee."
     if ledger:
         yield "Runs that were made without the ledger."
     else:
@@ -330,7 +358,7 @@ def _unchecked_by_holder(release: ReleaseSummary, holder: HolderChecks, ledger: 
     if holder.attacks:
         yield "Stronger attacks than those that were run."
     else:
-        yield "Membership: there are too few records or people."
+        yield "Whether an attack can tell which records were used: there are too few records or people."
 
     if holder.teacher_score and not release.is_transfer_set:
         yield "What a transfer set or the receiver's own records would teach. The evaluate command scores those."

@@ -45,6 +45,16 @@ def memory_limit() -> float:
     return min((limit for limit in limits if limit > 0), default=math.inf)  # A limit that is not set is negative.
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has held so far, or 0 if that is not known."""
+    if os.name != "posix":
+        return 0
+    import resource  # Windows has no such module.
+
+    bytes_per_count = 1 if platform.system() == "Darwin" else 1024
+    return bytes_per_count * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def too_little_memory(what: str, size: float, fix: str) -> InputError:
     """The error for work that does not fit. `size` is the least number of bytes that it needs, or 0 if not known."""
     if size:

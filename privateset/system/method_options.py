@@ -271,3 +271,32 @@ GENERATORS = {
 def audited_methods() -> list[str]:
     """What `audit --method` takes."""
     return ["distill", "publish", *GENERATORS]
+
+
+def inspected_methods() -> list[str]:
+    """What `inspect --method` takes. A preset's name stands for `distill` with that preset."""
+    return [*audited_methods(), *PRESETS]
+
+
+METHOD_OPTIONS: tuple[type[Options], ...] = (
+    DistillOptions,
+    PublishOptions,
+    *(generator.options_type for generator in GENERATORS.values()),
+)
+
+
+def options_of(method: str, keywords: Mapping[str, Any]) -> Options:
+    """The options of what `--method` names, from all the methods' `keywords`. Those of other methods are refused."""
+    kind: type[Options] = DistillOptions
+    if method in PRESETS:
+        if keywords.get("preset") not in (None, method):
+            raise InputError(f"--method {method} is a preset, and --preset names another. Leave out one.")
+        keywords = {**keywords, "preset": method}
+    elif method == "publish":
+        kind = PublishOptions
+    elif method in GENERATORS:
+        kind = GENERATORS[method].options_type
+    for name, value in keywords.items():
+        if value is not None and value is not False and name not in kind.names():
+            raise InputError(f"{flag_of(name)} does not apply to --method {method}. Leave it out, or choose another.")
+    return kind.of(keywords)

@@ -22,6 +22,7 @@ class RunOptions(ReadingFlags):
     overwrite: bool = switch("replace an existing release; this refunds nothing")
     resume: bool = switch("finish a run that was stopped")
     data_moved: bool = switch("with --resume: the same data is now at another path")
+    hide_shares: bool = switch("keep the classes' shares of the data out of the release")
     ledger: StrPath | None = option("add up the releases from one dataset in this file", metavar="FILE")
     total_eps: float | None = option("refuse a release that would take the ledger past this", type=float, metavar="E")
     owner: str | None = text("who holds the data, for the release's README and the ledger")

@@ -14,9 +14,9 @@ from pyarrow import parquet
 
 import privateset
 from privateset import InputError
-from privateset.datasets.copies import names_of
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_any
+from privateset.datasets.records.identity import names_of
 from privateset.datasets.tables import raw
 from privateset.system import patterns
 from tests.support.data import dicom, picture, table, write_files

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import privateset
-from privateset.datasets.copies import contents, names_of, owners
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import read_any
+from privateset.datasets.records.identity import contents, names_of, owners
 from privateset.jobs import run as runs
 from privateset.jobs import split as splitting
 from privateset.jobs.sides import Sides

@@ -1,5 +1,6 @@
 """The reading settings that a folder from `split` carries, so that no flag has to be typed again."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,19 +9,51 @@ from typing import Any
 
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
-from privateset.migrations.splits import question_about_split_without_settings
+from privateset.datasets.result import ReadRecords
+from privateset.migrations.splits import question_about_split_without_settings, upgraded_split_settings
 from privateset.system.files import to_json, versioned_json
 from privateset.system.labelling import folded
 
-FORMAT = 1
+FORMAT = 2
 SPLIT_NOTE = "PRIVATE-split.md"
 SPLIT_SETTINGS = "PRIVATE-split.settings"
+# These flags say where in the data a record's parts are. A split's tables have them in places of their own.
+_LAYOUT_FLAGS = (
+    *("unit", "unit_pattern", "encoding", "text_column", "label_column", "image_column", "images", "columns"),
+    *("label_pattern", "labels", "one_hot", "uncertain", "label_separator"),
+)
 
 
-def write_settings(folder: Path, keywords: Mapping[str, Any], classes: Sequence[str], converted: bool) -> None:
+def _as_json(value: object) -> object:
+    return json.loads(json.dumps(value, default=os.fspath))
+
+
+def write_settings(
+    folder: Path, keywords: Mapping[str, Any], source: ReadRecords, classes: Sequence[str], converted: bool
+) -> None:
     """`keywords` read the tables, `classes` passed the checks before the split, and images may be `converted`."""
-    content = {"format": FORMAT, "keywords": keywords, "classes": classes, "converted": converted}
+    source_flags = source.options.pick(*_LAYOUT_FLAGS)
+    source_flags |= {name: value for name, value in source.column_flags.items() if not source_flags[name]}
+    content = {
+        "format": FORMAT,
+        "keywords": keywords,
+        "source": _as_json(source_flags),
+        "classes": classes,
+        "converted": converted,
+    }
     (folder / SPLIT_SETTINGS).write_text(to_json(content), encoding="utf-8")
+
+
+def _without_flags_of_source(given: ReadOptions, source_flags: Mapping[str, object]) -> ReadOptions:
+    """One settings file serves the data and its split, so flags that only repeat how the data was read are dropped.
+
+    Any other flag is obeyed. A unit that the split was not made with must never be passed over.
+    """
+    unset = ReadOptions()
+    repeated = [name for name in _LAYOUT_FLAGS if _as_json(getattr(given, name)) == source_flags.get(name)]
+    if given.unit_pattern != source_flags.get("unit_pattern"):
+        repeated = [name for name in repeated if name != "unit"]
+    return replace(given, **unset.pick(*repeated))
 
 
 def _completed(given: ReadOptions, kept: ReadOptions) -> ReadOptions:
@@ -64,7 +97,8 @@ def with_split_settings(path: Path, options: ReadOptions, findings: Findings) ->
     if not (folder / SPLIT_SETTINGS).is_file():
         findings.ask(question_about_split_without_settings(folder, SPLIT_SETTINGS))
         return options
-    with versioned_json(folder / SPLIT_SETTINGS, FORMAT, "Run privateset split again.") as content:
-        options = _completed(options, ReadOptions.of(content["keywords"]))
+    with versioned_json(folder / SPLIT_SETTINGS, FORMAT, "Run privateset split again.") as stored:
+        content = upgraded_split_settings(stored)
+        options = _completed(_without_flags_of_source(options, content["source"]), ReadOptions.of(content["keywords"]))
         vetted = frozenset(map(folded, content["classes"]))
         return replace(options, vetted_classes=vetted, converted=bool(content["converted"]))

@@ -19,7 +19,6 @@ from privateset.jobs.run import Run
 from privateset.jobs.spending import Spending
 from privateset.methods.labels import balanced_labels
 from privateset.methods.method import MethodOutput
-from privateset.methods.signal import release_warnings
 from privateset.methods.state import Tensors, prefixed
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.training import protocol_for
@@ -128,8 +127,7 @@ def _take_course(
     # The baselines' stages come last, and nothing in the release depends on them.
     all_stages = spending.private_data.journal.charged_stages()
     stages = all_stages[: len(all_stages) - len(baselines)]
-    needed = learners.distillers[0].units_needed().per_class
-    warnings = release_warnings(size, len(scorer.setup.schema.classes), needed, spending.budget)
+    warnings = spending.size_warnings(size, learners.distillers[0].units_needed().per_class)
     output = _joined_output(outputs, tasks, learners.task_names)
     coreset = spending.deliver("continual", scorer.setup, output, warnings, stages)
     assert isinstance(coreset, Coreset)

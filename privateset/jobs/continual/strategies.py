@@ -18,6 +18,7 @@ from privateset.methods.dpsgd.trainer import STEPS
 from privateset.methods.merf import Merf, MerfPlan
 from privateset.methods.method import AnyMethod, Estimate, MethodOutput, Setup
 from privateset.methods.plan import Plan, restore_plan
+from privateset.methods.shares import evened
 from privateset.methods.state import State
 from privateset.models.architecture import Architecture
 from privateset.models.training import Protocol
@@ -156,7 +157,13 @@ class Strategies:
         # A person may be in every task, so the tasks then share the budget.
         sharing_tasks = len(self.tasks) if methods[0].setup.has_people else 1
         eps = accounting.share_of(private_data.left_of(budget.epsilon), budget.delta, sharing_tasks)
-        plans = [method.plan(size, eps, budget.delta) for method, size in zip(methods, self._task_sizes(), strict=True)]
+        sizes = self._task_sizes()
+        if methods[0].setup.hides_shares:  # A task's number of units would show its share.
+            sizes = [
+                replace(size, units=evened(self.size).of_classes(task).units)
+                for size, task in zip(sizes, self.tasks, strict=True)
+            ]
+        plans = [method.plan_to_publish(size, eps, budget.delta) for method, size in zip(methods, sizes, strict=True)]
         private_data.journal.note(**{TASK_PLANS: [plan.to_json() for plan in plans]})
         return plans
 

@@ -195,7 +195,9 @@ class Publication(Method[PublishOptions, EpochPlan]):
         if isinstance(predictor, ImageHead):  # Encoding takes longer than training does.
             seconds += records * seconds_per_image(predictor.convert, setup.schema.shape, predictor.encoders[0])
         dataset = f"{records:,} records" if setup.declared_units else f"each {records:,} records"
-        return Estimate(seconds, f"{epochs:,} epochs over {dataset} on {setup.device}")
+        return Estimate(
+            seconds, f"{epochs:,} epochs over {dataset} on {setup.device}", isinstance(predictor, ImageHead)
+        )
 
     def _seconds_per_record(self) -> float:
         predictor = self._predictor

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+
 from privateset.methods.auditing import AuditCase, AuditKit
 from privateset.methods.distillation import Distillation
 from privateset.methods.invented import invented_pixels
@@ -19,7 +21,7 @@ from privateset.methods.pretrained.synthesis import DEFAULT_STEPS, Synthesis, Sy
 from privateset.methods.pretrained.teacher import teacher_weights
 from privateset.methods.resynthesis import KeepsStatistics, StoredRun, SynthesisRequest, reading_statistics
 from privateset.methods.signal import WEAK_PRETRAINED_SIGNAL, UnitsNeeded, units_for_signal
-from privateset.methods.state import State, prefixed, under
+from privateset.methods.state import State, Tensors, prefixed, under
 from privateset.models.encoders import images
 from privateset.models.encoders.images import ImageEncoder
 from privateset.privacy.private_data import PrivateData
@@ -140,8 +142,17 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
             state.update(prefixed(MEASURED, measurement.state()))
             yield phase
 
+    def teacher(self, plan: PretrainedPlan, state: State) -> Tensors:
+        return teacher_weights(self._measurement(plan, state).statistics(), len(self._encoders))
+
+    def teacher_inputs(self, rows: Tensor) -> Tensor:
+        """The encoders' features, joined and of length 1."""
+        return rows[:, : sum(encoder.width for encoder in self._encoders)] / len(self._encoders) ** 0.5
+
     def finish(self, plan: PretrainedPlan, state: State) -> MethodOutput:
         statistics = self._measurement(plan, state).statistics()
+        if self.setup.hides_shares:
+            statistics = statistics.without_shares(len(self._encoders))
         output = make_images(statistics, self._encoders, self._config, state, self.setup.team, self.setup.progress)
         settings = {
             "preset": self.options.preset,
@@ -165,7 +176,7 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         work = f"{self._config.steps:,} steps of synthesis on {setup.device}"
         if setup.declared_units and not setup.has_people:
             seconds += seconds_per_image * setup.declared_units
-            return Estimate(seconds, f"encoding {setup.declared_units:,} images and {work}")
+            return Estimate(seconds, f"encoding {setup.declared_units:,} images and {work}", includes_encoding=True)
         return Estimate(seconds, f"{work}, after {in_words(1000 * seconds_per_image)} for encoding each 1,000 images")
 
     @classmethod

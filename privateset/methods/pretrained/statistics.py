@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.methods.method import Settings
+from privateset.methods.pretrained.queries import BIAS
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,30 @@ class Statistics:
     @property
     def arrays(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if value is not None}
+
+    @property
+    def class_means(self) -> Tensor:
+        """(classes, D): each class's mean offset."""
+        return (F.normalize(self.sizes, p=1)[..., None] * self.clusters).sum(1)
+
+    def about(self, centre: Tensor, radii: Tensor, encoders: int) -> "Statistics":
+        """The same clusters and classifiers, in offsets from another `centre` with other `radii`."""
+        old_scale = self.radii.repeat_interleave(self.widths)
+        new_scale = radii.repeat_interleave(self.widths)
+        shift = (centre - self.centre) / old_scale
+        widths = self.widths.tolist()
+        heads = []
+        for block, head in enumerate(self.heads.split([width + 1 for width in widths[:encoders]], dim=1)):
+            weight, bias = head[:, :-1], head[:, -1]
+            heads.append(weight * radii[block] / self.radii[block])
+            heads.append((bias + weight @ shift.split(widths)[block] / BIAS)[:, None])
+        clusters = (self.clusters - shift) * old_scale / new_scale
+        return replace(self, centre=centre, radii=radii, clusters=clusters, heads=torch.cat(heads, dim=1))
+
+    def without_shares(self, encoders: int) -> "Statistics":
+        """The statistics of classes of one size. The records' own centre lies nearer to their larger classes."""
+        middle = self.centre + self.class_means.mean(0) * self.radii.repeat_interleave(self.widths)
+        return replace(self.about(middle, self.radii, encoders), sizes=F.normalize(self.sizes, p=1))
 
     @classmethod
     def of(cls, arrays: Mapping[str, Tensor], settings: Settings, classes: int) -> "Statistics":

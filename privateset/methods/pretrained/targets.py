@@ -29,7 +29,7 @@ class Targets:
     shares_cluster: Tensor
 
 
-def _merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, Tensor]:
+def merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, Tensor]:
     """One class's centres and sizes, after joining the pairs of clusters that cost the least (Ward, 1963)."""
     while len(sizes) > max_clusters:
         costs = torch.cdist(centres, centres).square() / (1 / sizes[:, None] + 1 / sizes)
@@ -43,13 +43,9 @@ def _merged(centres: Tensor, sizes: Tensor, max_clusters: int) -> tuple[Tensor, 
     return centres, sizes
 
 
-def _class_means(statistics: Statistics) -> Tensor:
-    return (F.normalize(statistics.sizes, p=1)[..., None] * statistics.clusters).sum(1)
-
-
 def _scatter(statistics: Statistics) -> Tensor:
     """Rows (directions, D) whose sum, each times a standard normal number, is one sample's move from its cluster."""
-    class_means = _class_means(statistics)
+    class_means = statistics.class_means
     shares = statistics.sizes / statistics.sizes.sum()
     within = (statistics.clusters - class_means[:, None]) * shares.sqrt()[..., None]
     between = class_means * shares.sum(1, keepdim=True).sqrt()
@@ -61,7 +57,7 @@ def _class_offsets(centres: Tensor, sizes: Tensor, scatter: Tensor, spc: int) ->
 
     Larger clusters get more samples. Each of those has a centre of its own, and their mean is the cluster's.
     """
-    centres, sizes = _merged(centres, sizes, spc)
+    centres, sizes = merged(centres, sizes, spc)
     cluster_of_sample = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(spc) + 0.5) / spc)
     moves = torch.randn(spc, len(scatter)) @ scatter
     is_same_cluster = cluster_of_sample[:, None] == cluster_of_sample
@@ -93,7 +89,7 @@ def targets_of(statistics: Statistics, encoders: int, spc: int) -> Targets:
         labels = _drawn_labels(statistics.rates[:-1], spc)
         label_excess = labels - statistics.rates[-1]
         # Where a sample's labels are not its cluster's usual ones, it moves by those labels' means.
-        offsets = offsets + (labels - statistics.rates[main_classes]) @ _class_means(statistics)
+        offsets = offsets + (labels - statistics.rates[main_classes]) @ statistics.class_means
 
     blocks = list(offsets.split(widths, dim=1))
     for index, head in enumerate(statistics.heads.split([width + 1 for width in widths[:encoders]], dim=1)):

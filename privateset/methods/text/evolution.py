@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from privateset.methods.auditing import CANARY_TEMPLATE, CANARY_WORDS, AuditCase, AuditKit
-from privateset.methods.labels import proportional_labels
 from privateset.methods.method import Estimate, MethodOutput, Setup, describe_spending
 from privateset.methods.plan import Count, PerClass, Plan
 from privateset.methods.state import State
@@ -193,7 +192,7 @@ class Evolution(Writing[EvolutionOptions, EvolutionPlan]):
 
     def _evolve(self, plan: EvolutionPlan, private_data: PrivateData, pool: Pool) -> Iterator[int]:
         """Write and vote in turn. Each time that the pool has changed, yield how many texts were written."""
-        labels = proportional_labels(self.samples, plan.class_sizes)
+        labels = self.labels_by_share(self.samples, plan.class_sizes)
         quotas = labels.bincount().tolist()
         cache = _FeatureCache(self._models.encoder)
         yield from self._write_children(pool.kept, [(label, "") for label in labels.tolist()], round_number=-1)
@@ -257,7 +256,7 @@ class Evolution(Writing[EvolutionOptions, EvolutionPlan]):
         settings = self._settings() | self._models.settings()
         if self.options.selection != "top":
             del settings["variations"]
-        return self._output(texts, proportional_labels(self.samples, plan.class_sizes), settings, READ_TOKENS)
+        return self._output(texts, self.labels_by_share(self.samples, plan.class_sizes), settings, READ_TOKENS)
 
     def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
         """Write a text of each class, to find a prompt or a model that fails and to time one that works. Then vote."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from privateset.methods.auditing import AUDIT_BATCH_SIZE, CANARY_TEMPLATE, CANARY_WORDS, AuditCase, AuditKit
 from privateset.methods.dpsgd.trainer import STEPS, Steps, Trainee, Trainer
-from privateset.methods.labels import proportional_labels
 from privateset.methods.method import Estimate, MethodOutput, Setup
 from privateset.methods.plan import Amount, Count, PerClass, Plan
 from privateset.methods.state import State, restore_weights, run_loop
@@ -115,7 +114,7 @@ class Finetuning(Writing[FinetuneOptions, FinetunePlan]):
     def finish(self, plan: FinetunePlan, state: State) -> MethodOutput:
         setup = self.setup
         restore_weights(ADAPTERS, self._tuned.weights, state)
-        labels = proportional_labels(self.samples, plan.class_sizes)
+        labels = self.labels_by_share(self.samples, plan.class_sizes)
         # A resumed run draws other texts, since it may have stopped for want of any that were fit to release.
         extra_seed = [secrets.randbits(32)] if setup.is_resumed else []
         texts: list[str] = []

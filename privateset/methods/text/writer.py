@@ -107,6 +107,6 @@ class Writing(Method[WritingOptionsT, PlanT]):
             texts=[str(texts[row]) for row in rows],
             models=models_in(settings),
             max_tokens=max_tokens,
-            advice=self.advice,
+            advice="as on any text" if self.setup.hides_shares else self.advice,
             warnings=warnings,
         )

@@ -9,7 +9,7 @@ proposes noise, which those then check.
 """
 
 from privateset.privacy.accounting.calibration import calibrate, least_scale
-from privateset.privacy.accounting.closed_forms import from_rho, gaussian_signal, rho, share_of
+from privateset.privacy.accounting.closed_forms import from_rho, gaussian_signal, rho, share_of, unsampled_epsilon
 from privateset.privacy.accounting.distributions import epsilon, loss_range, rough_epsilon
 from privateset.privacy.accounting.stage_costs import as_filter, stage_epsilon, within_budget
 from privateset.privacy.accounting.thresholds import threshold_delta, thresholded
@@ -28,5 +28,6 @@ __all__ = [
     "stage_epsilon",
     "threshold_delta",
     "thresholded",
+    "unsampled_epsilon",
     "within_budget",
 ]

@@ -17,6 +17,7 @@ from privateset.privacy.query import Batch, Part, Query, Vectors
 FAINT_COUNT = 2.0  # A count under this is taken as none.
 SURE_COUNT = 3.5  # A class with no count over this has no word of its own.
 FEATURES_MICRO_BATCH_SIZE = 1024
+EVEN_COUNT = 100_000  # If the shares are hidden, each class's counts add up to this.
 
 # On average, noise alone makes at most this many public words pass for terms.
 FALSE_TERMS = 0.1
@@ -114,6 +115,10 @@ class Profiles:
         columns.sort(key=self.terms.__getitem__)
         terms = [self.terms[column] for column in columns]
         return replace(self, terms=terms, counts=self.counts[:, torch.tensor(columns, dtype=torch.int64)])
+
+    def without_shares(self) -> "Profiles":
+        """The profiles of classes of one size, with the noise taken out."""
+        return replace(self, counts=EVEN_COUNT * self.word_shares(), deviation=torch.ones(()))
 
     def _is_word(self) -> Tensor:
         return torch.tensor([not is_phrase(term) for term in self.terms], dtype=torch.bool)
