@@ -18,7 +18,6 @@ from privateset.privacy.stages import epsilon_to_json
 from privateset.releases.history import ADVICE
 from privateset.releases.pictures import free_picture
 from privateset.releases.release import Manifest
-from privateset.system.errors import InputError
 from privateset.system.files import resolve
 from privateset.system.labelling import Modality
 from privateset.system.memory import in_bytes
@@ -136,11 +135,7 @@ def _accuracy_by_task(course: "Course") -> str:
 
 
 def combine(args: Namespace) -> Output:
-    coreset = privateset.combine(args.releases, disjoint=args.disjoint)
-    if resolve(args.out) in [resolve(release) for release in args.releases]:
-        raise InputError(f"--out {args.out} is one of the releases to combine. Choose another.")
-    coreset.save(args.out, overwrite=args.overwrite)
-    return released(coreset, args.out)
+    return released(privateset.combine(**keywords(args)), args.out)
 
 
 def evaluate(args: Namespace) -> Output:

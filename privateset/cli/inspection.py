@@ -50,6 +50,8 @@ def _describe_records(result: Json) -> str:
         shape = " × ".join(str(side) for side in result["shape"])
         contents = f"images of {shape}, with a mean pixel of {result['mean']:.3f}"
 
+    if "volumes" in result:
+        contents += f". They are the slices of {result['volumes']:,} volumes"
     text = f"{result['records']:,} records in {result['units']:,} units: {contents}."
     if _units_have_several_records(result):
         sizes = result["records_a_unit"]

@@ -209,10 +209,10 @@ def _continual() -> Command:
 
 
 def _combine() -> Command:
-    summary = "Join releases into one to train on, with the statement that covers them all."
+    summary = "Join releases, with their teachers, into one. Its statement covers them all. Spends nothing."
     flags = [
         positional("releases", "the releases' folders", metavar="RELEASE", nargs="+"),
-        switch("disjoint", "declare that no record went into two, so that their ε do not add up"),
+        switch("disjoint", "declare that no record or person went into two, so that their ε do not add up"),
         Flag("out", "the release folder to write", metavar="DIR", required=True),
         switch("overwrite", "replace an existing release"),
     ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from privateset.cli.console import Json, Output, counted, paragraphs, table
 from privateset.cli.routes import HARD_LABELS_NOTE, accuracy_cell, in_table_order, interval_cell, table_of_routes
 from privateset.evaluation.advice import advise, guessing
-from privateset.system.command_options import TRANSFER, UNLABELLED
+from privateset.system.command_options import TEACHER, TRANSFER, UNLABELLED
 from privateset.system.options import TFIDF
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _MATCHED_NOTE = (
     "The release was made with the matched encoders, which favours them. Expect of another what an unseen one gets."
 )
+_ORDER_NOTE = "Kappa has quadratic weights: 1 is perfect, and 0 is guessing. MAE is the mean error, in grades."
 _SUMMARY_HEADER = ("", "Accuracy", "Balanced", "95% interval")
 
 Row = list[str]
@@ -41,6 +42,8 @@ def scored(scores: Sequence["Score"], lengths: "StrPath | None" = None) -> Outpu
         for column in dict.fromkeys(score.column for score in scores):
             parts += _tables_of_column([score for score in scores if score.column == column])
 
+    if first.kappa is not None:
+        parts += [table(_rows_of_order(scores)), paragraphs(_ORDER_NOTE)]
     if first.distance is not None:
         data["distance"] = first.distance
         distances = (
@@ -64,6 +67,17 @@ def scored(scores: Sequence["Score"], lengths: "StrPath | None" = None) -> Outpu
             reasons += " A receiver's own records may teach more: --unlabelled DATA scores those."
         parts += [paragraphs(reasons), advice.conclusion]
     return Output(data, "\n\n".join(parts))
+
+
+def _rows_of_order(scores: Sequence["Score"]) -> list[Row]:
+    score_by_name = {}
+    for score in in_table_order(scores):
+        student = score.arch if score.encoder is None or score.route == TEACHER else f"{score.arch} on {score.encoder}"
+        route = "" if score.route == TEACHER else f", {score.trained_on or score.route}"
+        score_by_name[student + route] = score
+        score_by_name |= {f"{student}, {name.lower()}": real for name, real in _real_baselines(score).items()}
+    rows = [[name, f"{score.kappa:.3f}", f"{score.mae:.3f}"] for name, score in score_by_name.items()]
+    return [["By the order of the classes", "Kappa", "MAE"], *rows]
 
 
 def _tables_of_routes(scores: Sequence["Score"]) -> list[str]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from privateset.system.errors import InputError
+from privateset.system.grades import bin_names
 from privateset.system.labelling import folded, in_order
 from privateset.system.options import MAX_CLASS_NAME, MAX_CLASSES, flag_of
-from privateset.system.people import PERSON, RECORD
+from privateset.system.people import PERSON, RECORD, VOLUME
 from privateset.system.processes import Team
 from privateset.system.reading_flags import Classes, ReadingFlags
 
@@ -36,7 +37,8 @@ class ReadOptions(ReadingFlags):
         text_only: Whether images are refused.
         keep_cells: Whether a table's rows are kept whole, for `split`.
         vetted_classes: The folded classes that had enough units before the data was split.
-        converted: Whether `split` wrote the images with `range` and `bands` applied already.
+        converted: Whether `split` wrote the images with `range`, `bands` and `axis` applied already.
+        allows_flat: With `slices`, whether a flat image is read too, as a volume of one slice.
         team: The processes that share the records. Each keeps its own units.
     """
 
@@ -53,6 +55,7 @@ class ReadOptions(ReadingFlags):
     keep_cells: bool = False
     vetted_classes: frozenset[str] = frozenset()
     converted: bool = False
+    allows_flat: bool = False
     team: Team = field(default_factory=Team)
 
     def __post_init__(self) -> None:
@@ -106,6 +109,12 @@ class ReadOptions(ReadingFlags):
     def without_units(self) -> "ReadOptions":
         return replace(self, unit=None, unit_ids=None, unit_pattern=None)
 
+    def with_volume_as_no_column(self) -> "ReadOptions":
+        """Among volumes, the unit `volume` says what `record` does: that no people are meant."""
+        if self.slices and self.unit == VOLUME:
+            return replace(self, unit=None, by_record=True)
+        return self
+
     def refuse(self, source: str, *names: str) -> None:
         """Refuse the first of these flags that was given, since it does not apply to `source`."""
         for name in names:
@@ -146,6 +155,8 @@ class ReadOptions(ReadingFlags):
         }
         if self.bands:
             stored["bands"] = list(self.bands)
+        if self.slices:
+            stored |= self.pick("slices", "axis")
         return stored
 
     @property
@@ -192,9 +203,13 @@ def _with_unit(options: ReadOptions, flags: ReadingFlags) -> ReadOptions:
 
 
 def _with_classes(options: ReadOptions, flags: ReadingFlags) -> ReadOptions:
+    if flags.bins:
+        return replace(options, classes=bin_names(flags.bins), ordered=True)
+    arranged = tuple if flags.ordered else in_order
     if flags.classes is None:
-        return replace(options, classes=_class_names(flags.labels) if flags.labels else None)
-    values = _values_by_column(flags.classes, flags.label_column or ("label",))
+        return replace(options, classes=arranged(_class_names(flags.labels)) if flags.labels else None)
+    declared = _values_by_column(flags.classes, flags.label_column or ("label",))
+    values = {column: arranged(names) for column, names in declared.items()}
     if len(flags.label_column) > 1 or not values:
         return replace(options, classes=None, values=values)
     [classes] = values.values()
@@ -213,7 +228,7 @@ def _class_names(classes: str | Sequence[object]) -> tuple[str, ...]:
         raise InputError("--classes names a class twice (letter case does not count). List each class once.")
     if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(f"--classes must list 2 to {MAX_CLASSES:,} classes, not {len(names):,}.")
-    return in_order(names)
+    return tuple(names)
 
 
 def _names_its_column(item: str, column: str) -> bool:

@@ -42,6 +42,7 @@ def read_any(data: Data, options: ReadOptions, list_all: bool = False) -> ReadRe
         return data
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
     findings = Findings(source, options.skip_bad, list_all)
+    options = options.with_volume_as_no_column()
     with needing_memory(f"Reading {source}", "Use a machine with more memory or, for images, a smaller --size."):
         if isinstance(data, str | os.PathLike):
             return _read_files(Path(data).expanduser(), options, findings)

@@ -13,7 +13,7 @@ from privateset.evaluation.baselines import SUBSET_DRAWS, Baselines, as_many
 from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.finetuning import start_finetuning
 from privateset.evaluation.routes import TaughtSet
-from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.scoring import Score, score_on
 from privateset.models.augment import random_crops
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders.images import (
@@ -81,7 +81,7 @@ class ImageEncoderTrial:
 
     def score_samples(self, arch: str, x: Tensor, y: Tensor) -> Score:
         """Score the student `arch` after training on the images `x` with the labels `y`."""
-        return self._score_one_set(arch, _TrainingSet(x, Targets(y), self._features(x)))
+        return self._score_one_set(arch, _TrainingSet(x, self._targets(y), self._features(x)))
 
     def score_taught(self, arch: str, taught: TaughtSet) -> Score:
         """Score the student `arch` after training on what the teacher has labelled."""
@@ -96,11 +96,11 @@ class ImageEncoderTrial:
 
         def draw_subset() -> _TrainingSet:
             rows = as_many(real.y, sample_y)
-            return _TrainingSet(real.x[rows], Targets(real.y[rows]), features[rows])
+            return _TrainingSet(real.x[rows], self._targets(real.y[rows]), features[rows])
 
         draws = SUBSET_DRAWS if ENCODER_STUDENTS[arch].has_one_solution else self._options.runs
         on_subset = self._score(arch, draws, draw_subset)
-        on_all = self._score_one_set(arch, _TrainingSet(real.x, Targets(real.y), features))
+        on_all = self._score_one_set(arch, _TrainingSet(real.x, self._targets(real.y), features))
         return Baselines(on_all, on_subset)
 
     def probe(self, train: _TrainingSet) -> Tensor:
@@ -155,7 +155,7 @@ class ImageEncoderTrial:
         for run in range(runs):
             with seeded(self._encoder.device, self._options.seed, "evaluate", run):
                 logits_by_run.append(student.train(self, draw_training_set()))
-        result = score(arch, arch, logits_by_run, self._test.y, self._test.classes, self._test.owner)
+        result = score_on(self._test, arch, arch, logits_by_run)
         return replace(result, encoder=self._encoder.name)
 
     def _fit_probe(self, train: _TrainingSet) -> tuple[Probe, Tensor]:
@@ -166,6 +166,9 @@ class ImageEncoderTrial:
         centred = train.features - train.features.mean(0)
         spread = centred.norm(dim=1).mean().clamp(min=1e-6)
         return Probe.trained(train.features / spread, train.targets, len(self._test.classes)), spread
+
+    def _targets(self, y: Tensor) -> Targets:
+        return Targets.of_labels(y, len(self._test.classes), self._test.ordered)
 
     def _features(self, images: Tensor) -> Tensor:
         return self._cache.features(self._encoder, images)

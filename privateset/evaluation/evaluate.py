@@ -15,7 +15,7 @@ from privateset.evaluation.features import FeatureCache
 from privateset.evaluation.images import ImageEvaluator
 from privateset.evaluation.notebook import Scores
 from privateset.evaluation.published import PublishedEvaluator
-from privateset.evaluation.scoring import Score
+from privateset.evaluation.scoring import Score, with_order
 from privateset.evaluation.text import TextEvaluator
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
@@ -115,6 +115,8 @@ def scores_of(
         evaluator = ImageEvaluator(release, options, reading, device, features, teacher)
     with caching_features():
         scores = evaluator.scores(test)
+    if reading.ordered:
+        scores = [with_order(score) for score in scores]
     return sorted(scores, key=lambda score: ROUTES.index(str(score.route)))
 
 
@@ -125,7 +127,8 @@ def options_for(release: Coreset | Model, flags: ReadingFlags) -> ReadOptions:
         refuse_text_flags(text_column=flags.text_column or None)
 
     preprocessing = release.spec.preprocessing
-    release_flags = preprocessing.model_dump(include={"size", "channels", "bands", "text_column"})
+    release_flags = preprocessing.model_dump(include={"size", "channels", "bands", "slices", "axis", "text_column"})
+    release_flags["bins"] = release.spec.bins or None
     if preprocessing.range and not (flags.range or flags.window):
         holder_log.warning("Real images are read with the release's --range %g,%g.", *preprocessing.range)
         release_flags["range"] = preprocessing.range
@@ -136,7 +139,15 @@ def options_for(release: Coreset | Model, flags: ReadingFlags) -> ReadOptions:
         raise InputError("The release has one label a sample. Leave out --label-separator, or add --one-hot.")
     unit = release.statement.unit
     expected_unit = None if unit == RECORD else unit
-    options = replace(options, multi_label=release.multi_label, scoring=True, expected_unit=expected_unit)
+    if options.bins != tuple(release.spec.bins) or (options.ordered and not release.spec.ordered):
+        raise InputError("The release settles its classes and their order. Leave out --bins and --ordered.")
+    options = replace(
+        options,
+        ordered=release.spec.ordered,
+        multi_label=release.multi_label,
+        scoring=True,
+        expected_unit=expected_unit,
+    )
     if is_text:
         # The classes of text depend on which label columns are scored.
         return options

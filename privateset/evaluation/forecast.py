@@ -18,7 +18,7 @@ from torch import Tensor
 from privateset.datasets.copies import class_sizes
 from privateset.datasets.records.identity import owners
 from privateset.evaluation.metrics import Tally, metrics_for
-from privateset.evaluation.scoring import sample_deviation
+from privateset.evaluation.scoring import by_volume, sample_deviation
 from privateset.methods.method import Setup
 from privateset.methods.plan import Plan
 from privateset.methods.state import State
@@ -106,9 +106,8 @@ def _folds(records: Records, seed: int) -> list[_Fold]:
     place_of_unit = torch.randperm(records.units, generator=torch.Generator().manual_seed(seed % 2**64))
     places, rows = place_of_unit[owners(records)].sort(stable=True)
     parts = [rows[places % FOLDS == fold] for fold in range(FOLDS)]
-    return [
-        _Fold(torch.cat(parts[fold + 1 :] + parts[:fold]), parts[fold][:MAX_TESTED_RECORDS]) for fold in range(FOLDS)
-    ]
+    tested = MAX_TESTED_RECORDS // records.slices * records.slices
+    return [_Fold(torch.cat(parts[fold + 1 :] + parts[:fold]), parts[fold][:tested]) for fold in range(FOLDS)]
 
 
 def _trial_records(records: Records, rows: Tensor) -> Records:
@@ -141,8 +140,9 @@ class Forecast:
         return _Level(epsilon, signal, plan, plan.events(trial_epsilon, self._delta))
 
     def _tally(self, logits: Tensor, rows: Tensor) -> Tally:
-        truth = self._records.y[rows]
-        return metrics_for(truth).tally([logits], truth, self._records.classes)
+        slices = self._records.slices
+        truth = self._records.y[rows][::slices]
+        return metrics_for(truth).tally([by_volume(logits, slices)], truth, self._records.classes)
 
     def _try(self, level: _Level, fold: int) -> None:
         """Nothing here is released, so the trial's budget has no limit."""

@@ -18,7 +18,7 @@ from privateset.evaluation.encoder_students import (
 )
 from privateset.evaluation.evaluator import Evaluator
 from privateset.evaluation.routes import Routes, TaughtSet
-from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.scoring import Score, score_on
 from privateset.evaluation.scratch import Trial
 from privateset.evaluation.teachers import image_encoders_of
 from privateset.models.architecture import Arch, Architecture, architectures
@@ -83,7 +83,7 @@ class ImageEvaluator(Evaluator[Coreset]):
             for arch in students.from_scratch:
                 scores += self._scores_from_scratch(arch, trial, material)
         if TEACHER in routes:
-            result = score(TEACHER, TEACHER, [routes.teacher_logits(test.x)], test.y, test.classes, test.owner)
+            result = score_on(test, TEACHER, TEACHER, [routes.teacher_logits(test.x)])
             scores.append(routes.as_teachers(result))
         return scores
 

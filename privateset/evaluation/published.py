@@ -8,7 +8,7 @@ from torch import Tensor
 from privateset.datasets.reading import Data, read_like, read_text
 from privateset.evaluation.columns import scored_columns
 from privateset.evaluation.evaluator import Evaluator
-from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.scoring import Score, score, score_on
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources
 from privateset.models.predictors import Predictor
@@ -83,7 +83,7 @@ class PublishedEvaluator(Evaluator[Model]):
             test = read_text(test_data, replace(reading, classes=tuple(classes)))
         else:
             test = read_like(self.release.spec.shape, test_data, reading, "--test")
-        return score(self._arch_name, PUBLISHED, [_logits(predictor, test)], test.y, classes, test.owner)
+        return score_on(test, self._arch_name, PUBLISHED, [_logits(predictor, test)])
 
     def _score_each_column(self, predictor: Predictor, test_data: Data) -> list[Score]:
         columns, reading = scored_columns(labelling_of(self.release), replace(self.reading, test=True))

@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from privateset.evaluation.metrics import metrics_for
 from privateset.evaluation.resampling import resample_units
+from privateset.privacy.records import Records
 
 # A 95% interval reaches so many standard errors to each side.
 Z_95 = 1.96
@@ -46,6 +47,8 @@ class Score:
             model, and None for a baseline.
         size: How many samples or unlabelled records that route has.
         hard_labels: Beside a score that the teacher's logits gave: the same student on its likeliest labels alone.
+        kappa: For ordered classes, Cohen's kappa with quadratic weights: 1 is perfect, and 0 is guessing.
+        mae: For ordered classes, by how many grades an answer is wrong, on average.
     """
 
     arch: str
@@ -74,6 +77,8 @@ class Score:
     route: str | None = None
     size: int | None = None
     hard_labels: "Score | None" = None
+    kappa: float | None = None
+    mae: float | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,37 @@ def score(
         interval=by_group.interval,
         accuracy_interval=overall.interval,
         effective_records=dict(zip(tally.per_class, effective_by_class, strict=True)),
+    )
+
+
+def by_volume(logits: Tensor, slices: int) -> Tensor:
+    """A volume's logits are the mean of those of its `slices`, which stand together."""
+    return logits.unflatten(0, (-1, slices)).mean(1)
+
+
+def score_on(test: Records, arch: str, protocol: str, logits_by_run: Sequence[Tensor]) -> Score:
+    """The `score` on images, which has one answer for each volume if they are slices."""
+    owner = None if test.owner is None else test.owner[:: test.slices]
+    answers = [by_volume(logits, test.slices) for logits in logits_by_run]
+    return score(arch, protocol, answers, test.y[:: test.slices], test.classes, owner)
+
+
+def with_order(score: Score) -> Score:
+    """A score and its baselines, with the measures for ordered classes. They follow from the confusion matrix."""
+    counts = torch.tensor(score.confusion, dtype=torch.float64)
+    shares = counts / counts.sum()
+    grades = torch.arange(len(counts))
+    steps = (grades[:, None] - grades).abs()
+    squares_by_chance = float((shares.sum(1).outer(shares.sum(0)) * steps**2).sum())
+    kappa = 1 - float((shares * steps**2).sum()) / squares_by_chance if squares_by_chance else 0.0
+    return replace(
+        score,
+        kappa=kappa,
+        mae=float((shares * steps).sum()),
+        real=score.real and with_order(score.real),
+        real_subset=score.real_subset and with_order(score.real_subset),
+        hard_labels=score.hard_labels and with_order(score.hard_labels),
+        without_data=score.without_data and with_order(score.without_data),
     )
 
 

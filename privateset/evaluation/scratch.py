@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from privateset.evaluation.baselines import Baselines, as_many
-from privateset.evaluation.scoring import Score, score
+from privateset.evaluation.scoring import Score, score_on
 from privateset.models.architecture import Architecture
 from privateset.models.targets import Targets
 from privateset.models.training import Normaliser, Protocol, predict, train
@@ -51,8 +51,10 @@ class Trial:
 
     def score(self, arch: Architecture, x: Tensor, y: Tensor | Targets, trained_on: str) -> Score:
         """Score the network after training on `x`, which the progress bar calls `trained_on`."""
+        if isinstance(y, Tensor):
+            y = Targets.of_labels(y, len(self.test.classes), self.test.ordered)
         logits_by_run = self.predictions(arch, x, y, f"Training {arch.name} on {trained_on}")
-        return score(arch.name, self.protocol.name, logits_by_run, self.test.y, self.test.classes, self.test.owner)
+        return score_on(self.test, arch.name, self.protocol.name, logits_by_run)
 
     def baselines(self, arch: Architecture, real: Records | None, sample_y: Tensor) -> Baselines:
         """The scores on all the `real` records, and on as many as there are samples with the labels `sample_y`."""

@@ -1,14 +1,19 @@
 """Loading a release's teacher for a command whose `--encoder` and `--model` may also name other models."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from privateset.models.encoders.images import ImageEncoder, Sources, load_encoders, recorded_sources
+from privateset.models.encoders.images import (
+    ImageEncoder,
+    Sources,
+    load_encoders,
+    recorded_encoders,
+    recorded_sources,
+    split_sources,
+)
 from privateset.models.predictors import ImageHead
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
@@ -74,21 +79,12 @@ def _image_sources(release: Coreset, given: Sources | None) -> list[StrPath] | N
     """Where each of the teacher's encoders is: at a `given` source if it is that encoder, and otherwise on the hub."""
     if given is None:
         return None
-    settings = release.spec.settings
-    given_encoders = load_encoders(given, settings.encoder_size, torch.device("cpu"))
-    candidates = list(zip(_listed(given), given_encoders, strict=True))
+    own_encoders = recorded_encoders(release.recipe)
+    given_encoders = load_encoders(given, own_encoders[0]["side"], torch.device("cpu"))
+    candidates = list(zip(split_sources(given), given_encoders, strict=True))
 
     sources: list[StrPath] = []
-    for recorded in settings.to_json()["encoders"]:
+    for recorded in own_encoders:
         matches = [source for source, encoder in candidates if encoder.is_like(recorded)]
         sources += matches[:1] or recorded_sources([recorded])
     return sources
-
-
-def _listed(sources: Sources) -> list[StrPath]:
-    """The items of `--encoder`, which `load_encoders` has checked. A folder's name may hold a comma."""
-    if isinstance(sources, str) and not Path(sources).expanduser().is_dir():
-        return [name.strip() for name in sources.split(",")]
-    if isinstance(sources, str | os.PathLike):
-        return [sources]
-    return list(sources)

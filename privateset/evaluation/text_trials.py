@@ -73,6 +73,10 @@ class TextSetup:
     def sample_texts(self) -> Sequence[str]:
         return self.release.texts or ()
 
+    def targets(self, y: Tensor) -> Targets:
+        """What a student learns from true labels. Ordered classes have only one label column."""
+        return Targets.of_labels(y, len(self.release.classes), self.release.spec.ordered)
+
     def score_column(self, arch: str, column: LabelColumn, trained_on: str, logits_by_run: Sequence[Tensor]) -> Score:
         truth = column.labels_of(self.test)
         result = score(arch, TEXT_PROTOCOL, logits_by_run, truth, column.values, self.test.owner)
@@ -98,7 +102,7 @@ class EncoderTrial:
             return []
         setup = self._setup
         on_class_names = self._score_class_names(column)
-        sample_targets = Targets(column.of_labels(setup.release.y))
+        sample_targets = setup.targets(column.of_labels(setup.release.y))
 
         scores = []
         for arch in archs:
@@ -110,7 +114,7 @@ class EncoderTrial:
 
             on_real_data = None
             if setup.real is not None:
-                real_targets = Targets(column.labels_of(setup.real))
+                real_targets = setup.targets(column.labels_of(setup.real))
                 on_real_data = self._score(arch, column, ON_REAL_DATA, self._real_tokens, real_targets)
             scores += [replace(result, real=on_real_data, without_data=on_class_names) for result in results]
         return scores
@@ -186,7 +190,7 @@ class UnseenTrial:
         sample_y = column.of_labels(setup.release.y)
         results = []
         if SAMPLES in setup.routes:
-            result = self._score_one_set(column, ON_TEXT, setup.sample_texts, Targets(sample_y))
+            result = self._score_one_set(column, ON_TEXT, setup.sample_texts, setup.targets(sample_y))
             results.append(setup.routes.as_samples(result))
         for taught in setup.taught_sets:
             train = partial(self._score_one_set, column, taught.name, taught.texts)
@@ -203,9 +207,11 @@ class UnseenTrial:
         with seeded(self.setup.device, self.setup.options.seed, "subset"):
             for _ in range(SUBSET_DRAWS):
                 rows = as_many(real_y, sample_y)
-                subsets.append(_LabelledTexts([real.texts[row] for row in rows.tolist()], Targets(real_y[rows])))
+                subsets.append(
+                    _LabelledTexts([real.texts[row] for row in rows.tolist()], self.setup.targets(real_y[rows]))
+                )
         on_subsets = self._score(column, ON_REAL_SUBSET, subsets)
-        return Baselines(self._score_one_set(column, ON_REAL_DATA, real.texts, Targets(real_y)), on_subsets)
+        return Baselines(self._score_one_set(column, ON_REAL_DATA, real.texts, self.setup.targets(real_y)), on_subsets)
 
     def _score_one_set(self, column: LabelColumn, trained_on: str, texts: Sequence[str], targets: Targets) -> Score:
         return self._score(column, trained_on, [_LabelledTexts(texts, targets)])

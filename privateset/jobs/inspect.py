@@ -70,7 +70,10 @@ def _content_summary(records: Records) -> dict[str, Any]:
         words = [len(text.split()) for text in records.texts]
         return {"labels": records.labelling.columns, "words": {"median": float(np.median(words)), "most": max(words)}}
     pixel_sum = int(records.x.numpy().sum(dtype=np.uint64))
-    return {"shape": list(records.shape), "mean": pixel_sum / records.x.numel() / 255}
+    summary: dict[str, Any] = {"shape": list(records.shape), "mean": pixel_sum / records.x.numel() / 255}
+    if records.slices > 1:
+        summary["volumes"] = len(records.y) // records.slices
+    return summary
 
 
 def _summary(records: Records) -> dict[str, Any]:

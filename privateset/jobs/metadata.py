@@ -94,6 +94,10 @@ def _recipe(output: MethodOutput, facts: RunFacts) -> dict[str, Any]:
         recipe["training"] = _training_advice(output, schema)
     if schema.multi_label:
         recipe[MULTI_LABEL] = True
+    if schema.ordered:
+        recipe["ordered"] = True
+    if facts.reading.bins:
+        recipe["bins"] = list(facts.reading.bins)
     if facts.warnings or output.warnings:
         recipe["warnings"] = [*facts.warnings, *output.warnings]
     if is_model:

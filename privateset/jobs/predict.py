@@ -44,6 +44,8 @@ class PredictKeywords(TypedDict, total=False):
     bands: str | int | Sequence[int] | None
     range: Sequence[float] | None
     window: Sequence[float] | None
+    slices: int | None
+    axis: int | None
     encoding: str | None
     text_column: Columns | None
     image_column: str | None
@@ -88,7 +90,7 @@ def predict(
     with open_unlabelled(data, typed_reading, classifier.image_shape, reading.text_column) as records:
         if not flags.skip_bad:
             records.check(progress)
-        labeller = _Labeller(classifier, records, progress)
+        labeller = _Labeller(classifier, records, reading.slices or 1, progress)
         if out is None:
             rows = _as_dicts(labeller.columns, labeller.rows())
             return {"out": None, **labeller.summary(), "rows": rows}
@@ -132,7 +134,8 @@ class _Labeller:
         columns: The names of the data's own columns, and then of the predictions.
     """
 
-    def __init__(self, classifier: Model, records: Unlabelled, progress: bool) -> None:
+    def __init__(self, classifier: Model, records: Unlabelled, slices: int, progress: bool) -> None:
+        self._slices = slices
         self._classifier = classifier
         self._records = records
         self._progress = progress
@@ -148,7 +151,8 @@ class _Labeller:
         shape = self._classifier.image_shape
         if not shape:
             return _TEXTS_PER_BATCH
-        return _IMAGE_BATCH_MULTIPLE * max(1, _VALUES_PER_BATCH // (_IMAGE_BATCH_MULTIPLE * math.prod(shape)))
+        images = _IMAGE_BATCH_MULTIPLE * max(1, _VALUES_PER_BATCH // (_IMAGE_BATCH_MULTIPLE * math.prod(shape)))
+        return max(1, images // self._slices)
 
     def _predictions(self, batch: Sequence[Record]) -> list[list[Value]]:
         """The predictions of those records that could be read."""
@@ -156,7 +160,12 @@ class _Labeller:
         images = [record.content for record in batch if isinstance(record.content, np.ndarray)]
         if not (texts or images):
             return []
-        return self._table.rows(self._classifier.logits(texts or np.stack(images)))
+        if texts:
+            return self._table.rows(self._classifier.logits(texts))
+        # A volume is (slices, C, H, W), and gets the mean of its slices' logits.
+        volumes = [image.reshape(-1, *image.shape[-3:]) for image in images]
+        logits = self._classifier.logits(np.concatenate(volumes)).split([len(volume) for volume in volumes])
+        return self._table.rows(torch.stack([of_volume.mean(0) for of_volume in logits]))
 
     def _rows_of(self, batch: Sequence[Record]) -> Iterator[list[Value]]:
         predictions = iter(self._predictions(batch))

@@ -11,6 +11,7 @@ from torch import Tensor
 from privateset.jobs.split import label_separator_for
 from privateset.models.label_tasks import LabelTask, MultiLabel, SingleLabel
 from privateset.releases.model import Model
+from privateset.system.grades import bin_middles
 from privateset.system.labelling import Labelling, folded
 from privateset.system.spreadsheets import as_cell, unused_name
 
@@ -40,6 +41,9 @@ class PredictionTable:
         has_own_label = "label" in map(folded, own_columns)
         by_column = [self._new_column(f"predicted_{name}") for name in self._labelling.columns]
         self.label_column = self._new_column("predicted_label" if has_own_label else "label")
+        self._bin_middles = torch.tensor(bin_middles(model.spec.bins) if model.spec.bins else [], dtype=torch.float64)
+        if model.spec.bins:
+            by_column.append(self._new_column("predicted_value" if "value" in map(folded, own_columns) else "value"))
         self.columns = [self.label_column, *by_column, *(self._new_column(f"p_{name}") for name in self._classes)]
 
     def _new_column(self, name: str) -> str:
@@ -60,7 +64,11 @@ class PredictionTable:
             self.counts[name] += count
 
         labels = [self._separator.join(compress(self._classes, row)) for row in chosen.tolist()]
-        by_column = [self._likeliest_values(column, probabilities) for column in self._labelling.columns]
+        by_column: list[Sequence[Value]] = [
+            self._likeliest_values(name, probabilities) for name in self._labelling.columns
+        ]
+        if len(self._bin_middles):
+            by_column.append((probabilities @ self._bin_middles).tolist())
         names_by_record = zip(labels, *by_column, strict=True)
         return [[*names, *row] for names, row in zip(names_by_record, probabilities.tolist(), strict=True)]
 

@@ -245,7 +245,9 @@ class Run:
                 raise InputError("--total-eps needs --ledger FILE, where the releases are added up.")
             return None
         self.check_apart(path, "--ledger")
-        unit = RECORD if self._reading.by_record else self._reading.unit
+        unit = self._reading.unit
+        if self._reading.by_record:
+            unit = None if self._reading.slices else RECORD
         return Ledger(resolve(path), self.options.total_eps, self.whole_budget, unit)
 
     def _check_ledger(self) -> None:

@@ -17,7 +17,7 @@ from privateset.system.files import StrPath, check_writable, resolve, writing
 from privateset.system.labelling import Modality
 from privateset.system.method_options import GENERATORS, PRESETS
 from privateset.system.options import Options, flag_of
-from privateset.system.people import RECORD
+from privateset.system.people import RECORD, VOLUME
 from privateset.system.reading_flags import ReadingFlags
 from privateset.system.run_options import RunOptions
 from privateset.system.workspaces import staged_output
@@ -95,7 +95,7 @@ def _detected(records: ReadRecords, given: ReadingFlags) -> dict[str, Any]:
     if records.modality == Modality.IMAGE:
         channels, *sides = records.shape
         detected |= {"size": sides, "channels": channels}
-    if records.options.unit and not given.unit_pattern:
+    if records.options.unit not in (None, VOLUME) and not given.unit_pattern:
         detected["unit"] = records.options.unit
     return {name: value for name, value in detected.items() if not given.is_given(name)}
 

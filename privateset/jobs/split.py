@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Unpack
 
+import tifffile
 from PIL import Image
 
 from privateset.datasets.copies import label_entries, sets_of_copies
@@ -19,7 +20,7 @@ from privateset.datasets.records.identity import names_of, owners, without_copie
 from privateset.datasets.records.labels import MIN_UNITS
 from privateset.datasets.result import ReadRecords, refuse_questions
 from privateset.jobs.admission import Census
-from privateset.jobs.sides import choose_sides
+from privateset.jobs.sides import Sides, choose_sides
 from privateset.releases.release import check_outside_releases
 from privateset.system.errors import InputError, check_number, check_whole, listed
 from privateset.system.files import StrPath, check_writable, resolve, writing
@@ -81,9 +82,9 @@ def _add_content(table: _Table, records: ReadRecords, out: Path) -> None:
     if records.files:
         table.add("path", [_path_from(out, file) for file in records.files])
     else:
-        table.add("path", [f"images/{row}.png" for row in range(len(records.y))])
+        table.add("path", [f"images/{_file_name(records, row)}" for row in range(len(records.y))])
     table.keywords |= {"size": options.size, "channels": options.channels, "range": options.range}
-    table.keywords["bands"] = options.bands or None
+    table.keywords |= {"bands": options.bands or None, "slices": options.slices, "axis": options.axis}
 
 
 def label_separator_for(classes: Sequence[str]) -> str:
@@ -116,7 +117,10 @@ def _add_labels(table: _Table, records: ReadRecords) -> None:
         rows = [records.labelling.rows[label] for label in records.y.tolist()]
         table.keywords["label_column"] = [table.add(name, [row[i] for row in rows]) for i, name in enumerate(columns)]
     options = records.options
-    if options.values:
+    table.keywords["ordered"] = options.ordered or None
+    if options.bins:
+        table.keywords["bins"] = list(options.bins)
+    elif options.values:
         table.keywords["classes"] = {name: list(values) for name, values in options.values.items()}
     elif options.classes and "labels" not in table.keywords:
         table.keywords["classes"] = list(options.classes)
@@ -184,10 +188,20 @@ def _flags(keywords: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
+def _file_name(records: ReadRecords, row: int) -> str:
+    return f"{row}.tif" if records.options.slices else f"{row}.png"
+
+
 def _write_images(records: ReadRecords, rows: Sequence[int], folder: Path) -> None:
+    """A volume's slices, of which `rows` has the first, are the pages of one file."""
     folder.mkdir()
     for row in rows:
-        Image.fromarray(records.x[row].permute(1, 2, 0).squeeze(2).numpy()).save(folder / f"{row}.png")
+        images = records.x[row : row + records.slices].permute(0, 2, 3, 1).squeeze(3).numpy()
+        if records.options.slices:
+            photometric = "rgb" if images.ndim == 4 else "minisblack"
+            tifffile.imwrite(folder / _file_name(records, row), images, photometric=photometric, metadata=None)
+        else:
+            Image.fromarray(images[0]).save(folder / _file_name(records, row))
 
 
 def _summary(records: ReadRecords, rows: list[int]) -> dict[str, Any]:
@@ -253,6 +267,10 @@ def split(
             "another --test-fraction or --seed."
         )
 
+    if records.slices > 1:  # A volume has one row.
+        sides = Sides(
+            sides.train[:: records.slices], sides.test[:: records.slices], sides.overlapping // records.slices
+        )
     table = _table_of(records, folder)
     writes_images = records.modality != Modality.TEXT and not records.files
     with writing(folder), staged_output(folder) as draft:
@@ -271,7 +289,7 @@ def split(
             holder_log.warning(f"{side}.csv has no record of {listed(lacking, 10)}, which have too few units.")
     if sides.overlapping:
         holder_log.warning(f"{sides.overlapping:,} held-out records are copies of training ones, and were left out.")
-    dropped = len(records.y) - len(sides.train) - len(sides.test)
+    dropped = len(records.y) // records.slices - len(sides.train) - len(sides.test)
     return {"out": str(out), "dropped": dropped, "private": False, **summaries, "flags": _flags(table.keywords)}
 
 

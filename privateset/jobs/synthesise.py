@@ -50,6 +50,8 @@ def _method_of(source: Coreset) -> type[KeepsStatistics]:
     method: type[AnyMethod]
     if spec.method in GENERATORS:
         method = generator_class(spec.method)
+    elif spec.traits.has_parts and spec.is_text:
+        method = generator_class("keywords")
     else:
         first_run = spec.settings.tasks[0] if spec.settings.tasks else spec.settings
         method = preset_class(first_run.preset)
@@ -101,7 +103,7 @@ def _image_release(
         tasks = [[source.classes.index(name) for name in run.classes] for run in runs]
         x, y = joined_samples(outputs, tasks)
         task_settings = [{**run.settings, **output.settings} for run, output in zip(runs, outputs, strict=True)]
-        output = MethodOutput({"tasks": task_settings}, x, y)
+        output = MethodOutput({"tasks": task_settings}, x, y, teacher=source.teacher_weights)
     else:
         [output] = outputs
     assert output.x is not None

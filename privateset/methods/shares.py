@@ -46,3 +46,15 @@ def without_shares(settings: Any) -> Any:
     if isinstance(settings, list):
         return [without_shares(value) for value in settings]
     return settings
+
+
+def stated_sizes(settings: Mapping[str, Any], classes: int) -> list[float] | None:
+    """Numbers in proportion to the classes' noisy sizes, if a run's settings have any. No schema has checked them."""
+    for place in (settings, settings.get("allocation"), settings.get("teacher")):
+        if not isinstance(place, Mapping):
+            continue
+        sizes = place.get("class_shares") or place.get("class_sizes")
+        is_one_each = isinstance(sizes, list | tuple) and len(sizes) == classes
+        if sizes and is_one_each and all(isinstance(size, int | float) and size > 0 for size in sizes):
+            return list(sizes)
+    return None

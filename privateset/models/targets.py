@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from privateset.models.label_tasks import is_multi_label, task_of
+from privateset.models.order import grade_logits
 from privateset.system.devices import send
 
 # Both models' logits are divided by this, so that the teacher's second choices count too (Hinton and others, 2015).
@@ -33,6 +34,13 @@ class Targets:
     def of(cls, labels: "Tensor | Targets") -> "Targets":
         """Plain labels as targets. Targets stay as they are."""
         return labels if isinstance(labels, Targets) else cls(labels)
+
+    @classmethod
+    def of_labels(cls, y: Tensor, classes: int, ordered: bool) -> "Targets":
+        """The targets for true labels. Those of `ordered` classes also say how far each other class is."""
+        if not ordered:
+            return cls(y)
+        return cls(y, grade_logits(y, classes), len(y) / classes / y.bincount()[y])
 
     def __len__(self) -> int:
         return len(self.y)

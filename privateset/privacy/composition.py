@@ -9,6 +9,7 @@ from privateset.privacy import accounting
 from privateset.privacy.stages import Stage, Stages, total
 from privateset.privacy.statement import DISJOINT, PARTS, Statement
 from privateset.system.errors import InputError
+from privateset.system.people import RECORD
 
 # An accountant's name, and its Rényi order if it has one. Only stages that agree on both can be merged.
 _Accountant = tuple[str, float | None]
@@ -66,5 +67,6 @@ def together(statements: Sequence[Statement], disjoint: bool, public: Mapping[st
     assumptions = dict(public)
     assumptions[PARTS] = [dict(statement.public) for statement in statements]
     if disjoint or any(DISJOINT in statement.public for statement in statements):
-        assumptions[DISJOINT] = "no record went into two of the releases that are branches of one stage"
+        unit = "record" if statements[0].unit == RECORD else "person"
+        assumptions[DISJOINT] = f"no {unit} went into two of the releases that are branches of one stage"
     return Statement(epsilon, delta, statements[0].unit, stages, assumptions)

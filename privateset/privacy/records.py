@@ -44,6 +44,8 @@ class Records:
         labelling: The label columns of a table of texts.
         unit_ids: The ids that the data gives the units. They are for the holder's reports.
         files: The files that the records came from. They are for the holder's reports.
+        ordered: Whether the classes are grades, in their order.
+        slices: If the records are slices, how many each volume has. Those of one volume stand together, in one unit.
     """
 
     x: Tensor
@@ -55,6 +57,8 @@ class Records:
     labelling: Labelling = NO_COLUMNS
     unit_ids: Sequence[str] = ()
     files: Sequence[str] = ()
+    ordered: bool = False
+    slices: int = 1
     # The schema from before the records were encoded.
     _as_read: Schema | None = None
 
@@ -71,7 +75,7 @@ class Records:
         if self._as_read is not None:
             return self._as_read
         shape = self.shape if self.modality == Modality.IMAGE else (0, 0, 0)
-        return Schema(self.modality, self.classes, shape, self.labelling, is_multi_label(self.y))
+        return Schema(self.modality, self.classes, shape, self.labelling, is_multi_label(self.y), self.ordered)
 
     @property
     def shape(self) -> tuple[int, int, int]:

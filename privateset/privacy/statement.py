@@ -9,7 +9,7 @@ from typing import Any
 from privateset.migrations import releases as migrations
 from privateset.privacy.limits import FALSE_ALARMS, in_percent, most_found
 from privateset.privacy.stages import Stage, Stages, epsilon_to_json, total
-from privateset.system.people import PERSON, RECORD, names_a_person
+from privateset.system.people import PERSON, RECORD, VOLUME, names_a_person
 
 # The version of the text that `Statement.in_words` gives.
 WORDING = 4
@@ -19,7 +19,7 @@ NOT_PRIVATE = "NOT PRIVATE: made with --eps inf, with no noise and no guarantee.
 
 # These are keys of a statement's `public`.
 DECLARED_SIZE = "records"  # The number of units, where `--records` declared it.
-DISJOINT = "disjoint"  # The holder's word that combined releases have no record in common.
+DISJOINT = "disjoint"  # The holder's word that combined releases have no unit in common.
 MODELS = "models"  # The pretrained models that were used.
 PARTS = "parts"  # The `public` of each release that was combined into this one.
 SHAPE = "shape"  # The shape of an image.
@@ -112,6 +112,8 @@ class Statement:
             return "one record"
         if self.unit == PERSON:
             return "one person with all their records"
+        if self.unit == VOLUME and self.wording == WORDING:
+            return "one volume with all its slices"
         one_line = " ".join(self.unit.split())
         name = _NOT_PLAIN.sub("", one_line)[:_MAX_UNIT_NAME_LENGTH]
         if self.protects_people:

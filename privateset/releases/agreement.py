@@ -6,6 +6,7 @@ from privateset.privacy.stages import Event, Stage
 from privateset.privacy.statement import Statement
 from privateset.releases.release import MANIFEST, README, RECIPE
 from privateset.releases.schema import Assumptions, Recipe
+from privateset.system.grades import bin_names
 from privateset.system.labelling import Labelling
 
 _GUARANTEE_HEADING = "The guarantee\n\n"
@@ -98,6 +99,8 @@ def class_faults(public: Assumptions, recipe: Recipe) -> Iterator[str]:
 
 def _has_classes(recipe: Recipe, classes: list[str]) -> bool:
     if recipe.classes and recipe.classes != classes:
+        return False
+    if recipe.bins and list(bin_names(recipe.bins)) != classes:
         return False
     if recipe.is_text and list(Labelling(recipe.labels).classes) != classes:
         return False

@@ -6,6 +6,7 @@ from privateset.models.label_tasks import MultiLabel, SingleLabel
 from privateset.releases.coreset import Coreset
 from privateset.releases.history import remade
 from privateset.releases.image_transfer import image_transfer_set
+from privateset.releases.sites import image_settings_of
 from privateset.releases.teacher import Teacher
 from privateset.releases.text_transfer import text_transfer_set
 from privateset.releases.transfer_set import TransferRequest
@@ -24,6 +25,8 @@ def expanded(teacher: Teacher, request: TransferRequest) -> Coreset:
     y = task.predictions(transfer.logits).long()
     x = torch.zeros(len(y), 0, 0) if transfer.x is None else transfer.x
     recipe = remade(source.recipe)
+    if source.spec.settings.tasks:  # The teacher's encoders are those of every task.
+        recipe["settings"] = {**image_settings_of(recipe["settings"]), **recipe["settings"]}
     recipe["transfer"] = {**transfer.settings, "samples": len(y), "seed": request.seed}
     recipe["training"] = {"advice": "regression on the teacher's logits: README.md has the code"}
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from privateset.models.encoders.images import recorded_encoders
 from privateset.models.views import random_views
 from privateset.releases.teacher import Teacher
 from privateset.releases.transfer_set import TransferRequest, TransferSet
@@ -17,7 +18,7 @@ LABELLED_AT_ONCE = 160  # A multiple of the encoders' usual micro-batches, which
 def _image_count(teacher: Teacher, wanted: int | None) -> int:
     samples = teacher.coreset.x
     if wanted is None:
-        return default_images(samples, teacher.spec.settings.encoder_size)
+        return default_images(samples, recorded_encoders(teacher.recipe)[0]["side"])
     if not len(samples) <= wanted <= max_images(samples):
         raise InputError(
             f"--samples must be from {len(samples):,}, since a transfer set holds the release's own samples, to "

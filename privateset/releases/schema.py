@@ -25,7 +25,7 @@ from privateset.privacy.statement import WORDING
 from privateset.releases.method_traits import MethodTraits, traits_of
 from privateset.system.files import to_json
 from privateset.system.labelling import Modality, class_count
-from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_ENCODERS, MAX_EPOCHS, MAX_SIDE
+from privateset.system.options import ENCODER_SIZES, MAX_CLASSES, MAX_ENCODERS, MAX_EPOCHS, MAX_SIDE, MAX_SLICES
 from privateset.system.version import VERSION_PATTERN, is_before
 
 # These limits bound the time and the memory that a stranger's release can cost. docs/reference.md lists them.
@@ -263,6 +263,9 @@ class Settings(_JsonObject):
     # Of `combine`.
     parts: list["Recipe"] = Field(default=[], min_length=2, max_length=MAX_STAGES)
     disjoint: bool = False
+    # How well the parts together know each class, and a hash of what each run among them measured.
+    class_signals: list[Annotated[float, Field(gt=0, le=1e15)]] = Field(default=[], max_length=MAX_CLASSES)
+    origins: list[Fingerprint] = Field(default=[], max_length=MAX_STAGES)
 
     def require(self, *fields: str) -> None:
         for field in fields:
@@ -294,6 +297,8 @@ class Preprocessing(_JsonObject):
     channels: Literal[1, 3] | None = None
     bands: Annotated[list[Band], Field(min_length=1, max_length=3)] | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    slices: Annotated[int, Field(ge=1, le=MAX_SLICES)] | None = None
+    axis: Literal[0, 1, 2] | None = None
     text_column: Name | list[Name] | None = None
     max_tokens: Tokens | None = None
 
@@ -317,6 +322,8 @@ class Recipe(_JsonObject):
         units: The noisy or declared number of units. A combination has none.
         warnings: What the run found against itself, from public and noised values.
         provenance: Who the release is from and for, and why, in the user's words.
+        ordered: Whether the classes are grades, in their order.
+        bins: The edges at which a numeric label was cut into the classes, if it was.
         shares_hidden: Whether the release was made with `--hide-shares`.
         transfer: Only a transfer set has this. The settings are then those of the release that it was made from.
     """
@@ -333,6 +340,8 @@ class Recipe(_JsonObject):
     units: int = Field(default=1, ge=0, le=10**12)
     warnings: list[Sentence] = Field(default=[], max_length=1000)
     provenance: dict[Literal["owner", "recipient", "purpose"], Sentence] = Field(default={}, alias="trail")
+    ordered: bool = False
+    bins: list[float] = Field(default=[], max_length=MAX_CLASSES)
     shares_hidden: bool = False
     transfer: Transfer | None = None
 
@@ -385,7 +394,13 @@ class Recipe(_JsonObject):
             raise ValueError("text with several labels per record has one label column")
         if len(self.settings.word_pools) not in (0, class_count(self.labels)):
             raise ValueError("it needs one pool of words for each class")
+        if self.bins != sorted(set(self.bins)) or (self.bins and not self.ordered):
+            raise ValueError("its bins must rise, and its classes be ordered")
+        if self.ordered and (self.multi_label or len(self.labels) > 1):
+            raise ValueError("ordered classes need one label for each record")
         self.settings.require(*traits.required_settings)
+        if traits.has_parts and self.is_text:
+            self.settings.require(*traits_of("keywords").required_settings)
         if traits.releases_model:
             self._check_model()
         if traits.tied_to_text_encoder and self.is_text:

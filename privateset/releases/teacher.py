@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 
-from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.teacher import teacher_weights
-from privateset.methods.resynthesis import StatisticsMisfitError, reading_statistics
+from privateset.methods.resynthesis import StatisticsMisfitError
 from privateset.models.architecture import Arch
 from privateset.models.encoders.images import Sources, load_recorded
 from privateset.models.predictors import ImageHead, Predictor
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
 from privateset.releases.release import GET_ANOTHER, STATISTICS, TEACHER
+from privateset.releases.sites import image_settings_of, image_statistics
 from privateset.releases.text_teacher import has_text_teacher, text_teacher
 from privateset.system.devices import choose_device, seeded
 from privateset.system.errors import InputError, reason
@@ -70,7 +70,8 @@ def has_teacher(coreset: Coreset) -> bool:
     spec = coreset.spec
     if spec.is_text:
         return has_text_teacher(coreset)
-    return bool(spec.settings.encoders and (coreset.teacher_weights or coreset.statistics))
+    has_encoders = spec.settings.encoders or image_settings_of(coreset.recipe["settings"])
+    return bool(has_encoders and (coreset.teacher_weights or coreset.statistics))
 
 
 def teacher_of(
@@ -116,13 +117,13 @@ def _image_teacher(
     if model is not None:
         raise InputError("The release is for images, and --model is for text. Leave it out.")
     settings = coreset.spec.settings.to_json()
+    common = image_settings_of(settings) or settings
     weights = coreset.teacher_weights
     if not weights:
-        with reading_statistics():
-            statistics = Statistics.of(coreset.statistics, settings, len(coreset.classes))
-        weights = teacher_weights(statistics, len(settings["encoders"]))
+        statistics = image_statistics(coreset.statistics, settings, coreset.classes)
+        weights = teacher_weights(statistics, len(common["encoders"]))
 
-    head = ImageHead(load_recorded(settings, encoders, device), len(coreset.classes))
+    head = ImageHead(load_recorded(common, encoders, device), len(coreset.classes))
     try:
         head.load(weights)
     except RuntimeError as error:  # Torch raises this for a missing, surplus or misshapen weight.

@@ -1,9 +1,9 @@
 """What a release tells of the data as a whole. The guarantee hides each unit, and not these."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from privateset.methods.shares import stated_sizes
 from privateset.releases.coreset import Coreset
 from privateset.releases.model import Model
 from privateset.releases.teacher import has_teacher
@@ -18,18 +18,6 @@ class Disclosure:
     name: str
     description: str
     shares: Sequence[tuple[str, float]] = ()
-
-
-def stated_sizes(settings: Mapping[str, Any], classes: int) -> list[float] | None:
-    """Numbers in proportion to the classes' noisy sizes, if a run's settings have any. No schema has checked them."""
-    for place in (settings, settings.get("allocation"), settings.get("teacher")):
-        if not isinstance(place, Mapping):
-            continue
-        sizes = place.get("class_shares") or place.get("class_sizes")
-        is_one_each = isinstance(sizes, list | tuple) and len(sizes) == classes
-        if sizes and is_one_each and all(isinstance(size, int | float) and size > 0 for size in sizes):
-            return list(sizes)
-    return None
 
 
 def _class_shares(released: Coreset | Model) -> Disclosure:

@@ -147,7 +147,10 @@ def run_checks(
         scores=scores,
         teacher_score=of_teacher[0] if of_teacher else None,
         why_no_teacher=loaded.why_no_teacher,
-        tables=[score_table(score, test.y, test.classes, bool(of_teacher)) for score in of_teacher + of_students],
+        tables=[
+            score_table(score, test.y[:: test.slices], test.classes, bool(of_teacher))
+            for score in of_teacher + of_students
+        ],
         weakest_class=min(scores[0].per_class.items(), key=lambda item: item[1], default=None),
         nearest=nearest,
         attacks=attacks,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from privateset.privacy.statement import WEAK_EPSILON, Statement
-from privateset.system.people import RECORD
+from privateset.system.people import RECORD, VOLUME
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ def protected_by(statement: Statement, is_text: bool) -> Protected:
     if statement.unit == RECORD:
         caution = f"That is not each person: someone with several {record}s in the data is protected less."
         return Protected(f"Each single {record}.", caution, f"{record}s")
+    if statement.unit == VOLUME:
+        caution = "That is not each person: someone with several volumes in the data is protected less."
+        return Protected("Each volume (one scan), with all its slices.", caution, "volumes")
     caution = "That may not be a person: someone in several such groups is protected less."
     return Protected(f"Each group of {record}s: {statement.unit_in_words}.", caution, "groups")
 

@@ -62,6 +62,7 @@ class Schema:
         shape: For images, their channels, height and width.
         labelling: For texts, their label columns.
         multi_label: Whether a record has any number of the classes as its labels, and not exactly one.
+        ordered: Whether the classes are grades, in their order.
     """
 
     modality: Modality
@@ -69,6 +70,7 @@ class Schema:
     shape: tuple[int, int, int] = (0, 0, 0)
     labelling: Labelling = NO_COLUMNS
     multi_label: bool = False
+    ordered: bool = False
 
 
 def class_count(columns: Mapping[str, Sequence[str]]) -> int:

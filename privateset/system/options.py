@@ -27,6 +27,7 @@ ENCODER_SIZES = (16, 1024)
 # The least and the most side of an image, as it is read or made.
 MIN_SIDE = 8
 MAX_SIDE = 256
+MAX_SLICES = 256  # Of one volume.
 MAX_CLASSES = 1000
 MAX_CLASS_NAME = 1000
 MAX_ENCODERS = 16

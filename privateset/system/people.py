@@ -4,6 +4,7 @@ import enum
 import re
 
 # The unit of data whose records are protected one by one.
+VOLUME = "volume"  # The unit of slices whose data names no people.
 RECORD = "record"
 # The unit's name when its ids come from a pattern or a list.
 PERSON = "person"

@@ -8,7 +8,7 @@ import argparse
 import codecs
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -16,8 +16,19 @@ from typing import Any, TypedDict
 
 from privateset.system.errors import InputError, check_choice, check_whole
 from privateset.system.files import StrPath
+from privateset.system.grades import as_number
 from privateset.system.labelling import folded
-from privateset.system.options import MAX_SIDE, MIN_SIDE, Options, flag_of, option, switch
+from privateset.system.options import (
+    MAX_CLASSES,
+    MAX_SIDE,
+    MAX_SLICES,
+    MIN_SIDE,
+    Options,
+    flag_of,
+    option,
+    switch,
+    whole,
+)
 from privateset.system.patterns import compiled
 
 ImageSize = int | Sequence[int]
@@ -31,6 +42,8 @@ _RIVALS = (
     ("text_column", "image_column"),
     ("labels", "label_pattern", "label_column"),
     ("labels", "label_separator", "no_labels"),
+    ("bins", "classes"),
+    ("bins", "labels"),
 )
 
 
@@ -142,6 +155,19 @@ def _check_listed_columns(flag: str, given: Columns) -> tuple[str, ...]:
     return names
 
 
+def _check_bins(flag: str, given: str | float | Sequence[float]) -> tuple[float, ...]:
+    listed = given.split(",") if isinstance(given, str) else given
+    items = list(listed) if isinstance(listed, Iterable) else [listed]
+    edges = [edge for item in items if (edge := as_number(str(item))) is not None]
+    if not 0 < len(edges) == len(items) < MAX_CLASSES or edges != sorted(set(edges)):
+        raise InputError(f"{flag} must be rising numbers between commas, as in {flag} 10,20,40, not {given!r}.")
+    return tuple(edges)
+
+
+def _check_axis(flag: str, axis: int) -> int:
+    return int(check_choice(flag, axis, (0, 1, 2)))
+
+
 def _check_uncertain(flag: str, value: int) -> int:
     return int(check_choice(flag, value, (0, 1)))
 
@@ -174,6 +200,13 @@ class ReadingFlags(Options):
     )
     window: tuple[float, float] | None = option(
         "the same for CT, in Hounsfield units", check=_check_window, type=numbers, metavar="CENTRE,WIDTH"
+    )
+    slices: int | None = whole("read volumes, and take this many evenly spaced slices of each", most=MAX_SLICES)
+    axis: int | None = option(
+        "the axis that is sliced: 0 sagittal, 1 coronal, 2 axial, or an array's own (default: axial, or an array's 0)",
+        check=_check_axis,
+        type=int,
+        choices=(0, 1, 2),
     )
     encoding: str | None = option(
         "of text files, and of a zip's names (default: detected)", check=_check_encoding, metavar="NAME"
@@ -214,6 +247,13 @@ class ReadingFlags(Options):
     label_separator: str | None = option(
         "what stands between several labels in one cell", check=_check_filled, metavar="'|'"
     )
+    ordered: bool = switch("the classes are grades, in the order of --classes or of their numbers")
+    bins: tuple[float, ...] = option(
+        "cut a numeric label at these edges, which are published, into ordered classes",
+        (),
+        _check_bins,
+        metavar="10,20,40",
+    )
     no_labels: bool = switch("read a table's texts without any labels")
     skip_bad: bool = switch("leave out bad records, and list them")
 
@@ -221,6 +261,8 @@ class ReadingFlags(Options):
         super().__post_init__()
         self._check_rivals()
         self._check_label_flags()
+        if self.axis is not None and self.slices is None:
+            raise InputError("--axis is for volumes. Add --slices N, or leave it out.")
 
     def _check_rivals(self) -> None:
         for rivals in _RIVALS:
@@ -238,6 +280,9 @@ class ReadingFlags(Options):
             raise InputError("--no-labels contradicts --label-column and --classes. Leave out one or the other.")
         if not self.labels and (self.one_hot or self.uncertain is not None):
             raise InputError("--one-hot and --uncertain are about the columns of --labels a,b,c. Name those too.")
+        has_one_label = not (self.no_labels or self.label_separator or len(self.label_column) > 1)
+        if (self.ordered or self.bins) and not (has_one_label and (self.one_hot or not self.labels)):
+            raise InputError("--ordered and --bins need exactly one label for each record. Leave them out.")
         if len(self.labels) == 1:
             raise InputError(f"--labels needs two columns or more. For one, use --label-column {self.labels[0]}.")
 
@@ -252,6 +297,8 @@ class ReadingKeywords(TypedDict, total=False):
     bands: str | int | Sequence[int] | None
     range: Sequence[float] | None
     window: Sequence[float] | None
+    slices: int | None
+    axis: int | None
     encoding: str | None
     text_column: Columns | None
     label_column: Columns | None
@@ -263,11 +310,24 @@ class ReadingKeywords(TypedDict, total=False):
     one_hot: bool
     uncertain: int | None
     label_separator: str | None
+    ordered: bool
+    bins: str | Sequence[float] | None
     skip_bad: bool
 
 
 # The flags that find and convert records for a model, which settles their size and needs no labels.
-UNLABELLED_READING = ("bands", "range", "window", "encoding", "text_column", "image_column", "images", "columns")
+UNLABELLED_READING = (
+    "bands",
+    "range",
+    "window",
+    "slices",
+    "axis",
+    "encoding",
+    "text_column",
+    "image_column",
+    "images",
+    "columns",
+)
 PEOPLE = ("unit", "unit_pattern")
 UNITS = (*PEOPLE, "classes")
 # The flags of every command that reads records. A release settles the classes for the commands that score it.

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from privateset.datasets.convert.labels import listed_labels
+from privateset.datasets.convert.labels import HOW_TO_BIN, listed_labels
 from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.labels import MIN_UNITS, Classified
 from privateset.datasets.records.units import Origin
+from privateset.system.errors import listed
+from privateset.system.grades import as_number, in_numeric_order
 from privateset.system.labelling import Labelling, class_count, folded
 from privateset.system.options import MAX_CLASSES
 
@@ -19,6 +21,9 @@ from privateset.system.options import MAX_CLASSES
 _SURE_SEPARATORS = "|;"
 # These also occur inside names, so all the parts must be classes.
 _POSSIBLE_SEPARATORS = ",+#"
+# A label with more numeric values than this may be a measurement, if they are at least this share of its values.
+MAX_GRADES = 12
+NUMERIC_SHARE = 0.9
 
 
 def rare_class_cause(noun: str, column: str = "") -> str:
@@ -41,13 +46,28 @@ def _separator_in(name: str, classes: set[str]) -> str | None:
     return None
 
 
+def _units_by_class(classified: Classified, owner: Tensor | None) -> list[int]:
+    classes = len(classified.classes)
+    entry_units = classified.rows if owner is None else owner[classified.rows]
+    distinct_pairs = (entry_units * classes + classified.labels).unique()
+    return (distinct_pairs % classes).bincount(minlength=classes).tolist()
+
+
+def _are_measurements(classified: Classified, owner: Tensor | None) -> bool:
+    """Whether the labels are many numbers. Classes that are only numbered are whole, few enough, and none is rare."""
+    numbers = [as_number(name.replace(",", ".")) for name in classified.classes]
+    known = [number for number in numbers if number is not None]
+    if len(known) <= MAX_GRADES or len(known) < NUMERIC_SHARE * len(numbers):
+        return False
+    are_whole = all(number.is_integer() for number in known)
+    return not are_whole or len(known) > MAX_CLASSES or min(_units_by_class(classified, owner)) < MIN_UNITS
+
+
 def _check_rare_classes(
     classified: Classified, column: str, owner: Tensor | None, options: ReadOptions, findings: Findings
 ) -> None:
     classes = classified.classes
-    entry_units = classified.rows if owner is None else owner[classified.rows]
-    distinct_pairs = (entry_units * len(classes) + classified.labels).unique()
-    units = (distinct_pairs % len(classes)).bincount(minlength=len(classes)).tolist()
+    units = _units_by_class(classified, owner)
     examples = dict(zip(classified.spellings.values(), classified.first_places, strict=True))
     rare = [
         f"{name!r} has {count}, such as {examples[name]}"
@@ -60,8 +80,9 @@ def _check_rare_classes(
         findings.refuse(rare_class_cause("records", column), *rare)
     elif options.unit:
         findings.refuse(rare_class_cause("people", column), *rare)
-    else:  # The unit is DICOM's PatientID, of which the user has yet to hear.
-        findings.ask(f"{rare_class_cause('patients', column)} {rare[0]}.")
+    else:  # The unit is DICOM's PatientID or the volume, of which the user has yet to hear.
+        noun = "patients or volumes" if options.slices else "patients"
+        findings.ask(f"{rare_class_cause(noun, column)} {rare[0]}.")
 
 
 def check_classes(
@@ -70,6 +91,18 @@ def check_classes(
     """Check classes that were not declared. `column` is their column's name, if there are several."""
     classes = classified.classes
     known = set(map(folded, classes))
+    if not known <= options.vetted_classes and _are_measurements(classified, owner):
+        findings.refuse(
+            f"The label has {len(classes):,} different numbers. {HOW_TO_BIN} If each is a class, declare them all with "
+            "--classes."
+        )
+        return
+    if options.ordered and in_numeric_order(classes) is None:
+        findings.refuse(
+            f"The classes are not numbers, so --ordered needs --classes, from the lowest to the highest. "
+            f"They are {listed(classes, 12)}."
+        )
+        return
     for name in classes:
         separator = _separator_in(name, known)
         if separator is not None:

@@ -1,6 +1,7 @@
 """Every check of what a reader collected. Each only adds to the findings, or raises."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -37,7 +38,13 @@ def sign_of_people(layout: Layout, collector: Collector) -> Sign | None:
     labels = [""] * len(collector.origins)
     if labels and collector.columns and not collector.options.multi_label:
         labels = [folded(label) for label in collector.columns[0].as_written()]
-    return find_people(collector.origins, labels, _watched(layout, collector), collector.options.expected_unit)
+    # That the slices of one volume share their path is no sign of anything.
+    slices = collector.options.slices or 1
+    watched = _watched(layout, collector)
+    sign = find_people(collector.origins[::slices], labels[::slices], watched, collector.options.expected_unit)
+    if sign is None:
+        return None
+    return replace(sign, ids=[person for person in sign.ids for _ in range(slices)])
 
 
 def _check_labels(collector: Collector, owner: Tensor | None, classified: Sequence[Classified]) -> None:

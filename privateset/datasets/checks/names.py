@@ -15,4 +15,6 @@ SPLITS = {
 # The name of a folder that only divides a download.
 PART_FOLDER = re.compile(r"(?i)(.*[-_ ])?(part|batch|chunk|shard|fold|images)[-_ ]?\d+")
 # The part of a path that marks a mask: an ending of the file's name, or a folder below the class's.
-MASK = re.compile(r"(?i)[-_ .](?:mask|seg|segmentation|gt)(?:[-_]?\d+)?(?=\.\w+$)|(?<=/)(?:masks?|segmentations?)/")
+MASK = re.compile(
+    r"(?i)[-_ .](?:mask|seg|segmentation|gt)(?:[-_]?\d+)?(?=\.\w+(?:\.gz)?$)|(?<=/)(?:masks?|segmentations?)/"
+)

@@ -1,6 +1,8 @@
 """DICOM files, through pydicom (the `dicom` extra): the pixels, the PatientID and the tag that `--unit` names."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 HOUNSFIELD = (-1024.0, 3071.0)
 # Their signal starts at zero, even where it is stored in a signed type.
 _UNSIGNED_MODALITIES = ("MR", "PT", "NM")
+_ANNOTATIONS = {"SEG": "a mask", "RTSTRUCT": "outlines of structures"}
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,10 @@ class DicomImage:
     unit: str
 
 
-def _frame_tags(dataset: "Dataset", sequence: str) -> "Dataset":
-    """An enhanced image keeps its rescale and its window in a group, for its one frame or for all."""
-    groups = [*dataset.get("PerFrameFunctionalGroupsSequence", ()), *dataset.get("SharedFunctionalGroupsSequence", ())]
+def frame_tags(dataset: "Dataset", sequence: str, frame: int) -> "Dataset":
+    """An enhanced image keeps its rescale, its window and its place in a group, for one frame or for all."""
+    of_frames = dataset.get("PerFrameFunctionalGroupsSequence", ())
+    groups = [*of_frames[frame : frame + 1], *dataset.get("SharedFunctionalGroupsSequence", ())]
     for group in groups:
         if group.get(sequence):
             return group.get(sequence)[0]
@@ -72,17 +76,22 @@ def _on_scale(pixels: Array, scale: tuple[float, float] | None) -> Stored:
     return Stored(np.atleast_3d(pixels)[None], scale=scale, may_exceed=scale is not None)
 
 
-def _rescaled(dataset: "Dataset", options: ReadOptions, findings: Findings) -> Stored:
+def stored_frame(dataset: "Dataset", raw: Array, frame: int, options: ReadOptions, findings: Findings) -> Stored:
+    """One frame, from its `raw` pixels."""
+    stored = _rescaled(dataset, raw, frame, options, findings)
+    return replace(stored, inverted=dataset.PhotometricInterpretation == "MONOCHROME1")
+
+
+def _rescaled(dataset: "Dataset", raw: Array, frame: int, options: ReadOptions, findings: Findings) -> Stored:
     """The pixels after the modality's rescale, with the scale that the file's own header gives them."""
     from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi
 
-    raw = dataset.pixel_array
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         return replace(_on_scale(apply_color_lut(raw, dataset), None), has_alpha=True)
-    rescale = _frame_tags(dataset, "PixelValueTransformationSequence")
+    rescale = frame_tags(dataset, "PixelValueTransformationSequence", frame)
     pixels = apply_modality_lut(raw, rescale)
     if raw.ndim == 2 and options.range is None:
-        window = _window(_frame_tags(dataset, "FrameVOILUTSequence"))
+        window = _window(frame_tags(dataset, "FrameVOILUTSequence", frame))
         if window:
             return _on_scale(pixels, window)
         if dataset.get("VOILUTSequence"):
@@ -100,7 +109,7 @@ def _rescaled(dataset: "Dataset", options: ReadOptions, findings: Findings) -> S
     return _on_scale(pixels, (float(ends.min()), float(ends.max())))
 
 
-def _keyword(unit_tag: str) -> str:
+def keyword_of(unit_tag: str) -> str:
     from pydicom.datadict import keyword_dict
 
     if unit_tag in keyword_dict:
@@ -111,11 +120,11 @@ def _keyword(unit_tag: str) -> str:
     raise InputError(f"--unit {unit_tag} is not a DICOM keyword. Use --unit {PATIENT_ID} or --unit folder.")
 
 
-def _open(file: IO[bytes]) -> "Dataset":
+def open_dataset(file: IO[bytes] | str, header_only: bool = False) -> "Dataset":
     """Older scanners write the data set alone, with no preamble and no transfer syntax."""
     from pydicom import dcmread, uid
 
-    dataset = dcmread(file, force=True)
+    dataset = dcmread(file, force=True, stop_before_pixels=header_only)
     if "TransferSyntaxUID" not in dataset.file_meta:
         is_implicit, is_little_endian = dataset.original_encoding
         if is_implicit:
@@ -127,27 +136,50 @@ def _open(file: IO[bytes]) -> "Dataset":
     return dataset
 
 
-def read_dicom(file: IO[bytes], options: ReadOptions, findings: Findings, unit_tag: str | None) -> DicomImage:
+@contextmanager
+def decoding_dicom(source: str) -> Iterator[None]:
+    """Report any failure of pydicom in the block as a bad record. `source` names the data."""
     try:
         import pydicom  # noqa: F401
     except ImportError:
         raise InputError(
-            f"{findings.source} has DICOM files, which need pydicom. Install the extra with: pip install '.[dicom]'"
+            f"{source} has DICOM files, which need pydicom. Install the extra with: pip install '.[dicom]'"
         ) from None
-    keyword = _keyword(unit_tag or PATIENT_ID)
     try:
         with warnings.catch_warnings(action="ignore"):
-            dataset = _open(file)
-            if int(dataset.get("NumberOfFrames") or 1) > 1:
-                raise BadRecordError(SEVERAL_FRAMES)
-            check_sides(dataset.Rows, dataset.Columns, options)
-            stored = _rescaled(dataset, options, findings)
-            stored = replace(stored, inverted=dataset.PhotometricInterpretation == "MONOCHROME1")
-            return DicomImage(stored, str(dataset.get(PATIENT_ID) or ""), str(dataset.get(keyword) or ""))
+            yield
     except Exception as error:  # pydicom raises errors of many kinds on damaged files.
-        if isinstance(error, BadRecordError) or is_out_of_memory(error):
+        if isinstance(error, BadRecordError | InputError) or is_out_of_memory(error):
             raise
         raise BadRecordError(
             f"The DICOM file cannot be decoded ({reason(error)}). Replace it or, if it is compressed, "
             "install the decoders with: pip install '.[dicom]'"
         ) from None
+
+
+def ids_of(dataset: "Dataset", unit_tag: str | None) -> tuple[str, str]:
+    """The PatientID, and the value of the tag that `--unit` names."""
+    return str(dataset.get(PATIENT_ID) or ""), str(dataset.get(keyword_of(unit_tag or PATIENT_ID)) or "")
+
+
+def frame_count(dataset: "Dataset") -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def refuse_annotations(dataset: "Dataset") -> None:
+    if dataset.get("Modality") in _ANNOTATIONS:
+        raise BadRecordError(
+            f"The file holds {_ANNOTATIONS[dataset.Modality]}, and not an image. Only a label for each whole image or "
+            "volume is read, so move such files away."
+        )
+
+
+def read_dicom(file: IO[bytes], options: ReadOptions, findings: Findings, unit_tag: str | None) -> DicomImage:
+    with decoding_dicom(findings.source):
+        dataset = open_dataset(file)
+        patient, unit = ids_of(dataset, unit_tag)
+        refuse_annotations(dataset)
+        if frame_count(dataset) > 1:
+            raise BadRecordError(SEVERAL_FRAMES)
+        check_sides(dataset.Rows, dataset.Columns, options)
+        return DicomImage(stored_frame(dataset, dataset.pixel_array, 0, options, findings), patient, unit)

@@ -9,8 +9,11 @@ import numpy as np
 from PIL import Image
 
 from privateset.datasets.convert.dicom import read_dicom
+from privateset.datasets.convert.dicom_volumes import read_dicom_volume
+from privateset.datasets.convert.nifti import NIFTI_EXTENSIONS, read_nifti, starts_as_nifti
 from privateset.datasets.convert.pillow import read_with_pillow
 from privateset.datasets.convert.pixels import Bytes, convert, from_array
+from privateset.datasets.convert.slicing import FLAT_IMAGE, convert_array, convert_stack
 from privateset.datasets.findings import BadRecordError, Findings
 from privateset.datasets.limits import MAX_IMAGE_PIXELS
 from privateset.datasets.options import ReadOptions
@@ -21,15 +24,19 @@ EXTENSIONS = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".avif", ".jp2"),
     *(".heic", ".heif"),
     *DICOM_EXTENSIONS,
+    *NIFTI_EXTENSIONS,
 )
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Without its preamble, a DICOM file starts with a low tag of group 2 or 8.
 _FIRST_DICOM_GROUPS = (b"\x02\0", b"\x08\0")
 
+# A file's path, its content, or the paths of a DICOM series.
+ImageSource = str | bytes | tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Decoded:
-    """A converted image (C, H, W). A DICOM file also has its PatientID, and the tag that `--unit` names."""
+    """A converted image (C, H, W), or a volume's slices (N, C, H, W). DICOM also has its PatientID and `--unit` tag."""
 
     x: Bytes
     patient: str | None = None
@@ -57,10 +64,25 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(EXTENSIONS) or is_dicom(path)
 
 
+def _slices_of_stack(file: IO[bytes], start: bytes, options: ReadOptions, findings: Findings) -> Bytes | None:
+    """The slices of a TIFF's pages or of an array, or None if the file is a flat image."""
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return convert_array(np.load(file, allow_pickle=False), options, findings)
+    if not start.startswith(_TIFF_SIGNATURES):
+        return None
+    from privateset.datasets.convert.tiff import read_tiff_stack
+
+    stack = read_tiff_stack(file, options)
+    return None if stack is None else convert_stack(stack, options, findings)
+
+
 def _decode(file: IO[bytes], name: str, options: ReadOptions, findings: Findings, unit_tag: str | None) -> Decoded:
     start = file.read(132)
     file.seek(0)
     if _starts_as_dicom(start) or name.lower().endswith(DICOM_EXTENSIONS):
+        if options.slices:
+            volume = read_dicom_volume([file], options, findings, unit_tag)
+            return Decoded(volume.x, volume.patient, volume.unit)
         image = read_dicom(file, options, findings, unit_tag)
         return Decoded(convert(image.stored, options, findings)[0], image.patient, image.unit)
     if unit_tag:
@@ -69,6 +91,15 @@ def _decode(file: IO[bytes], name: str, options: ReadOptions, findings: Findings
             "class/person/image, --unit-pattern, or a table with a column of ids.",
             skippable=False,
         )
+    if starts_as_nifti(start):
+        return Decoded(convert(read_nifti(file, options), options, findings))
+    if options.slices:
+        slices = _slices_of_stack(file, start, options, findings)
+        if slices is not None:
+            return Decoded(slices)
+        if not options.allows_flat:
+            raise BadRecordError(FLAT_IMAGE)
+        file.seek(0)
     if start.startswith(_TIFF_SIGNATURES):
         from privateset.datasets.convert.tiff import read_tiff
 
@@ -80,9 +111,12 @@ def _decode(file: IO[bytes], name: str, options: ReadOptions, findings: Findings
     return Decoded(convert(stored, options, findings)[0])
 
 
-def read_image(source: str | bytes, options: ReadOptions, findings: Findings, unit_tag: str | None = None) -> Decoded:
-    """Decode and convert a regular file, given by its path or its content."""
+def read_image(source: ImageSource, options: ReadOptions, findings: Findings, unit_tag: str | None = None) -> Decoded:
+    """Decode and convert a regular file, or the files of one DICOM series."""
     try:
+        if isinstance(source, tuple):
+            volume = read_dicom_volume(source, options, findings, unit_tag)
+            return Decoded(volume.x, volume.patient, volume.unit)
         if isinstance(source, bytes):
             return _decode(io.BytesIO(source), "", options, findings, unit_tag)
         with open(source, "rb") as file:

@@ -3,11 +3,13 @@
 import ast
 import re
 import unicodedata
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import ReadOptions, name_fault
 from privateset.system.errors import listed
+from privateset.system.grades import as_number, bin_names
 from privateset.system.labelling import folded
 
 # What programs write where a value is missing, or where a spreadsheet's formula failed. NA and None may be names.
@@ -21,6 +23,8 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A list as JSON, Python or NumPy writes one, perhaps inside Label Studio's object.
 _LIST = re.compile(rf"""(?:\{{\s*["']choices["']:\s*)?\[((?:{_QUOTED}|[^\[\]'"])*+)\](?:\s*\}})?""")
 _MARKS = {"": 0, "nan": 0, "false": 0, "no": 0, "true": 1, "yes": 1}
+
+HOW_TO_BIN = "If the labels are measurements, cut them into classes at edges that you choose, as in --bins 10,20,40."
 
 # One cell or, for a multi-label record, the names of its labels.
 Label = str | tuple[str, ...]
@@ -54,10 +58,27 @@ def listed_labels(cell: str) -> tuple[str, ...] | None:
     return tuple(match[1].split(","))
 
 
+def _bin_of(label: str, edges: Sequence[float]) -> str:
+    """The name of the bin that a number is in. A split's tables hold those names already."""
+    names = bin_names(edges)
+    number = as_number(label)
+    if number is not None:
+        return names[bisect_right(edges, number)]
+    if label.strip() in names:
+        return label.strip()
+    # A comma is a decimal point in some countries, and stands between thousands in others.
+    cause = (
+        "has a comma. Write it with a decimal point and nothing else" if "," in label else "is not a number. Correct it"
+    )
+    raise BadRecordError(f"--bins cuts numbers, and the label {cause}.")
+
+
 def parts_of(label: Label, options: ReadOptions) -> tuple[str, ...]:
     """A record's labels, one by one."""
     if not isinstance(label, str):
         return label
+    if options.bins:
+        return (_bin_of(label, options.bins),)
     if not options.multi_label:
         return (label,)
     parts: Sequence[str] | None = listed_labels(label)

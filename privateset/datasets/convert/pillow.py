@@ -11,7 +11,7 @@ from privateset.datasets.findings import BadRecordError
 from privateset.datasets.options import ReadOptions
 from privateset.system.errors import InputError
 
-SEVERAL_FRAMES = "The file holds several frames. Save each as an image of its own."
+SEVERAL_FRAMES = "The file holds several frames. If it is a volume, add --slices N. Otherwise save each as an image."
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
 
 

@@ -117,9 +117,8 @@ def _resized(x: Bytes, height: int, width: int) -> Bytes:
     return np.stack(resized).reshape(len(x), height, width, -1)
 
 
-def convert(stored: Stored, options: ReadOptions, findings: Findings) -> Bytes:
-    """Images as bytes (N, C, H, W), after `--bands`, the scale, transparency, `--channels` and `--size`, in turn."""
-    check_sides(stored.values.shape[1], stored.values.shape[2], options)
+def as_bytes(stored: Stored, options: ReadOptions, findings: Findings) -> Bytes:
+    """Images as bytes (N, H, W, C), after `--bands`, the scale and transparency, in turn."""
     colour, alpha = _colour_and_alpha(stored, options)
     x = _to_bytes(colour, stored, None if options.converted else options.range, findings)
     if stored.inverted:
@@ -128,6 +127,17 @@ def convert(stored: Stored, options: ReadOptions, findings: Findings) -> Bytes:
         # The range is about colours. Only where the type has no scale for transparency does it serve for that too.
         alpha_range = None if alpha.dtype.kind == "u" else options.range
         x = _over_white(x, _to_bytes(alpha, stored, alpha_range, Findings()), findings)
+    return x
+
+
+def convert(stored: Stored, options: ReadOptions, findings: Findings) -> Bytes:
+    """Images as bytes (N, C, H, W): those of `as_bytes`, after `--channels` and then `--size`."""
+    check_sides(stored.values.shape[1], stored.values.shape[2], options)
+    return fitted(as_bytes(stored, options, findings), options)
+
+
+def fitted(x: Bytes, options: ReadOptions) -> Bytes:
+    """From bytes (N, H, W, C) to (N, C, H, W), with the `--channels` and the `--size` that are asked for."""
     if options.channels == 1 and x.shape[3] == 3:
         x = _grey(x)
     if options.size and x.shape[1:3] != options.size:
@@ -152,7 +162,8 @@ def from_array(x: Array, options: ReadOptions) -> Stored:
     if bands_first == bands_last:
         raise BadRecordError(
             f"An image has the shape {x.shape[1:]}. Reshape each to (H, W), (H, W, C) or (C, H, W), "
-            "with 1, 3 or 4 channels and longer sides than that. Choose among more channels with --bands.",
+            "with 1, 3 or 4 channels and longer sides than that. Choose among more channels with --bands or, if these "
+            "are volumes, add --slices N.",
             skippable=False,
         )
     return Stored(x if bands_last else x.transpose(0, 2, 3, 1), has_alpha=True)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import IO
 
@@ -10,6 +11,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
 from privateset.datasets.convert.pillow import SEVERAL_FRAMES, read_with_pillow
 from privateset.datasets.convert.pixels import Array, Stored, check_sides
+from privateset.datasets.convert.slicing import check_voxels
 from privateset.datasets.findings import BadRecordError
 from privateset.datasets.limits import MAX_IMAGE_VALUES
 from privateset.datasets.options import ReadOptions
@@ -96,3 +98,22 @@ def read_tiff(file: IO[bytes], options: ReadOptions) -> Stored:
             return _stored(_bands_of_page(page), page, options)
     file.seek(0)
     return read_with_pillow(file, options)
+
+
+def read_tiff_stack(file: IO[bytes], options: ReadOptions) -> Stored | None:
+    """The file's pages as a volume (D, H, W, bands), or None if it has only one. A split's own file may have one."""
+    with TiffFile(file) as tiff:
+        series = tiff.series[0]
+        page = series.keyframe
+        plane = "".join(axis for axis in series.axes if axis in "YXS")
+        stack_axes = series.axes.removesuffix(plane)
+        if not (stack_axes or options.converted):
+            return None
+        if plane not in ("YX", "YXS") or len(stack_axes) > 1 or stack_axes == "C" or not _holds_plain_bands(page):
+            raise BadRecordError(
+                f"The file's axes are {series.axes}, and not those of one volume. Save one stack of it."
+            )
+        check_voxels(series.shape)
+        pages = series.asarray(maxworkers=1).reshape(-1, page.imagelength, page.imagewidth, page.samplesperpixel)
+        stored = [_stored(values, page, options) for values in pages]
+    return replace(stored[0], values=np.concatenate([of_page.values for of_page in stored]))

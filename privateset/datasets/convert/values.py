@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from privateset.datasets.convert.labels import Label, from_multi_hot
+from privateset.datasets.convert.labels import HOW_TO_BIN, Label, from_multi_hot
 from privateset.datasets.convert.pillow import from_pillow
 from privateset.datasets.convert.pixels import Array, Stored, from_array
 from privateset.datasets.findings import BadRecordError
@@ -79,6 +79,11 @@ def multi_hot_label(value: object, options: ReadOptions) -> Label:
 def image_label(value: object, options: ReadOptions) -> Label:
     if options.multi_hot_columns:
         return multi_hot_label(value, options)
+    row = _as_row(value)
+    if len(row) == 1 and row.dtype.kind == "f" and np.isfinite(row[0]) and not row[0].is_integer():
+        if options.bins or options.ordered:
+            return str(row[0])
+        raise BadRecordError(f"The label is neither a whole number nor text. Correct it. {HOW_TO_BIN}")
     return label_name(value)
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from privateset.datasets.checks.names import MASK, PART_FOLDER, SPLITS
 from privateset.datasets.checks.people import suggested_unit_pattern
 from privateset.datasets.convert.image_files import is_dicom, is_image
+from privateset.datasets.convert.nifti import NIFTI_EXTENSIONS
 from privateset.datasets.detect import suggestions
+from privateset.datasets.detect.annotations import refuse_annotation_files
 from privateset.datasets.detect.previews import coco_refusal, is_coco
 from privateset.datasets.detect.side_tables import ask_about_table_of_people, refuse_table_of_labels
 from privateset.datasets.detect.table_files import wanted_split
@@ -22,7 +24,10 @@ from privateset.system.labelling import Modality, folded
 _TEXT_FILE = re.compile(r"(?!readme|licen[cs]e)([^.]+(\.\d+)?|.*\.txt)", re.DOTALL)
 _COCO_FILE = re.compile(r"(?i).*(coco|instances|annotations|result)[^/]*\.json")
 _MASK_FOLDERS = {"masks", "segmentations", "ground_truth"}
-_IMAGE_FOLDERS = {"images", "image", "imgs", "img"}
+_IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "imagestr", "volumes"}
+# Beside a folder of images, these hold masks too.
+_POSSIBLE_MASK_FOLDERS = {"mask", "labels", "label", "gt", "annotations", "labelstr", "segmentationclass", "seg"}
+_LAYOUT_FOLDERS = _IMAGE_FOLDERS | _POSSIBLE_MASK_FOLDERS
 
 
 def _root_of_split(path: Path, options: ReadOptions, findings: Findings) -> Path:
@@ -53,7 +58,7 @@ def _root_of_split(path: Path, options: ReadOptions, findings: Findings) -> Path
 
 
 def _without_extension(name: str) -> str:
-    return name.rpartition(".")[0]
+    return name.removesuffix(".gz").rpartition(".")[0]
 
 
 def _is_text(name: str, options: ReadOptions) -> bool:
@@ -99,7 +104,7 @@ def _refuse_folders_that_are_no_classes(classes: Sequence[str]) -> None:
             "its labels as the data, or use --label-pattern. If they are classes, declare them with --classes."
         )
     names = set(map(folded, classes))
-    masks = names & (_MASK_FOLDERS | {"mask", "labels", "gt"} if names & _IMAGE_FOLDERS else _MASK_FOLDERS)
+    masks = names & (_MASK_FOLDERS | _POSSIBLE_MASK_FOLDERS if names & _IMAGE_FOLDERS else _MASK_FOLDERS)
     if masks:
         raise InputError(
             f"The folder {min(masks)} seems to hold masks, and not a class. Only a label for each whole image is read, "
@@ -116,6 +121,8 @@ def _has_masks(names: Sequence[str]) -> bool:
     masks = [name for name in names if MASK.search(name)]
     if not masks:
         return False
+    if all(name.lower().endswith(NIFTI_EXTENSIONS) for name in masks):  # Each of a case's volumes has its own name.
+        return True
     images = {identity(name) for name in names if not MASK.search(name)}
     return 2 * sum(identity(MASK.sub("", name)) in images for name in masks) > len(masks)
 
@@ -156,6 +163,9 @@ def detect_folder(path: Path, options: ReadOptions, findings: Findings) -> Folde
     options.refuse("a folder with no table of labels in it", "image_column", "images", "columns", "labels")
     root = _root_of_split(path, options, findings)
     everything = list(walk(root, findings))
+    folders = {folded(name.partition("/")[0]) for name in everything if "/" in name}
+    if not (options.classes or options.label_pattern) and (len(folders) < 2 or folders & _LAYOUT_FOLDERS):
+        refuse_annotation_files(root, everything)
     modality, names = records_among(root, everything, options, findings)
     if modality == Modality.IMAGE and not (options.classes or options.label_pattern):
         classes = sorted({name.partition("/")[0] for name in names if "/" in name})

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from privateset.datasets.detect.annotations import refuse_tagged_words
 from privateset.datasets.detect.arrays import BENCHMARKS, detect_benchmark, detect_idx, detect_npz
 from privateset.datasets.detect.folders import detect_folder
 from privateset.datasets.detect.splits import with_split_settings
@@ -34,6 +35,7 @@ def _layout_of(path: Path, options: ReadOptions, findings: Findings) -> Layout |
     arrays = detect_idx(path, options, findings.source) or detect_benchmark(path, options, findings.source)
     if arrays is not None:
         return arrays
+    refuse_tagged_words(path)
     tables = tables_at(path, options)
     if tables is not None:
         return detect_table_files(path, tables, options, findings)
@@ -45,7 +47,7 @@ def _layout_of(path: Path, options: ReadOptions, findings: Findings) -> Layout |
 def detect_path(path: Path, options: ReadOptions, findings: Findings) -> ReadSpec:
     """Look at the files, and say how they are read. Where that is unclear, refuse and name the flag."""
     source = findings.source
-    options = with_split_settings(path, options, findings)
+    options = with_split_settings(path, options, findings).with_volume_as_no_column()
     layout = _layout_of(path, options, findings) if source else None  # An empty path is not the current folder.
     if layout is not None:
         return checked_spec(layout, options, source)

@@ -11,6 +11,7 @@ from privateset.datasets.findings import Findings
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.result import ReadRecords
 from privateset.migrations.splits import question_about_split_without_settings, upgraded_split_settings
+from privateset.system.errors import InputError
 from privateset.system.files import to_json, versioned_json
 from privateset.system.labelling import folded
 
@@ -58,12 +59,18 @@ def _without_flags_of_source(given: ReadOptions, source_flags: Mapping[str, obje
 
 def _completed(given: ReadOptions, kept: ReadOptions) -> ReadOptions:
     """The split's settings, wherever the user gave none of that kind."""
+    if kept.slices and (given.slices not in (None, kept.slices) or given.axis not in (None, kept.axis)):
+        raise InputError("The split holds only the slices that it took. For other --slices or --axis, split again.")
     options = replace(
         given,
         size=given.size or kept.size,
         channels=given.channels or kept.channels,
         range=given.range or kept.range,
         bands=given.bands or kept.bands,
+        slices=given.slices or kept.slices,
+        axis=kept.axis if kept.slices else given.axis,
+        ordered=given.ordered or kept.ordered,
+        bins=given.bins or kept.bins,
     )
     if not (given.unit or given.by_record):
         options = replace(options, unit=kept.unit, by_record=kept.by_record)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.detect import suggestions
+from privateset.datasets.detect.annotations import refuse_annotated_columns, refuse_annotations_as_labels
 from privateset.datasets.detect.headers import Header, find_header, table_file
 from privateset.datasets.detect.previews import Preview, previews_of
 from privateset.datasets.detect.splits import is_split
@@ -83,6 +84,7 @@ def _choices(previews: Sequence[Preview], options: ReadOptions) -> list[_Wanted]
 def _lacking_columns(previews: Sequence[Preview], needs: str, options: ReadOptions) -> InputError:
     path = previews[0].path
     rows = suggestions.sample_rows(previews)
+    refuse_annotated_columns(path, rows[0] if rows else (), options)
     flags = suggestions.for_table(rows, Locator(options.images or path.parent), previews[0].starts_with_header)
     present = ", ".join(rows[0])[:400] if rows else "none"
     hint = f"Try {flags}. " if flags else ""
@@ -192,6 +194,10 @@ def detect_table(shards: Shards, options: ReadOptions, findings: Findings) -> Te
     first = headers[0]
     chosen = choices[first.choice]
     image = chosen.roles.image
+    if not is_split(first.preview.path):
+        refuse_annotated_columns(first.preview.path, first.names, options)
+    for column in chosen.roles.labels:
+        refuse_annotations_as_labels(first.preview.path, list(islice(first.cells(column), 200)))
     if image is not None:
         could_be_texts = of_texts in choices and set(of_texts.roles.used) <= set(first.keys)
         if not could_be_texts or _is_of_images(first, image, options):

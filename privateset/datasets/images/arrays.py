@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from privateset.datasets.convert.pixels import Array, convert, from_array
+from privateset.datasets.convert.slicing import convert_array
 from privateset.datasets.convert.values import as_array, as_text, image_label, unit_name
 from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.limits import MAX_VOXELS
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.collectors import Collector, ImageCollector
 from privateset.datasets.records.units import Origin
@@ -75,10 +77,29 @@ def _converted(x: Array, start: int, options: ReadOptions, findings: Findings) -
     return [None] * len(x)
 
 
+def _sliced(volume: Array, number: int, options: ReadOptions, findings: Findings) -> Array | None:
+    with findings.record(f"record {number}"):
+        return convert_array(volume, options, findings)
+    return None
+
+
+def _holds_volumes(images: Stream, options: ReadOptions) -> bool:
+    if not options.slices:
+        return False
+    is_flat = len(images.shape) == 3 or (len(images.shape) == 4 and images.shape[1] == 1)
+    return not (is_flat and options.allows_flat)
+
+
 def converted_chunks(
     images: Stream, options: ReadOptions, findings: Findings
 ) -> Iterator[tuple[int, list[Array | None]]]:
     """A few images at a time, with the number of the first. None stands for a bad one."""
+    if _holds_volumes(images, options):
+        if math.prod(images.shape[1:]) > MAX_VOXELS:
+            raise InputError(f"A volume of {findings.source} has more than {MAX_VOXELS:,} values. Save them smaller.")
+        for number in range(images.count):
+            yield number, [_sliced(images.take(number, number + 1)[0], number, options, findings)]
+        return
     values_per_record = max(math.prod(shape) for shape in (images.shape[1:], options.size or ()))
     chunk = max(1, _VALUES_AT_ONCE // max(1, values_per_record))
     count = images.shape[0] if images.shape else 0

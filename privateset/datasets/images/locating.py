@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from privateset.datasets.convert.image_files import EXTENSIONS
 from privateset.datasets.files import walk
 from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images.series import dicom_files_in
 
 _MAX_DEPTH = 10
 # A path on another machine, such as /data/upload/…, C:\… or a URL. Only its end can be the same here.
@@ -38,7 +39,7 @@ class Locator:
                 end = unicodedata.normalize("NFC", "/".join(file.split("/")[-depth:]))
                 index[end].append(file)
                 if end.lower().endswith(EXTENSIONS):
-                    index[end.rpartition(".")[0]].append(file)
+                    index[end.removesuffix(".gz").rpartition(".")[0]].append(file)
             self._indexes[depth] = index
         return self._indexes[depth].get("/".join(parts), [])
 
@@ -59,6 +60,11 @@ class Locator:
             if os.path.isfile(file):
                 return file
         return None
+
+    def series(self, cell: str) -> tuple[str, ...]:
+        """The DICOM files in the folder that a cell names, if it names one."""
+        folder = os.path.join(self.base, cell.strip().replace("\\", "/"))
+        return dicom_files_in(folder) if cell.strip() and os.path.isdir(folder) else ()
 
     def candidates(self, cell: str) -> list[str]:
         file = self.plain(cell)

@@ -2,15 +2,16 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from privateset.datasets.convert.image_files import Decoded, is_dicom, read_image
+from privateset.datasets.convert.image_files import Decoded, ImageSource, is_dicom, read_image
 from privateset.datasets.convert.labels import Label
 from privateset.datasets.findings import BadRecordError, Findings
+from privateset.datasets.images.series import series_key
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.records.collectors import ImageCollector
 from privateset.datasets.records.units import Origin
@@ -24,10 +25,18 @@ _MAX_WORKERS = 16
 
 @dataclass(frozen=True)
 class Pending:
-    """A record that has yet to be decoded. `image` is its file's path, its file's content, or why it has neither."""
+    """A record that has yet to be decoded. `image` is where it is, or why that is not known."""
 
-    image: str | bytes | BadRecordError
+    image: ImageSource | BadRecordError
     place: str
+
+    def owner(self) -> str | None:
+        """Its unit, if that is known without its file."""
+        return None
+
+    def agrees_with(self, other: Self) -> bool:
+        """Whether the two could be slices of one volume."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,12 @@ class PendingImage(Pending):
     label: Label
     unit: str | None
     origin: Origin
+
+    def owner(self) -> str | None:
+        return self.unit
+
+    def agrees_with(self, other: Self) -> bool:
+        return self.label == other.label
 
 
 _Entry = TypeVar("_Entry", bound=Pending)
@@ -49,7 +64,7 @@ class _DecodedBatch:
 
 
 def _decode(
-    images: Sequence[str | bytes | BadRecordError], options: ReadOptions, source: str, unit_tag: str | None
+    images: Sequence[ImageSource | BadRecordError], options: ReadOptions, source: str, unit_tag: str | None
 ) -> _DecodedBatch:
     batch = _DecodedBatch([], Findings(source))
     for image in images:
@@ -66,9 +81,25 @@ def _pool(workers: int, first_batch: Sequence[Pending]) -> Executor:
     """Processes are for many images, and for DICOM, some of whose decoders end their process on a damaged file."""
     if workers > 1 and len(first_batch) == _BATCH_SIZE:
         return processes_or_threads(workers)
-    if any(isinstance(entry.image, str) and is_dicom(entry.image) for entry in first_batch[:1]):
+    first = first_batch[0].image if first_batch else None
+    if isinstance(first, tuple) or (isinstance(first, str) and is_dicom(first)):
         return processes_or_threads(1)
     return ThreadPoolExecutor(workers)
+
+
+def _with_series_joined(entries: Iterable[_Entry], source: str, unit_tag: str | None) -> Iterator[_Entry]:
+    """The entries, with the first of each DICOM series standing for all its files."""
+    groups: dict[Hashable, list[_Entry]] = {}
+    for position, entry in enumerate(entries):
+        key = series_key(entry.image, source, unit_tag) if isinstance(entry.image, str) else None
+        groups.setdefault(position if key is None else (key, entry.owner()), []).append(entry)
+    for first, *others in groups.values():
+        if not all(map(first.agrees_with, others)):
+            yield replace(first, image=BadRecordError("The slices of its series have different labels. Give them one."))
+        elif others:
+            yield replace(first, image=tuple(str(entry.image) for entry in (first, *others)))
+        else:
+            yield first
 
 
 def decoded_in_order(
@@ -76,6 +107,9 @@ def decoded_in_order(
 ) -> Iterator[tuple[_Entry, Decoded | BadRecordError]]:
     """Each entry with its image. `unit_tag` is the DICOM keyword that holds the unit, if one does."""
     workers = max(1, min(_MAX_WORKERS, cores() // options.team.size))
+    if options.slices:
+        workers = 1  # Only one volume is in memory at a time.
+        entries = _with_series_joined(entries, findings.source, unit_tag)
     options = replace(options, team=Team(), unit_ids=None)  # These two cannot be sent to a worker.
     batch = list(islice(entries, _BATCH_SIZE))
     pool = _pool(workers, batch)

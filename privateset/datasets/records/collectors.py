@@ -1,5 +1,6 @@
 """The collectors, to which every reader adds its converted records, and which make `ReadRecords` of them."""
 
+import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -19,8 +20,10 @@ from privateset.datasets.records.labels import Classified, LabelGatherer
 from privateset.datasets.records.units import Origin, Ownership, grouped, unit_key
 from privateset.datasets.result import ReadRecords
 from privateset.system.labelling import Labelling, Modality, folded
-from privateset.system.people import PATIENT_ID
+from privateset.system.people import PATIENT_ID, VOLUME
 from privateset.system.scratch import Store
+
+_VOLUME_KEY_DIGITS = 32
 
 
 class Collector(ABC):
@@ -54,13 +57,17 @@ class Collector(ABC):
         if self.options.unit:
             return grouped(self.options.unit, self._unit_keys)
         if sign is None or self.options.by_record:
-            return Ownership()
+            return self._single_records()
         if self.options.scoring:  # Nothing is spent on these records, and the people only widen the intervals.
-            return grouped(sign.name, sign.ids) if sign.certain and sign.ids else Ownership()
+            return grouped(sign.name, sign.ids) if sign.certain and sign.ids else self._single_records()
         if sign.question:
             self.findings.ask(sign.question)
-            return Ownership()
+            return self._single_records()
         return grouped(PATIENT_ID, [unit_key(origin.patient or "") for origin in self.origins])
+
+    def _single_records(self) -> Ownership:
+        """The units of data that is not grouped by people."""
+        return Ownership()
 
     def _y(self, classified: Sequence[Classified]) -> Tensor:
         """Multi-hot rows, or else each record's combination of its columns' values, with the last changing fastest."""
@@ -86,6 +93,8 @@ class Collector(ABC):
             options=replace(self.options, unit=ownership.unit),
             questions=self.findings.questions,
             sign=sign,
+            ordered=self.options.ordered,
+            slices=self.options.slices or 1,
             cells=[origin.cells for origin in self.origins] if self.options.keep_cells else (),
         )
 
@@ -97,21 +106,37 @@ class ImageCollector(Collector):
         super().__init__(options, findings, [LabelGatherer(options.classes, options)])
         self.shapes: Counter[tuple[int, ...]] = Counter()
         self.shape_examples: dict[tuple[int, ...], str] = {}
-        self._expected = expected
+        # The files of a series are many more than its volumes.
+        self._expected = 0 if options.slices else expected
+        self._volume_keys: list[str] = []
         self._pixels = Store()
         self._files: list[str] = []
 
     def add(
         self, x: Bytes, label: Label, unit: str | None, place: str, origin: Origin | None, file: str | None = None
     ) -> None:
-        """Add one converted image (C, H, W), or nothing and raise a `BadRecordError`."""
+        """Add one converted image (C, H, W) or one volume's slices, or nothing and raise a `BadRecordError`."""
+        if not self.options.slices:
+            self._add_image(x, label, unit, place, origin)
+            if file is not None:
+                self._files.append(file)
+            return
+        if x.ndim != 4:
+            raise BadRecordError("--slices is for files and arrays of volumes. Leave it out.", skippable=False)
+        for image in x:  # What would refuse one slice refuses the first.
+            self._add_image(image, label, unit, place, origin)
+        self._volume_keys += [hashlib.sha256(x.tobytes()).hexdigest()[:_VOLUME_KEY_DIGITS]] * len(x)
+
+    def _single_records(self) -> Ownership:
+        """A volume is known by its own content, so copies of it are one unit."""
+        return grouped(VOLUME, self._volume_keys) if self.options.slices else Ownership()
+
+    def _add_image(self, x: Bytes, label: Label, unit: str | None, place: str, origin: Origin | None) -> None:
         self._add([label], unit, place, origin)
         self.shapes[x.shape] += 1
         self.shape_examples.setdefault(x.shape, place)
         if len(self.shapes) == 1:
             self._pixels.add(x.tobytes(), self._expected * x.nbytes)
-        if file is not None:
-            self._files.append(file)
 
     def _with_contents(self, y: Tensor, classified: Sequence[Classified]) -> ReadRecords:
         [shape] = self.shapes

@@ -21,7 +21,13 @@ def contents(records: Records) -> Iterator[bytes]:
 
 
 def hashes(records: Records) -> list[bytes]:
-    return [hashlib.sha256(content).digest()[:16] for content in contents(records)]
+    """A slice is known by its whole volume and its place in it, since unlike volumes may share a blank slice."""
+    own = [hashlib.sha256(content).digest()[:16] for content in contents(records)]
+    if records.slices == 1:
+        return own
+    starts = range(0, len(own), records.slices)
+    of_volumes = (hashlib.sha256(b"".join(own[start : start + records.slices])).digest()[:16] for start in starts)
+    return [of_volume + place.to_bytes(2) for of_volume in of_volumes for place in range(records.slices)]
 
 
 def names_of(records: Records) -> Iterator[str | tuple[str, ...]]:

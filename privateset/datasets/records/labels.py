@@ -10,6 +10,7 @@ from torch import Tensor
 
 from privateset.datasets.convert.labels import Label, check_spelling, class_key, parts_of, trimmed_label
 from privateset.datasets.options import ReadOptions
+from privateset.system.grades import in_numeric_order
 from privateset.system.labelling import folded, in_order
 
 # A spelling that leads by this many units names its class. A rarer class is not published unless it is declared.
@@ -100,6 +101,8 @@ class LabelGatherer:
         published = {} if self.declared else self._published_names(rows if owner is None else owner[rows])
         names = [self._declared_name(spelling) or published[class_key(spelling)] for spelling in self._codes]
         classes = self.declared or in_order(list(published.values()))
+        if self._options.ordered and not self.declared:
+            classes = in_numeric_order(classes) or classes
         places = {name: place for place, name in enumerate(classes)}
         place_of_code = np.array([places[name] for name in names], np.int64)
         labels = torch.from_numpy(place_of_code[np.array(self._entries, np.int64)])

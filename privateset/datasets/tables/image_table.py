@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from privateset.datasets.checks.origins import PersonFolders
@@ -55,9 +56,9 @@ class _Entries:
         for row_place, row in placed_rows(self._table.files, self._table.roles, self._options, self._findings):
             place = f"{row_place}: {row.image_path[:200]}"
             with self._findings.record(place):
-                entry = self._entry(row, place)
-                if entry is not None:
-                    yield entry
+                series = self._locator.series(row.image_path) if self._options.slices else ()
+                rows = [replace(row, image_path=self._locator.relative(file)) for file in series] or [row]
+                yield from filter(None, [self._entry(row_of_file, place) for row_of_file in rows])
 
 
 def read_image_table(table: ImageTable, options: ReadOptions, findings: Findings) -> Collector:

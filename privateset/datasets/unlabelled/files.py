@@ -61,7 +61,8 @@ def _files_source(root: Path, names: Sequence[str], options: ReadOptions) -> Sou
         for name in names:
             yield converted(name, [name], partial(_text_of, root, name, options, findings), findings)
 
-    return Source(["path"], len(names), texts if options.text_only else images)
+    # How many volumes the files make is not known until they are read.
+    return Source(["path"], None if options.slices else len(names), texts if options.text_only else images)
 
 
 def _tables_source(path: Path, tables: Sequence[Path], wanted: Wanted, findings: Findings) -> Source:

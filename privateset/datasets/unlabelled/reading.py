@@ -70,8 +70,8 @@ def _for_model(options: ReadOptions, shape: Sequence[int]) -> ReadOptions:
     if not shape:
         return replace(common, text_column=options.text_column, text_only=True, no_labels=True)
     channels, height, width = shape
-    of_images = options.pick("bands", "range", "converted", "image_column", "images")
-    return replace(common, size=(height, width), channels=channels, **of_images)
+    of_images = options.pick("bands", "range", "slices", "axis", "converted", "image_column", "images")
+    return replace(common, size=(height, width), channels=channels, allows_flat=True, **of_images)
 
 
 @contextmanager

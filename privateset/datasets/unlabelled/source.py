@@ -32,7 +32,7 @@ class Record:
     Attributes:
         place: What messages call it.
         cells: Its file's path, its number, or its table's own cells.
-        content: Its text or its converted image (C, H, W). It is None if the record cannot be read.
+        content: Its text, its converted image (C, H, W) or its volume's slices. It is None if it cannot be read.
     """
 
     place: str

@@ -187,6 +187,8 @@ class _Table:
     def _pending_image(self, entry: _TableRow) -> PendingRecord:
         try:
             row = entry.sound()
+            if self._options.slices and (series := self._locator.series(row.image_path)):
+                return PendingRecord(series, entry.place, entry.cells)
             image = self._locator.find(row.image_path) if row.image_content is None else row.image_content
         except BadRecordError as error:
             return PendingRecord(error, entry.place, entry.cells)

@@ -19,10 +19,12 @@ from privateset.jobs.run import Run
 from privateset.jobs.spending import Spending
 from privateset.methods.labels import balanced_labels
 from privateset.methods.method import MethodOutput
+from privateset.methods.pretrained.teacher import teacher_weights
 from privateset.methods.state import Tensors, prefixed
 from privateset.models.architecture import Arch, Architecture, architectures
 from privateset.models.training import protocol_for
 from privateset.releases.coreset import Coreset
+from privateset.releases.sites import image_statistics
 from privateset.system.errors import InputError, check_choice, multi_label_refusal
 from privateset.system.files import StrPath, check_writable, resolve, staged
 from privateset.system.method_options import MatchingOptions
@@ -95,15 +97,20 @@ def _samples_by_task(x: Tensor, y: Tensor, tasks: Tasks) -> list[Tensor]:
     return [torch.cat([x[y == label] for label in task]) for task in tasks]
 
 
-def _joined_output(outputs: Sequence[MethodOutput], tasks: Tasks, task_names: Sequence[Sequence[str]]) -> MethodOutput:
-    """The tasks' outputs as one. The names of a task's statistics start with its number."""
+def _joined_output(outputs: Sequence[MethodOutput], tasks: Tasks, classes: Sequence[str]) -> MethodOutput:
+    """The tasks' outputs and any teachers as one. The names of a task's statistics start with its number."""
     x, y = joined_samples(outputs, tasks)
     settings = []
     statistics: Tensors = {}
     for index, output in enumerate(outputs):
-        settings.append({"classes": task_names[index], **output.settings})
+        settings.append({"classes": [classes[label] for label in tasks[index]], **output.settings})
         statistics |= prefixed(f"{index}/", output.statistics)
-    return replace(outputs[0], settings={"tasks": settings}, x=x, y=y, statistics=statistics)
+    joined = replace(outputs[0], settings={"tasks": settings}, x=x, y=y, statistics=statistics)
+    if not joined.teacher:
+        return joined
+    common = {name: settings[0][name] for name in ("encoders", "encoder_size")}
+    teacher = teacher_weights(image_statistics(statistics, joined.settings, classes), len(common["encoders"]))
+    return replace(joined, settings={**common, **joined.settings}, teacher=teacher)
 
 
 def _take_course(
@@ -128,7 +135,7 @@ def _take_course(
     all_stages = spending.private_data.journal.charged_stages()
     stages = all_stages[: len(all_stages) - len(baselines)]
     warnings = spending.size_warnings(size, learners.distillers[0].units_needed().per_class)
-    output = _joined_output(outputs, tasks, learners.task_names)
+    output = _joined_output(outputs, tasks, scorer.setup.schema.classes)
     coreset = spending.deliver("continual", scorer.setup, output, warnings, stages)
     assert isinstance(coreset, Coreset)
     return Course(coreset, learners.task_names, accuracy, baseline_accuracies, plot)
@@ -166,6 +173,7 @@ def continual(
     records = run.read(data, read)
     if records.schema.multi_label:
         raise multi_label_refusal("continual, whose tasks must have no record in common,")
+    records.options.refuse("continual, whose tasks are learnt apart", "bins", "ordered", "slices")
     matching = with_preset(matching, records.schema, run.stopped_setting("--preset"))
     balanced_labels(len(records.classes), matching.spc)  # Refuses too many samples over all the tasks.
     task_labels = split(records.classes, tasks, order)

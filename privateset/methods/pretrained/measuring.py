@@ -13,6 +13,7 @@ from privateset.methods.pretrained.plan import CENTRE, CLUSTERS, DETAIL, HEAD, H
 from privateset.methods.pretrained.rows import Describer
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.state import Tensors
+from privateset.models.order import smoother
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Batch, Query
 from privateset.system.devices import constant, seeded, send
@@ -87,15 +88,23 @@ def _ask(private_data: PrivateData, query: Query, phase: str) -> _Answer:
 class Measurement:
     """Asks the plan's queries, and improves the `estimates` with each answer.
 
-    `checkpoint` is an earlier `state()` to go on from, or is empty.
+    `checkpoint` is an earlier `state()` to go on from, or is empty. The classes may be `ordered`.
     """
 
-    def __init__(self, describer: Describer, plan: PretrainedPlan, seed: int, checkpoint: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        describer: Describer,
+        plan: PretrainedPlan,
+        seed: int,
+        checkpoint: Mapping[str, Tensor],
+        ordered: bool = False,
+    ) -> None:
         device = describer.centre.device
         self._plan = plan
         self._seed = seed
         self._layout = RowLayout(describer)
         self._class_shares = constant(plan.class_shares, device)
+        self._smoother = smoother(torch.ones_like(self._class_shares)) if ordered else None
         self.estimates = Estimates.initial(describer, self._layout, plan)
         self.estimates.restore(checkpoint)
 
@@ -237,8 +246,11 @@ class Measurement:
     def _nearest_mean_heads(self) -> Tensor:
         """The heads that classify by the nearest class mean. As a start, they cost nothing more."""
         layout = self._layout
+        all_means = self.estimates.means[:, : layout.features]
+        if self._smoother is not None:
+            all_means = smoother(self.estimates.precision[:, 0]) @ all_means
         heads = []
-        for means in self.estimates.means[:, : layout.features].split(layout.feature_widths, dim=1):
+        for means in all_means.split(layout.feature_widths, dim=1):
             bias = means.square().sum(1, keepdim=True) / (-2 * queries.BIAS)
             heads.append(torch.cat([means, bias], dim=1))
         sharpness = MULTI_LABEL_SHARPNESS if self._plan.is_multi_label else SHARPNESS
@@ -257,9 +269,11 @@ class Measurement:
         def features(rows: Tensor) -> Sequence[Tensor]:
             return estimates.offsets(rows[:, : layout.features], layout).split(layout.feature_widths, 1)
 
-        [sums] = private_data.release(queries.head_query(heads, prior, features), HEAD)
+        [sums] = private_data.release(queries.head_query(heads, prior, features, self._smoother), HEAD)
         by_head = sums[0].float().split([head.numel() for head in heads])
         gradient = torch.cat([part.view(head.shape) for part, head in zip(by_head, heads, strict=True)], dim=1)
+        if self._smoother is not None:  # What bends from grade to grade is now mostly noise.
+            gradient = self._smoother @ gradient
         estimates.velocity = HEAD_MOMENTUM * estimates.velocity + gradient / self._plan.units
         estimates.weights = estimates.weights - self._plan.head_rate * estimates.velocity
 

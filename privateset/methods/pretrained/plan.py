@@ -30,8 +30,8 @@ MIN_UNITS_PER_CLUSTER = 10  # as long as its clusters keep this many units.
 CENTRE_SIGNAL = 80
 MIN_CENTRE_SHARE = 0.02
 MAX_CENTRE_SHARE = 0.3
-# The heads' learning rate is the signal of all the units over this, up to the limit.
-SIGNAL_PER_HEAD_RATE = 40
+# The heads' learning rate is this times the square root of the signal of all the units, up to the limit.
+HEAD_RATE_SCALE = 1.6
 MAX_HEAD_RATE = 150
 
 
@@ -119,7 +119,7 @@ def pretrained_plan(setup: Setup, size: PublicSize, eps: float, delta: float, sy
         clusters=max(1, round(clusters)),
         centre_share=centre_share,
         head_share=HEAD_SHARE * (1 - centre_share),
-        head_rate=min(overall_signal / SIGNAL_PER_HEAD_RATE, MAX_HEAD_RATE),
+        head_rate=min(HEAD_RATE_SCALE * math.sqrt(overall_signal), MAX_HEAD_RATE),
         units=size.units,
         class_shares=likely_shares(size),
         labels_share=LABELS_SHARE if setup.schema.multi_label else 0.0,

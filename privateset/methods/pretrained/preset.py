@@ -134,7 +134,7 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         return pretrained_plan(self.setup, size, eps, delta, self._config.steps)
 
     def _measurement(self, plan: PretrainedPlan, state: State) -> Measurement:
-        return Measurement(self._describer, plan, self.setup.seed, under(MEASURED, state))
+        return Measurement(self._describer, plan, self.setup.seed, under(MEASURED, state), self.setup.schema.ordered)
 
     def run(self, plan: PretrainedPlan, private_data: PrivateData, state: State) -> Iterator[str]:
         measurement = self._measurement(plan, state)

@@ -60,11 +60,17 @@ def nearest_cluster(offsets: Tensor, y: Tensor, guides: Tensor) -> Tensor:
     return y * clusters + torch.stack(distances).argmin(0)
 
 
-def head_query(heads: Sequence[Tensor], prior: Tensor, features: Callable[[Tensor], Sequence[Tensor]]) -> Query:
+def head_query(
+    heads: Sequence[Tensor],
+    prior: Tensor,
+    features: Callable[[Tensor], Sequence[Tensor]],
+    smoother: Tensor | None = None,
+) -> Query:
     """The gradients of the encoders' linear heads, each (classes, width + 1), end to end and clipped together.
 
     `features` cuts rows into each head's input. `prior` is the classes' log shares or, with several labels per record,
-    their log odds. With it in the loss, the heads themselves treat the classes alike.
+    their log odds. With it in the loss, the heads themselves treat the classes alike. For ordered classes, the
+    `smoother` spreads each error over the neighbouring grades, so that the bound goes to what rises or falls with them.
     """
 
     def vectors(batch: Batch) -> list[Layers]:
@@ -75,7 +81,10 @@ def head_query(heads: Sequence[Tensor], prior: Tensor, features: Callable[[Tenso
         for head, head_features in zip(heads, features(batch.x), strict=True):
             inputs = F.pad(head_features, (0, 1), value=BIAS) / len(heads) ** 0.5
             logits = len(heads) * inputs @ head.T + prior
-            layers.append(Vectors((task.probabilities(logits) - truth) * weights, inputs))
+            errors = task.probabilities(logits) - truth
+            if smoother is not None:
+                errors = errors @ smoother
+            layers.append(Vectors(errors * weights, inputs))
         return [layers]
 
     size = sum(head.numel() for head in heads)

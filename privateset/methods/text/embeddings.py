@@ -127,7 +127,7 @@ class TextMatching(Distillation[DistillOptions, TextPlanT]):
         state[SAMPLES] = loop.samples()
         if plan.teacher is not None:
             known = self._prior_knowledge(state[SAMPLES])
-            yield from TeacherTraining(private_data, plan.teacher, known, multi_label=False, state=state).run()
+            yield from TeacherTraining(private_data, plan.teacher, known, self.setup.schema, state).run()
 
     def finish(self, plan: TextPlanT, state: State) -> MethodOutput:
         samples = state[SAMPLES]

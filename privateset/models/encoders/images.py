@@ -245,7 +245,7 @@ def load_encoders(sources: Sources | None, side: int | None, device: torch.devic
     """Load the encoders that `--encoder` names, to see images at `--encoder-size`. None stands for the default."""
     if sources is None:
         sources = IMAGE_ENCODERS
-    names = _split_sources(sources)
+    names = split_sources(sources)
     if len(names) > MAX_ENCODERS:
         raise InputError(f"--encoder names {len(names)} models, and the limit is {MAX_ENCODERS}. Give fewer.")
     encoders = [ImageEncoder(source, side or ENCODER_SIZE, device) for source in names]
@@ -254,7 +254,8 @@ def load_encoders(sources: Sources | None, side: int | None, device: torch.devic
     return encoders
 
 
-def _split_sources(sources: Sources) -> list[StrPath]:
+def split_sources(sources: Sources) -> list[StrPath]:
+    """Return the models that `--encoder` names."""
     items: list[object]
     if isinstance(sources, list | tuple):
         items = list(sources)

@@ -85,7 +85,7 @@ class KeywordMeasuring:
 
         if plan.teacher is not None:
             known = self._prior_knowledge(self.profiles(plan, state))
-            yield from TeacherTraining(private_data, plan.teacher, known, self.setup.schema.multi_label, state).run()
+            yield from TeacherTraining(private_data, plan.teacher, known, self.setup.schema, state).run()
             return
         while private_data.remaining(FEATURES):
             [features] = private_data.release(features_query(private_data.layout[0], classes), FEATURES)
@@ -145,6 +145,7 @@ class KeywordMeasuring:
         )
         return {
             "teacher_encoders": [reader.settings() for reader in self.readers],
+            "class_sizes": list(plan.teacher.class_sizes),
             "word_pools": choose_pools(candidates, self.readers[0], weight, self.screen),
         }
 

@@ -15,19 +15,21 @@ MIN_RATE = 0.005  # A label is taken to be on, and to be off, at least this shar
 
 @dataclass(frozen=True)
 class Balance:
-    """Each field has one value for each class.
+    """The first four fields have one value for each class.
 
     Attributes:
         weights: What the error of a record of that class is multiplied by. None is over 1.
         absent_weights: With several labels per record, the same for a record without the label.
         offsets: What is added to the logits in training, and not in the teacher.
         sizes: The class's number of units, after weighting.
+        smoother: For ordered classes, the matrix that spreads an error over the neighbouring grades.
     """
 
     weights: Tensor
     absent_weights: Tensor
     offsets: Tensor
     sizes: Tensor
+    smoother: Tensor | None = None
 
     @classmethod
     def of_classes(cls, sizes: Tensor) -> "Balance":

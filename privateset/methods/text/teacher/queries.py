@@ -55,6 +55,8 @@ def means_query(space: Space, classes: int, multi_label: bool) -> Query:
 
 def _class_errors(logits: Tensor, y: Tensor, balance: Balance) -> Tensor:
     errors = logits.softmax(1) - F.one_hot(y, logits.shape[1])
+    if balance.smoother is not None:
+        errors = errors @ balance.smoother
     cut = MAX_ERROR / errors.norm(dim=1, keepdim=True).clamp(min=MAX_ERROR)
     return errors * cut * balance.weights[y, None]
 

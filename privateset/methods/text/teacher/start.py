@@ -46,6 +46,14 @@ def nearest_mean_head(means: Tensor) -> Tensor:
     return _with_bias(SHARPNESS * F.normalize(means - middle), middle)
 
 
+def grade_mean_head(means: Tensor) -> Tensor:
+    """The head that goes by the nearest mean. A middle grade's lies near the mean of all, and so has no direction."""
+    middle = means.mean(0)
+    offsets = means - middle
+    scale = SHARPNESS / offsets.norm(dim=1).max().clamp(min=1e-6)
+    return _with_bias(scale * offsets, middle + offsets / 2)
+
+
 def label_mean_head(means: Tensor, rates: Tensor) -> Tensor:
     """The head that divides halfway between the records with each label and those without it.
 

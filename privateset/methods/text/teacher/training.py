@@ -1,7 +1,7 @@
 """Asking the teacher's queries, and turning their answers into its weights."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -11,9 +11,11 @@ from privateset.methods.text.teacher import queries
 from privateset.methods.text.teacher.balance import MIN_RATE, Balance
 from privateset.methods.text.teacher.plan import CENTRE, HEAD, MEANS, TeacherPlan
 from privateset.methods.text.teacher.space import Space, Whitening
-from privateset.methods.text.teacher.start import denoised_means, label_mean_head, nearest_mean_head
+from privateset.methods.text.teacher.start import denoised_means, grade_mean_head, label_mean_head, nearest_mean_head
+from privateset.models.order import smoother
 from privateset.privacy.private_data import PrivateData
 from privateset.privacy.query import Query
+from privateset.system.labelling import Schema
 
 PREFIX = "teacher/"  # The names of the teacher's tensors in a state start with this.
 NO_NOISE = 1e-6  # Stands in for a deviation of zero.
@@ -121,16 +123,17 @@ class TeacherTraining:
     """Goes on from what `state` holds of the teacher, and keeps that up to date."""
 
     def __init__(
-        self, private_data: PrivateData, plan: TeacherPlan, known: PriorKnowledge, multi_label: bool, state: Tensors
+        self, private_data: PrivateData, plan: TeacherPlan, known: PriorKnowledge, schema: Schema, state: Tensors
     ) -> None:
         self._private_data = private_data
         self._plan = plan
         self._known = known
-        self._multi_label = multi_label
+        self._multi_label = schema.multi_label
+        self._ordered = schema.ordered
         self._state = state
         self._class_sizes = torch.tensor(plan.class_sizes, dtype=torch.float32, device=private_data.device)
 
-        initial = Estimates.initial(known, multi_label)
+        initial = Estimates.initial(known, schema.multi_label)
         is_resumed = bool(under(PREFIX, state))
         self._estimates = (Estimates.of(state) if is_resumed else initial).to(private_data.device)
         self._estimates.check_like(initial)
@@ -209,6 +212,8 @@ class TeacherTraining:
             estimates.head = estimates.space.head_of(weight.to(estimates.head), bias.to(estimates.head))
         elif self._multi_label:
             estimates.head = label_mean_head(estimates.means, self._label_rates())
+        elif self._ordered:
+            estimates.head = grade_mean_head(smoother(self._counts().square()) @ estimates.means)
         else:
             estimates.head = nearest_mean_head(estimates.means)
         estimates.average = estimates.head
@@ -216,7 +221,10 @@ class TeacherTraining:
     def _balance(self) -> Balance:
         if self._multi_label:
             return Balance.of_labels(self._class_sizes, self._label_rates())
-        return Balance.of_classes(self._class_sizes)
+        balance = Balance.of_classes(self._class_sizes)
+        if self._ordered:
+            return replace(balance, smoother=smoother(torch.ones_like(self._class_sizes)))
+        return balance
 
     def _take_step(self) -> None:
         """One step of gradient descent with momentum."""
@@ -224,6 +232,8 @@ class TeacherTraining:
         balance = self._balance()
         query = queries.head_query(estimates.space, estimates.head, balance, self._multi_label)
         gradient, deviation = self._ask(query, HEAD)
+        if balance.smoother is not None:  # What bends from grade to grade is now mostly noise.
+            gradient = balance.smoother @ gradient
 
         steps = self._private_data.event(HEAD).count
         learning_rate = min(NOISE_TRAVEL / (deviation * steps**0.5), MAX_CLASS_RATE / float(balance.sizes.mean()))

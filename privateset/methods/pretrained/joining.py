@@ -1,0 +1,71 @@
+"""Joining the statistics of several sites or tasks into those of one release. This is post-processing."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from privateset.methods.joining import Site, joined_head, weighted_mean, weights_of
+from privateset.methods.pretrained.queries import BIAS
+from privateset.methods.pretrained.statistics import Statistics
+from privateset.methods.pretrained.targets import merged
+from privateset.system.options import MAX_CLUSTERS
+
+# About what a trained head multiplies the logits of the nearest mean by.
+SHARPNESS = 20.0
+
+
+def _in_one_frame(
+    sites: Sequence[Site], by_site: Sequence[Statistics], classes: int, encoders: int
+) -> list[Statistics]:
+    """Each site's statistics, in offsets from one centre and with the same radii."""
+    shares = weights_of(sites, classes).mean(1)
+    centres = torch.stack([statistics.centre for statistics in by_site])
+    radii = shares @ torch.stack([statistics.radii for statistics in by_site])
+    return [statistics.about(shares @ centres, radii, encoders) for statistics in by_site]
+
+
+def _nearest_mean_heads(means: Tensor, feature_widths: Sequence[int]) -> Tensor:
+    heads = []
+    for of_encoder in means[:, : sum(feature_widths)].split(list(feature_widths), dim=1):
+        heads += [of_encoder, of_encoder.square().sum(1, keepdim=True) / (-2 * BIAS)]
+    return SHARPNESS * torch.cat(heads, dim=1)
+
+
+def _with_count(centres: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """One class's clusters as exactly so many. If they are too few, the largest is halved."""
+    centres, sizes = merged(centres, sizes, count)
+    while len(sizes) < count:
+        largest = sizes.argmax(0, keepdim=True)
+        sizes = sizes.index_put((largest,), sizes[largest] / 2)
+        centres = torch.cat([centres, centres[largest]])
+        sizes = torch.cat([sizes, sizes[largest]])
+    return centres, sizes
+
+
+def _joined_clusters(sites: Sequence[Site], by_site: Sequence[Statistics], means: Tensor) -> tuple[Tensor, Tensor]:
+    """Every site's clusters, each moved with its class's mean to the joint one, which has less noise."""
+    centres: list[list[Tensor]] = [[] for _ in means]
+    sizes: list[list[Tensor]] = [[] for _ in means]
+    for site, weights, statistics in zip(sites, weights_of(sites, len(means)), by_site, strict=True):
+        within = statistics.clusters - statistics.class_means[:, None]
+        shares = F.normalize(statistics.sizes, p=1)
+        for own_label, label in enumerate(site.labels.tolist()):
+            centres[label].append(means[label] + within[own_label])
+            sizes[label].append((weights[label] * shares[own_label]).clamp(min=1e-9))
+    count = min(MAX_CLUSTERS, max(sum(map(len, of_class)) for of_class in sizes))
+    by_class = [_with_count(torch.cat(c), torch.cat(s), count) for c, s in zip(centres, sizes, strict=True)]
+    all_centres, all_sizes = zip(*by_class, strict=True)
+    return torch.stack(all_centres), torch.stack(all_sizes)
+
+
+def joined_statistics(sites: Sequence[Site], by_site: Sequence[Statistics], classes: int, encoders: int) -> Statistics:
+    """All the statistics must be from the same `encoders`, and have blocks of the same widths."""
+    by_site = _in_one_frame(sites, by_site, classes, encoders)
+    first = by_site[0]
+    means = weighted_mean(sites, [statistics.class_means for statistics in by_site], classes)
+    by_means = _nearest_mean_heads(means, first.widths.tolist()[:encoders])
+    heads = joined_head(sites, [statistics.heads for statistics in by_site], by_means)
+    clusters, sizes = _joined_clusters(sites, by_site, means)
+    return Statistics(first.centre, first.radii, clusters, sizes, heads, first.widths).without_shares(encoders)
