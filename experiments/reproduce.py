@@ -3,6 +3,7 @@
 import audits
 import publishing
 import schedules
+import studies
 import teachers
 
 import architectures
@@ -14,7 +15,8 @@ import text_coresets
 import utility
 from harness.command import main
 
-TABLES = [*teachers.TABLES, *utility.TABLES, *architectures.TABLES, *prior.TABLES, *continual.TABLES]
+TABLES = [*teachers.TABLES, *studies.TABLES]
+TABLES += [*utility.TABLES, *architectures.TABLES, *prior.TABLES, *continual.TABLES]
 TABLES += [*text_coresets.TABLES, *finetune.TABLES, *evolution.TABLES]
 TABLES += [*publishing.TABLES, *schedules.TABLES, *audits.TABLES]
 

@@ -9,7 +9,7 @@ TEXTS = {
     "Ten intents, ε = 4": (Release("routes", "banking77", 4, (("intents", 10), ("samples", 100))), 3),
     "SST-2, ε = 4": (Release("routes", "sst2", 4), 1),
     "Yelp's categories, ε = 4": (Release("routes", "yelp", 4), 1),
-    "All 77 intents, ε = 8": (Release("routes", "banking77", 8, (("samples", 770),)), 1),
+    "All 77 intents, ε = 8": (Release("routes", "banking77", 8, (("samples", 770), ("teacher_only", True))), 1),
 }
 TEXT_STUDENTS = {"tfidf": "TF-IDF", "e5": "Probe on e5-small-v2"}
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -63,6 +63,7 @@ SIZE = PublicSize(60_000, (6000.0,) * 10)
 NOISE_MULTIPLIER = 0.6
 FAST_BATCH_SIZE = 512
 EPOCH_BATCH_SIZE = 500
+EPOCH_RECORDS = {"mlp": 20_000, "lenet": 3000, "convnet-32": 1000}
 # One image's three convolutions. A sample needs as much again for its gradient.
 FORWARD_FLOPS = 2 * 9 * (32 * 32 * 16 + 16 * 16 * 16 * 32 + 8 * 8 * 32 * 64)
 # A product of square matrices of this side shows about the most operations per second that the device can do.
@@ -122,7 +123,7 @@ def _private_data(records: Records, device: torch.device, phases: dict[str, Even
 def _matching(plan: FastPlan | ImagePaperPlan, device: torch.device) -> Step:
     """Whole steps: both sides' passes, sampling, clipping, secure noise and the update."""
     event = Event("gaussian", NOISE_MULTIPLIER, plan.sample_rate, plan.steps)
-    private_data = _private_data(read("mnist", ReadOptions()), device, {STEPS: event})
+    private_data = _private_data(read(baselines.MNIST, ReadOptions()), device, {STEPS: event})
     return partial(next, image_loop(plan, private_data, [CONVNET]).run())
 
 
@@ -158,7 +159,7 @@ def paper_step(device: torch.device) -> Results:
     plan = replace(image_paper_plan(MatchingOptions("paper"), SIZE), batches=10**6)
     network = CONVNET.build(SHAPE, 10).to(device)
     baseline = baselines.PaperStep(network, copy.deepcopy(network), torch.randn(100, *SHAPE).to(device))
-    batch = _first(read("mnist", ReadOptions()), baselines.PAPER_BATCH_SIZE)
+    batch = _first(read(baselines.MNIST, ReadOptions()), baselines.PAPER_BATCH_SIZE)
     x = FIXED(batch.x).to(device)
     y = batch.y.to(device)
 
@@ -173,7 +174,7 @@ def paper_step(device: torch.device) -> Results:
 
 def _few_digits(folder: str) -> Path:
     """The first 800 training images of four digits, in a file."""
-    records = read("mnist", ReadOptions())
+    records = read(baselines.MNIST, ReadOptions())
     rows = (records.y < 4).nonzero()[:800, 0]
     path = Path(folder) / "digits.npz"
     np.savez(path, x=records.x[rows, 0].numpy(), y=records.y[rows].numpy())
@@ -223,8 +224,8 @@ def pretrained_step(device: torch.device) -> Results:
 
 def evaluation(device: torch.device) -> Results:
     """The `quick` protocol whole, and a twentieth of the `paper` one."""
-    records = read("mnist", ReadOptions())
-    whole_test = read("mnist", ReadOptions(test=True))
+    records = read(baselines.MNIST, ReadOptions())
+    whole_test = read(baselines.MNIST, ReadOptions(test=True))
     x = torch.cat([records.x[records.y == label][:10] for label in range(10)]) / 255
     normalise = Normaliser.of(x)
     for name, divisor in (("quick", 1), ("paper", 20)):
@@ -269,14 +270,14 @@ def _opacus_epochs(arch: Architecture, records: Records, device: torch.device) -
     return epochs
 
 
-def epoch(device: torch.device) -> Results:
+def epoch(device: torch.device, counts: Mapping[str, int] = EPOCH_RECORDS, rounds: int = 5) -> Results:
     """An epoch of DP-SGD, against the quickest of Opacus's modes."""
-    mnist = read("mnist", ReadOptions())
-    for name, count in (("mlp", 20_000), ("lenet", 3000), ("convnet-32", 1000)):
+    mnist = read(baselines.MNIST, ReadOptions())
+    for name, count in counts.items():
         arch = Architecture(name)
         records = _first(mnist, count)
         by_mode = _opacus_epochs(arch, records, device)
-        times = seconds({"ours": _our_epoch(arch, records, device), **by_mode}, rounds=5)
+        times = seconds({"ours": _our_epoch(arch, records, device), **by_mode}, rounds)
         best = min(times[mode] for mode in by_mode)
         yield {"arch": name, "records": count, "seconds": times, "faster": round(best / times["ours"], 2)}
 
@@ -293,13 +294,14 @@ def _seconds_once(step: Step) -> float:
 
 
 def _distil_mnist(folder: str, device: torch.device) -> tuple[object, ...]:
-    return "-m", "privateset", "distill", "mnist", "--eps", 10, "--device", device, "--overwrite", "--out", folder
+    flags = ("--eps", 10, "--device", device, "--overwrite", "--out", folder)
+    return "-m", "privateset", "distill", baselines.MNIST, *flags
 
 
 def _timed_run(folder: str, device: torch.device, *flags: object) -> dict[str, float]:
     """A whole process at ε = 10, and its release's score under the `quick` protocol."""
     taken = _seconds_once(partial(_python, *_distil_mnist(folder, device), *flags))
-    [score] = privateset.evaluate(folder, "mnist", device=device, progress=False)
+    [score] = privateset.evaluate(folder, baselines.MNIST, device=device, progress=False)
     return {"seconds": taken, "accuracy": score.accuracy}
 
 
@@ -323,7 +325,7 @@ def whole_run(device: torch.device) -> Results:
         # The baseline's samples are scored in the place of ours, which have the same labels.
         coreset = privateset.load(out)
         coreset.x = torch.from_numpy(np.load(baseline_samples)["x"])
-        [baseline_score] = privateset.evaluate(coreset, "mnist", device=device, progress=False)
+        [baseline_score] = privateset.evaluate(coreset, baselines.MNIST, device=device, progress=False)
         yield {"run": "baseline", "seconds": baseline_seconds, "accuracy": baseline_score.accuracy}
         for run in chain([default_run], _runs_until(baseline_score.accuracy, out, device)):
             yield {"run": "ours", **run, "faster": round(baseline_seconds / run["seconds"], 2)}
@@ -344,18 +346,20 @@ def short_run(device: torch.device) -> Results:
         yield from _runs_until(PUBLISHED_ACCURACY, out, device)
 
 
-def _invented_documents(count: int) -> Records:
+def _invented_documents(count: int, vocabulary: int) -> Records:
     """Random tokens in two classes, with 5 to 20 in each document."""
-    tokens = torch.randint(100, 10_000, (count, 48))
+    tokens = torch.randint(100, vocabulary, (count, 48))
     lengths = torch.randint(5, 21, (count, 1))
     return Records(tokens.where(torch.arange(48) < lengths, PAD), torch.arange(count) % 2, ("a", "b"))
 
 
-def finetune_step(device: torch.device) -> Results:
-    """A step's 250 documents, on one thread. The baseline takes them one at a time."""
+def finetune_step(device: torch.device, source: Path | None = None, documents: int = 250) -> Results:
+    """A step's documents, on one thread. The baseline takes them one at a time."""
     prompts = [f"Write a {label} movie review:" for label in ("positive", "negative")]
-    tuned = TunedModel(LanguageModel(None, device), Labelling({"label": ["a", "b"]}), prompts, FinetuneOptions())
-    private_data = _private_data(_invented_documents(250), device, {STEPS: Event("gaussian", 0.0, 1.0, 2)})
+    model = LanguageModel(source, device, trains=True)
+    tuned = TunedModel(model, Labelling({"label": ["a", "b"]}), prompts, FinetuneOptions())
+    records = _invented_documents(documents, model.network.config.vocab_size)
+    private_data = _private_data(records, device, {STEPS: Event("gaussian", 0.0, 1.0, 2)})
     sums = []
 
     def step(together: bool) -> None:

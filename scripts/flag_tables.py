@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from privateset.cli.declaration import Flag, method_flags, reading_flags, spending_flags
+from privateset.cli.declaration import Flag, flags_of_any_method, method_flags, reading_flags, spending_flags
 from privateset.cli.interface import declared_commands
 from privateset.system.method_options import DistillOptions
 
@@ -15,7 +15,6 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 # The page describes these two in its own words.
 _OF_EVERY_COMMAND = ("json", "settings")
 _WITH_METHODS = ("distill", "generate", "publish")
-_ALSO_OF_DISTILL = ("inspect", "continual")
 
 
 def _row(flag: Flag) -> str:
@@ -45,9 +44,8 @@ def tables() -> str:
             described |= {(flag.name, flag.description) for flag in new}
             parts.append(_table(f"`{name}`", map(_row, new)))
             continue
-        if name in _ALSO_OF_DISTILL:
-            of_distill = {flag.name for flag in method_flags(DistillOptions)}
-            flags = [flag for flag in flags if flag.name not in of_distill]
+        of_methods = {"inspect": flags_of_any_method(), "continual": method_flags(DistillOptions)}.get(name, [])
+        flags = [flag for flag in flags if flag.name not in {other.name for other in of_methods}]
         if flags:
             named_only.append(f"| `{name}` | {', '.join(f'`{flag.spelling}`' for flag in flags)} |")
     return "\n\n".join([*parts, _table("Other commands", named_only)])

@@ -21,6 +21,7 @@ from privateset.system.files import write_json
 
 from harness.faults import planted
 from harness.routes import RouteBench
+from harness.studies import STUDIES, Study
 from harness.tables import TEXTS, Cell, Release
 from harness.text import TextBench
 
@@ -137,6 +138,9 @@ class Bench:
         }
 
     def _measurement(self, cell: Cell, seed: int) -> Measurement:
+        if cell.release.call in STUDIES:
+            study = Study(cell.release, self._data(cell.release), seed, self.device)
+            return {"figures": STUDIES[cell.release.call](study)}
         match cell.release.call:
             case "audit":
                 return self._audit(cell.release, seed)

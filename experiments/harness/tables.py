@@ -14,8 +14,8 @@ TEXTS = {"sst2": "SST-2", "banking77": "Banking77", "imdb": "IMDb", "yelp": "Yel
 LOCAL = {"brain": "Brain MRI", "eurosat": "EuroSAT"} | TEXTS
 NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"} | LOCAL
 GREY = ("mnist", "fashion-mnist")
-# The decimal places of those figures that do not have one.
-_DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "real distance": 3}
+# The decimal places of those figures that do not have one, by the last word of their names.
+_DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "kappa": 3, "error": 3}
 # Of these figures only the mean is shown, and not each release's value.
 _MEAN_ALONE = ("names accuracy", "seconds", "epochs")
 
@@ -25,7 +25,7 @@ class Release:
     """A call of `privateset.distill`, `generate`, `publish` or `continual`, with the keywords that are not defaults.
 
     For text, `real` and `varied` are the baselines in `text.py`. For `audit`, `data` is the method.
-    `routes` makes the usual release with a teacher, as `routes.py` says.
+    `routes` makes the usual release with a teacher, as `routes.py` says, and `studies.py` has the other calls.
     """
 
     call: str
@@ -103,11 +103,12 @@ def _cell_text(cell: Cell, results: Results, with_protocol: bool) -> str:
     values = cell.values(results)
     if not values:
         return ""
-    digits = _DIGITS.get(cell.figure or "", 1)
+    name = cell.figure or ""
+    digits = _DIGITS.get(name.rpartition(" ")[2], 1)
     text = f"{statistics.fmean(values):,.{digits}f}"
     if not cell.figure:
         text = f"**{text}**"
-    is_mean_alone = cell.figure in _MEAN_ALONE or (cell.figure or "").endswith((" hard", " as many", " all"))
+    is_mean_alone = name in _MEAN_ALONE or name.endswith((" hard", " as many", " all", " kappa", " error"))
     if max(len(values), cell.releases) > 1 and not is_mean_alone:
         text += f" ({', '.join(f'{value:.{digits}f}' for value in values)})"
     if with_protocol and not cell.figure:

@@ -43,6 +43,10 @@ _KINDS_OF_DATA = (
 )
 _DATA = positional("data", _KINDS_OF_DATA)
 _RELEASE = positional("release", "a release's folder")
+_TEACHER_ONLY = replace(
+    switch("teacher_only", "pretrained and keywords: end with the teacher, and leave the samples to synthesise"),
+    group="the release",
+)
 
 # Every command takes these. They steer the command line itself, and are no keywords of its call.
 _COMMAND_LINE_FLAGS = (
@@ -117,7 +121,7 @@ def _split() -> Command:
 
 def _distill() -> Command:
     summary = "Spend --eps on a synthetic training set."
-    return _command(commands.distill, summary, [_DATA, *spending_flags(), *method_flags(DistillOptions)])
+    return _command(commands.distill, summary, [_DATA, *spending_flags(), _TEACHER_ONLY, *method_flags(DistillOptions)])
 
 
 def _synthesise() -> Command:
@@ -181,6 +185,7 @@ def _generate() -> Command:
         _DATA,
         Flag("method", method_help, choices=tuple(GENERATORS), required=True),
         *spending_flags(allow_unlabelled=True),
+        _TEACHER_ONLY,
         *generator_flags(),
     ]
     return _command(commands.generate, summary, flags)

@@ -37,13 +37,14 @@ def distiller_for(setup: Setup, options: DistillOptions) -> AnyMethod:
     return FastTextMatching(setup, with_lines(options))
 
 
-def run_distill(run: Run, data: Data, options: DistillOptions) -> Coreset:
+def run_distill(run: Run, data: Data, options: DistillOptions, teacher_only: bool = False) -> Coreset:
     records = run.read(data)
     options = with_preset(options, records.schema, run.stopped_setting("--preset"))
-    return run_method(run, data, records, distiller_for(run.setup(records), options), Coreset)
+    method = distiller_for(run.setup(records, teacher_only), options)
+    return run_method(run, data, records, method, Coreset)
 
 
-def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Coreset:
+def distill(data: Data, eps: float, *, teacher_only: bool = False, **options: Unpack[DistillKeywords]) -> Coreset:
     """Optimise `spc` synthetic samples per class, (eps, delta)-differentially private for adding or removing one unit.
 
     `data` is a path, a benchmark's name, (x, y) arrays or a torch Dataset, of images or of texts. The keywords are the
@@ -58,4 +59,4 @@ def distill(data: Data, eps: float, **options: Unpack[DistillKeywords]) -> Cores
     """
     refuse_unknown("distill", options, RunOptions, DistillOptions)
     run = Run("distill", eps, RunOptions.of(options))
-    return run_distill(run, data, DistillOptions.of(options))
+    return run_distill(run, data, DistillOptions.of(options), teacher_only)

@@ -34,15 +34,17 @@ def _with_stopped_encoders(run: Run, options: GeneratorOptions) -> GeneratorOpti
     return options
 
 
-def run_generate(run: Run, data: Data, method: str, options: GeneratorOptions) -> Coreset:
+def run_generate(run: Run, data: Data, method: str, options: GeneratorOptions, teacher_only: bool = False) -> Coreset:
     method_class = generator_class(method)
     options = _with_stopped_encoders(run, with_lines(options))
     records = run.read(data, read_text if method_class.modality == Modality.TEXT else read)
     refuse_private_examples(options, records)
-    return run_method(run, data, records, method_class(run.setup(records), options), Coreset)
+    return run_method(run, data, records, method_class(run.setup(records, teacher_only), options), Coreset)
 
 
-def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateKeywords]) -> Coreset:
+def generate(
+    data: Data, eps: float, *, method: str, teacher_only: bool = False, **options: Unpack[GenerateKeywords]
+) -> Coreset:
     """Draw `samples` synthetic records, (eps, delta)-differentially private for adding or removing one unit.
 
     `method` and the keywords are the flags of `privateset generate`. By default there are 5,000 images or 200 texts.
@@ -55,4 +57,4 @@ def generate(data: Data, eps: float, *, method: str, **options: Unpack[GenerateK
     refuse_unknown("generate", options, RunOptions, *(generator.options_type for generator in GENERATORS.values()))
     _refuse_options_of_other_methods(method, options)
     run = Run("generate", eps, RunOptions.of(options))
-    return run_generate(run, data, method, GENERATORS[method].options_type.of(options))
+    return run_generate(run, data, method, GENERATORS[method].options_type.of(options), teacher_only)

@@ -1,5 +1,6 @@
 """One method's whole way from the records to its release."""
 
+import logging
 from functools import partial
 from typing import TypeVar
 
@@ -15,11 +16,23 @@ from privateset.releases.model import Model
 
 ReleaseT = TypeVar("ReleaseT", Coreset, Model)
 
+_log = logging.getLogger("privateset")
+
+
+def _announce_teacher(spending: Spending) -> None:
+    message = "The teacher is ready, and no more ε will be spent. The samples come next."
+    if spending.folder:
+        message += " To do without them, press Ctrl-C, and repeat the command with --resume --teacher-only."
+    _log.info(message)
+
 
 def _plan_run_finish(spending: Spending, method: AnyMethod) -> Coreset | Model:
     size = spending.measure_size(method.needs_class_sizes)
     plan = spending.fix_plan(method, size)
     state = spending.drive(partial(method.run, plan), spending.private_data, method.titles)
+    if method.has_teacher_first and len(spending.private_data.classes) > 1 and not method.setup.teacher_only:
+        state.save()
+        _announce_teacher(spending)
     output = method.finish(plan, state)
 
     if method.screen and (dropped := method.screen.summary()):

@@ -154,7 +154,7 @@ class Run:
             refuse_questions(questions(records, census, self.whole_budget, self.options.records))
         return records
 
-    def setup(self, records: ReadRecords) -> Setup:
+    def setup(self, records: ReadRecords, teacher_only: bool = False) -> Setup:
         """All that a method may know before it asks a query."""
         return Setup(
             schema=records.schema,
@@ -168,6 +168,7 @@ class Run:
             is_resumed=bool(self._stopped_facts),
             pooling=self.stopped_setting("--pooling"),
             hides_shares=self.options.hide_shares,
+            teacher_only=teacher_only,
         )
 
     def check_size(self, records: Records, needed: UnitsNeeded) -> None:

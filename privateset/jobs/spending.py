@@ -104,7 +104,8 @@ class Spending:
         if self.has_stored(PLAN):
             plan = restore_plan(method.plan_type, journal.facts[PLAN], len(private_data.classes))
         else:
-            plan = method.plan_to_publish(size, eps, self.budget.delta)
+            # A plan may depend on the device, so the leader's holds for every process.
+            plan = private_data.team.gather(method.plan_to_publish(size, eps, self.budget.delta))[0]
             journal.note(**{PLAN: plan.to_json()})
 
         if not journal.planned:

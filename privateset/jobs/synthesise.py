@@ -12,7 +12,7 @@ from privateset.jobs.destination import check_out
 from privateset.jobs.keyword_types import RewritingKeywords
 from privateset.jobs.lines import Descriptions, with_lines
 from privateset.jobs.metadata import coreset_of
-from privateset.methods.method import AnyMethod, MethodOutput
+from privateset.methods.method import UNFINISHED_SAMPLES, AnyMethod, MethodOutput
 from privateset.methods.resynthesis import KeepsStatistics, StatisticsMisfitError, StoredRun, SynthesisRequest
 from privateset.methods.state import under
 from privateset.migrations.releases import withheld_names
@@ -110,6 +110,8 @@ def _image_release(
 
     recipe = remade(source.recipe)
     recipe["settings"] = {**recipe["settings"], **output.settings, "seed": request.seed}
+    if "warnings" in recipe:
+        recipe["warnings"] = [warning for warning in recipe["warnings"] if not warning.endswith(UNFINISHED_SAMPLES)]
     if request.size is not None:  # Real images are then read at the samples' size.
         recipe["preprocessing"] = {**recipe["preprocessing"], "size": list(output.x.shape[2:])}
     return coreset_of(replace(output, statistics=source.statistics), source.classes, source.statement, recipe)

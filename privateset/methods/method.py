@@ -29,6 +29,10 @@ from privateset.system.processes import Team
 
 ASSUMED_UNITS = 10**6  # The number of units is private, so unless it is declared a rehearsal takes it to be large.
 REHEARSAL_RECORDS = 64  # Invented records behind each query of the default rehearsal.
+UNFINISHED_SAMPLES = (
+    "The run ended with its teacher, so the samples are placeholders: rough images, or lists of words. `privateset "
+    "synthesise` makes the real ones, at no cost to privacy."
+)
 
 # Options by their names, or settings by their keys in `recipe.json`. The values are JSON data of any type.
 Settings = Mapping[str, Any]
@@ -48,6 +52,7 @@ class Setup:
         is_resumed: Whether the run goes on from one that was stopped.
         pooling: How the stopped run's text encoder pooled its tokens. A resumed run keeps that.
         hides_shares: Whether nothing that is released may show the classes' shares.
+        teacher_only: Whether to release the teacher as soon as it is ready, without the long work on the samples.
     """
 
     schema: Schema
@@ -61,6 +66,7 @@ class Setup:
     is_resumed: bool = False
     pooling: str | None = None
     hides_shares: bool = False
+    teacher_only: bool = False
 
     @property
     def assumed_size(self) -> PublicSize:
@@ -127,6 +133,7 @@ class Method(ABC, Generic[OptionsT, PlanT]):
         modality: The kind of data that `generate` and the audit give it.
         titles: The title of each phase that gets a progress bar.
         supports_multi_label: Whether a record may have several labels.
+        has_teacher_first: Whether `finish` takes long over samples that the teacher does not need.
         needs_class_sizes: Whether the public size must include each class's number of units.
         learnt_values: At most how many numbers are learnt. The disk space and memory needed follow from it.
         encoder: A frozen public function from images or texts to the rows that queries see. Each row must depend on
@@ -139,6 +146,7 @@ class Method(ABC, Generic[OptionsT, PlanT]):
     modality: ClassVar[Modality] = Modality.IMAGE
     titles: ClassVar[Mapping[str, str]] = {}
     supports_multi_label: ClassVar[bool] = False
+    has_teacher_first: ClassVar[bool] = False
     needs_class_sizes = True
     learnt_values = 0
     encoder: Encoder | None = None
@@ -151,6 +159,11 @@ class Method(ABC, Generic[OptionsT, PlanT]):
             raise InputError(
                 "With several labels per record, how often each occurs is part of what is learnt, and cannot be "
                 "hidden. Leave out --hide-shares."
+            )
+        if setup.teacher_only and not (self.has_teacher_first and len(setup.schema.classes) > 1):
+            raise InputError(
+                "--teacher-only is for labelled data under --preset pretrained or --method keywords, whose samples "
+                "come after their teacher. Leave it out."
             )
         self.setup = setup
         self.options = options

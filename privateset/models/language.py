@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from privateset.models.causal import CausalNetwork, Continuation, LeftPadded
 from privateset.models.pretrained import Pretrained, quick_type
 from privateset.models.writing import STOPS, Line, Prompt, is_whole, tidy, without_reasoning
+from privateset.system.devices import scaled_to_memory
 from privateset.system.errors import InputError
 from privateset.system.files import StrPath
 
@@ -88,6 +89,7 @@ class LanguageModel(Pretrained):
     """A frozen model that continues text.
 
     With `chat`, a prompt goes through the model's chat template if it has one. Otherwise it is the text's first line.
+    With `trains`, adapters will be trained on it with records.
 
     Attributes:
         keeps_rows_apart: Whether several records may share a forward pass, because none changes another's result.
@@ -96,8 +98,10 @@ class LanguageModel(Pretrained):
         end: The token that ends a text in training.
     """
 
-    def __init__(self, source: StrPath | None, device: torch.device, chat: bool = False) -> None:
-        super().__init__(source or LANGUAGE_MODEL, "AutoModelForCausalLM", "--model", device, quick_type(device))
+    def __init__(self, source: StrPath | None, device: torch.device, chat: bool = False, trains: bool = False) -> None:
+        # Records can share a pass only in float32, and on a GPU that gains far more than bfloat16 would.
+        dtype = torch.float32 if trains and device.type != "cpu" else quick_type(device)
+        super().__init__(source or LANGUAGE_MODEL, "AutoModelForCausalLM", "--model", device, dtype)
         config = self.network.config
         if config.is_encoder_decoder or any("MaskedLM" in name for name in config.architectures or ()):
             raise InputError(f"--model {self.name} does not continue text. Use one that does, as {LANGUAGE_MODEL}.")
@@ -105,7 +109,7 @@ class LanguageModel(Pretrained):
         # The round-off of bfloat16 varies with the batch by too much for records to share one.
         is_float32 = self.network.dtype == torch.float32
         self.keeps_rows_apart = is_float32 and config.model_type in _FAMILIES_THAT_KEEP_ROWS_APART
-        self.batch = 128 if device.type == "cpu" else 256
+        self.batch = 128 if device.type == "cpu" else scaled_to_memory(256, device)
         self.ends = self._end_tokens()
         self.end = self.ends[0]
         self._chat = chat and bool(self.tokenizer.chat_template)

@@ -64,8 +64,7 @@ def quick_type(device: torch.device) -> torch.dtype:
 
     The round-off of bfloat16 is large and varies with the batch, so it is never for a batch of several records.
     """
-    is_native = torch.cuda.is_bf16_supported() if device.type == "cuda" else has_bfloat16(device)
-    return torch.bfloat16 if is_native else torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
 class Pretrained:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from privateset.system.errors import InputError, reason
+
+_USUAL_GPU_BYTES = 16 * 2**30
+_MAX_DOUBLINGS = 2  # The last micro-batch of images is filled with blanks, so a larger one would mostly be waste.
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -43,6 +47,17 @@ def _check_runs(device: torch.device) -> None:
         raise InputError(
             f"PyTorch cannot run on {device}: {reason(error)}. Install a build that supports it, or use --device cpu."
         ) from None
+
+
+def scaled_to_memory(size: int, device: torch.device) -> int:
+    """A micro-batch's `size`, which suits a GPU of 16 GiB, for this device's memory. Only a GPU changes it.
+
+    It follows from the whole memory and not from what is free, which could depend on the records.
+    """
+    if device.type != "cuda":
+        return size
+    doublings = round(math.log2(torch.cuda.get_device_properties(device).total_memory / _USUAL_GPU_BYTES))
+    return max(1, int(size * 2.0 ** min(doublings, _MAX_DOUBLINGS)))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -83,7 +98,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
     backends: Any = torch.backends  # Its attributes differ between versions of torch.
     with ExitStack() as stack:
         if hasattr(backends, "fp32_precision"):  # From 2.9, torch refuses a mixture of these and the older switches.
-            for operation in (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul):
+            on_gpu = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+            on_cpu = (backends.mkldnn.conv, backends.mkldnn.rnn, backends.mkldnn.matmul)
+            for operation in (*on_gpu, *on_cpu):
                 _set_until_exit(stack, operation, "fp32_precision", "ieee")
         else:
             _set_until_exit(stack, backends.cudnn, "allow_tf32", False)
@@ -94,7 +111,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether a device is a CPU with instructions for bfloat16."""
+    """Whether a device has instructions for bfloat16. Older GPUs only emulate it, which is slower than float32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu":
         return False
     if hasattr(torch.cpu, "get_capabilities"):
@@ -104,11 +124,12 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def quick_precision(device: torch.device) -> Iterator[None]:
-    """Compute in bfloat16 on a CPU that has instructions for it, where it is twice as fast. Never use it on records."""
+    """Compute in bfloat16 where there are instructions for it, and it is twice as fast. Never use it on records."""
     with ExitStack() as stack:
         if has_bfloat16(device):
-            stack.enter_context(torch.autocast("cpu", torch.bfloat16))
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernel's backward pass is slow in bfloat16.
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+            if device.type == "cpu":  # There the fused kernel's backward pass is slow in bfloat16.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
 
 

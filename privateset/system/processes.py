@@ -72,13 +72,13 @@ class _LinkedTeam(Team):
         has_shared_refusal: Whether all the processes have learnt of a refusal.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self.has_sent_sums = False
         self.has_shared_refusal = False
         # The default group may never end: some of torch's modules keep it in their default arguments, once imported.
-        group = dist.new_group(timeout=_TIMEOUT)
+        group = dist.new_group(timeout=_TIMEOUT, backend=backend)
         assert isinstance(group, dist.ProcessGroup)  # Every process is a member.
         self._group = group
 
@@ -181,23 +181,28 @@ def current() -> Team:
     return _current
 
 
-def _choose_backend(device: str) -> str:
-    """Choose how tensors will travel for this `--device`. If it may be a GPU, also make this process's one current."""
+def _takes_own_gpu(device: str) -> bool:
+    """Whether `--device` gives this process a GPU to itself, as NCCL needs. Any GPU that it gets is made current."""
     if device == "cpu" or not torch.cuda.is_available():
-        return "gloo"
+        return False
     gpu_count = torch.cuda.device_count()
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpu_count)
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if device in ("auto", "cuda") and local_processes <= gpu_count:
-        return "cpu:gloo,cuda:nccl"
-    return "gloo"  # NCCL refuses two processes on one GPU.
+    return device in ("auto", "cuda") and local_processes <= gpu_count
+
+
+def _common_backend(has_own_gpu: bool) -> str:
+    """How tensors will travel. The processes agree on it over Gloo, since each sees only its own machine."""
+    all_have_gpus = torch.tensor(int(has_own_gpu))
+    dist.all_reduce(all_have_gpus, dist.ReduceOp.MIN)
+    return "cpu:gloo,cuda:nccl" if all_have_gpus else "gloo"
 
 
 def _link(device: str) -> _LinkedTeam:
-    backend = _choose_backend(device)
+    has_own_gpu = _takes_own_gpu(device)
     try:
-        dist.init_process_group(backend, timeout=_TIMEOUT)
-        return _LinkedTeam()
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+        return _LinkedTeam(_common_backend(has_own_gpu))
     except (RuntimeError, ValueError) as error:
         raise InputError(f"Cannot reach the other processes: {reason(error)}. Start them all with torchrun.") from None
 

@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,8 +84,9 @@ def test_a_forecast_of_text_says_that_it_is_private_and_sets_no_epsilon(cli, des
 def test_each_plan_for_images_has_noise_that_spends_its_epsilon(cli, data, method, brief, hurried):
     more = ["--steps", 20] if method in ("distill", "paper") else []
     plan = cli("inspect", data, "--method", method, "--eps", 2, *more, "--json").json["plan"]
+    noise = [SimpleNamespace(**event) for event in plan["noise"]]
     left = 1.98 if method == "paper" else 1.94
-    assert second_opinion(plan["noise"], 1e-5) == pytest.approx(left, abs=0.03)
+    assert second_opinion(*noise) == pytest.approx(left, abs=0.03)
     assert plan["seconds"] > 0
     assert plan["memory_bytes"] > 10**8
     assert plan["downloads"] == []

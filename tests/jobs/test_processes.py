@@ -18,7 +18,9 @@ import privateset
 from privateset.attacks.canaries import invent_encoder
 from privateset.cli.main import main
 from privateset.datasets.images import workers
+from privateset.methods.matching import planning
 from privateset.privacy import private_data
+from privateset.system import processes
 from privateset.system.errors import InputError
 from privateset.system.processes import joined
 from tests.support.crash import FORKS, started
@@ -239,3 +241,31 @@ def test_a_records_process_follows_from_the_record_and_not_from_the_order(tmp_pa
     assert first["status"] == 2
     assert second["status"] == 2
     assert "same records" in first["log"]
+
+
+def with_its_own_plan(environment, report, arguments):
+    """The second process would plan more steps, as one with a GPU does."""
+    planning._fast_steps = lambda *_: 2 + 3 * int(environment["RANK"])
+    watched(environment, report, arguments)
+
+
+def test_every_process_follows_the_leaders_plan(data, tmp_path):
+    arguments = ["distill", data, "--eps", 8, "--spc", 1, "--arch", "mlp", "--out", tmp_path / "out"]
+    reports = [tmp_path / f"{rank}.pt" for rank in range(2)]
+    run_together(with_its_own_plan, [(*pair, arguments) for pair in zip(environments(), reports, strict=True)])
+    assert [torch.load(path)["status"] for path in reports] == [0, 0]
+    assert privateset.load(tmp_path / "out").recipe["settings"]["steps"] == 2
+
+
+def with_a_gpu_if_first(environment, report):
+    os.environ.update(environment)
+    processes._takes_own_gpu = lambda _: environment["RANK"] == "0"
+    with joined("auto") as team:
+        report.write_text(f"{torch.distributed.get_backend(team._group)} {team.gather(team.rank)}")
+    os._exit(0)
+
+
+def test_processes_that_see_different_devices_agree_on_their_backend(tmp_path):
+    reports = [tmp_path / str(rank) for rank in range(2)]
+    run_together(with_a_gpu_if_first, zip(environments(), reports, strict=True))
+    assert [path.read_text() for path in reports] == ["gloo [0, 1]"] * 2

@@ -31,7 +31,7 @@ _SPAN_COLUMNS = {"spans", "entities", "ents", "nertags", "ner"}
 # In a label's cell: Label Studio's regions, and doccano's [[start, end, "KIND"]] or tags such as B-PER.
 _BOX_IN_CELL = re.compile(r"""^\[\s*\{.*["'](rectangle|polygon|brush|keypoint)labels["']""", re.DOTALL)
 _SPAN_IN_CELL = re.compile(
-    r"""^\[\s*(\{.*["']start["']|[\[(]\s*\d+\s*,\s*\d+\s*,)|(?<!\S)O\s+B-[A-Z]+(?!\S)""", re.DOTALL
+    r"""^\[\s*(\{.*["']start["']|[\[(](\s*"?\d+"?\s*,){2})|(?<!\S)O\s+B-[A-Z]+(?!\S)""", re.DOTALL
 )
 _YOLO_LINE = re.compile(r"\d+( +[01]?\.\d+(e-\d+)?| +[01]){4,}")
 _FILES_TRIED = 5

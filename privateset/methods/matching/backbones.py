@@ -11,6 +11,7 @@ from privateset.models.architecture import CONVNET, Architecture
 from privateset.models.classifiers import Shape
 from privateset.models.features import blurred, convnet_cells, random_kernels
 from privateset.privacy.isolation import RecordByRecord
+from privateset.system.devices import scaled_to_memory
 from privateset.system.errors import InputError
 
 # From normalised images (N, C, H, W) to features (N, D).
@@ -68,7 +69,7 @@ class Backbones:
         on_cpu = device.type == "cpu"
         self.keeps_activations = not on_cpu or list(archs) != [CONVNET]
         pixels = CPU_MICRO_BATCH_PIXELS if on_cpu and self.keeps_activations else MICRO_BATCH_PIXELS
-        self.micro_batch_size = max(MIN_MICRO_BATCH_SIZE, pixels // (shape[1] * shape[2]))
+        self.micro_batch_size = max(MIN_MICRO_BATCH_SIZE, scaled_to_memory(pixels, device) // (shape[1] * shape[2]))
 
     def for_step(self, step: int, x: Tensor, y: Tensor) -> Backbone:
         """This step's network. `x` and `y` are the normalised samples and their labels."""

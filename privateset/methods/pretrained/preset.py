@@ -12,7 +12,7 @@ from privateset.methods.auditing import AuditCase, AuditKit
 from privateset.methods.distillation import Distillation
 from privateset.methods.invented import invented_pixels
 from privateset.methods.labels import balanced_labels
-from privateset.methods.method import Estimate, MethodOutput, Setup
+from privateset.methods.method import UNFINISHED_SAMPLES, Estimate, MethodOutput, Setup
 from privateset.methods.pretrained.measuring import Measurement
 from privateset.methods.pretrained.plan import HEAD, PretrainedPlan, pretrained_plan
 from privateset.methods.pretrained.rows import Describer
@@ -102,6 +102,7 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
     plan_type = PretrainedPlan
     titles: ClassVar = {HEAD: "Measuring"}
     supports_multi_label = True
+    has_teacher_first = True
 
     def __init__(self, setup: Setup, options: MatchingOptions, encoders: Sequence[ImageEncoder] = ()) -> None:
         super().__init__(setup, options)
@@ -149,11 +150,20 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         """The encoders' features, joined and of length 1."""
         return rows[:, : sum(encoder.width for encoder in self._encoders)] / len(self._encoders) ** 0.5
 
+    @property
+    def _config_to_make(self) -> SynthesisConfig:
+        """With no step, the samples are their enlarged thumbnails."""
+        return replace(self._config, steps=0) if self.setup.teacher_only else self._config
+
     def finish(self, plan: PretrainedPlan, state: State) -> MethodOutput:
         statistics = self._measurement(plan, state).statistics()
         if self.setup.hides_shares:
             statistics = statistics.without_shares(len(self._encoders))
-        output = make_images(statistics, self._encoders, self._config, state, self.setup.team, self.setup.progress)
+        if self.setup.teacher_only:
+            output = make_images(statistics, self._encoders, self._config_to_make, State(), Team(), show_progress=False)
+            output = replace(output, warnings=[UNFINISHED_SAMPLES])
+        else:
+            output = make_images(statistics, self._encoders, self._config, state, self.setup.team, self.setup.progress)
         settings = {
             "preset": self.options.preset,
             **output.settings,
@@ -171,9 +181,10 @@ class PretrainedMatching(Distillation[MatchingOptions, PretrainedPlan], KeepsSta
         measurement = self._measurement(plan, State())
         list(measurement.run(private_data))
 
-        seconds = Synthesis(measurement.statistics(), self._encoders, self._config, {}).estimated_seconds()
+        config = self._config_to_make
+        seconds = Synthesis(measurement.statistics(), self._encoders, config, {}).estimated_seconds()
         seconds_per_image = images.seconds_per_image(self._describer, setup.schema.shape, self._encoders[0])
-        work = f"{self._config.steps:,} steps of synthesis on {setup.device}"
+        work = f"{config.steps:,} steps of synthesis on {setup.device}"
         if setup.declared_units and not setup.has_people:
             seconds += seconds_per_image * setup.declared_units
             return Estimate(seconds, f"encoding {setup.declared_units:,} images and {work}", includes_encoding=True)

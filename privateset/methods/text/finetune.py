@@ -74,7 +74,7 @@ class Finetuning(Writing[FinetuneOptions, FinetunePlan]):
     def __init__(self, setup: Setup, options: FinetuneOptions) -> None:
         super().__init__(setup, options)
         self._prompts = self._class_prompts(options.template, needs_labels=True)
-        self._model = LanguageModel(options.model, setup.device)
+        self._model = LanguageModel(options.model, setup.device, trains=True)
         with seeded(setup.device, setup.seed, "adapters"), torch.enable_grad():
             self._tuned = TunedModel(self._model, setup.schema.labelling, self._prompts, options)
         self.encoder = self._tokens_of

@@ -13,6 +13,7 @@ from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD
 from privateset.models.writing import Prompt
 from privateset.privacy.query import Batch, Part, Query, Vectors
+from privateset.system.devices import scaled_to_memory
 from privateset.system.labelling import Labelling
 from privateset.system.method_options import FinetuneOptions
 
@@ -21,7 +22,9 @@ MARGIN = 1.0  # A wrong prompt is pushed no further than this many nats per toke
 NEAR_TIE = 1e-2
 LABEL_SHARE = 0.6  # The label vectors' share of each event. LoRA has the rest.
 MAX_TOKENS_PER_PASS = 400
+GPU_TOKENS_PER_PASS = 4000
 MAX_GRADIENT_VALUES = 2**24  # How many numbers of the documents' gradients are held at once.
+GPU_GRADIENT_VALUES = 2**27
 
 
 class Document(NamedTuple):
@@ -95,8 +98,10 @@ class TunedModel:
         for index, (tokens, labels) in enumerate(documents):
             width = len(tokens) + max(len(self._prompt_ids[label]) for label in labels)
             by_shape[len(labels), width].append(index)
+        device = self.model.device
+        tokens_per_pass = MAX_TOKENS_PER_PASS if device.type == "cpu" else scaled_to_memory(GPU_TOKENS_PER_PASS, device)
         for (rows, width), indices in by_shape.items():
-            size = max(1, MAX_TOKENS_PER_PASS // (rows * width)) if self.model.keeps_rows_apart else 1
+            size = max(1, tokens_per_pass // (rows * width)) if self.model.keeps_rows_apart else 1
             for start in range(0, len(indices), size):
                 yield indices[start : start + size]
 
@@ -127,7 +132,10 @@ class TunedModel:
             return [Vectors(None, F.normalize(for_labels)), Vectors(None, F.normalize(for_lora))]
 
         parts = (Part((1, label_size), 1.0, LABEL_SHARE), Part((1, lora_size), 1.0, 1 - LABEL_SHARE))
-        return Query(parts, vectors, micro_batch_size=max(1, MAX_GRADIENT_VALUES // (label_size + lora_size)))
+        values = MAX_GRADIENT_VALUES
+        if self.model.device.type != "cpu":
+            values = scaled_to_memory(GPU_GRADIENT_VALUES, self.model.device)
+        return Query(parts, vectors, micro_batch_size=max(1, values // (label_size + lora_size)))
 
     @torch.no_grad()
     def write(self, labels: Sequence[int]) -> list[str]:

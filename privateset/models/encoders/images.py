@@ -23,7 +23,7 @@ from privateset.models.encoders.streamlining import streamlined
 from privateset.models.encoders.texture import texture
 from privateset.models.hub import fingerprint_of_weights, named_by_release
 from privateset.system.bar import bar
-from privateset.system.devices import full_precision, seeded, send
+from privateset.system.devices import full_precision, scaled_to_memory, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.feature_cache import cached_rows
 from privateset.system.files import StrPath
@@ -152,9 +152,9 @@ class ImageEncoder:
     def for_samples(self) -> "ImageEncoder":
         """The same encoder, streamlined for the gradients of public images. Records never go through it."""
         encoder = copy.copy(self)
-        if self.device.type == "cpu":
-            with seeded(_CPU, "check"), full_precision(_CPU):
-                encoder.network = streamlined(self.network, self._preprocess(torch.rand(2, 3, 16, 16)))
+        with seeded(_CPU, "check"), full_precision(self.device):
+            images = torch.rand(2, 3, 16, 16).to(self.device)
+            encoder.network = streamlined(self.network, self._preprocess(images))
         return encoder
 
     @cached_property
@@ -211,7 +211,7 @@ def micro_batch_size_of(side: int, device: torch.device) -> int:
     if device.type == "cpu":
         size = min(_MAX_CPU_MICRO_BATCH_SIZE, _CPU_MICRO_BATCH_SIZE * ENCODER_SIZE**2 // side**2)
     else:
-        size = _GPU_MICRO_BATCH_SIZE * ENCODER_SIZE**2 // side**2
+        size = scaled_to_memory(_GPU_MICRO_BATCH_SIZE, device) * ENCODER_SIZE**2 // side**2
     return max(1, size)
 
 

@@ -1,4 +1,4 @@
-"""A copy of a frozen encoder that is faster on a CPU, and gives the same features and gradients but for round-off.
+"""A copy of a frozen encoder that is faster, and gives the same features and gradients but for round-off.
 
 The copy is for public images. Records go through the network as its makers wrote it.
 """
@@ -36,7 +36,10 @@ def streamlined(network: Backbone, x: Tensor) -> Backbone:
     how the layers are wired, so it is kept only if the outputs for the images `x` stay the same.
     """
     expected = _outputs(network, x)
-    for change in (_fold_batch_norms, _swap_convolutions, _skip_last_patches):
+    changes = [_fold_batch_norms, _swap_convolutions, _skip_last_patches]
+    if x.device.type != "cpu":  # cuDNN chooses its own way to convolve.
+        changes.remove(_swap_convolutions)
+    for change in changes:
         shared_weights = {id(weight): weight for weight in network.parameters()}
         candidate = copy.deepcopy(network, memo=shared_weights)
         change(candidate, x)

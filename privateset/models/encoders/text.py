@@ -18,7 +18,7 @@ from privateset.models.encoders import ISOLATION_TOLERANCE
 from privateset.models.encoders.pooling import MEAN, POOLING_FILE, POOLINGS, declared_pooling
 from privateset.models.hub import FINGERPRINT_LENGTH, fingerprint_of_weights, label_of, named_by_release
 from privateset.models.pretrained import PAD, Pretrained, library, quick_type, quietly
-from privateset.system.devices import full_precision
+from privateset.system.devices import full_precision, scaled_to_memory
 from privateset.system.errors import InputError, reason
 from privateset.system.feature_cache import cached_rows
 from privateset.system.files import StrPath
@@ -87,7 +87,9 @@ class TextEncoder(Pretrained):
         self.label = label_of(self.name, self.revision)
         self.table: Tensor = self.network.get_input_embeddings().weight
         self.width: int = self.network.config.hidden_size
-        self.micro_batch_size = _CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_MICRO_BATCH_TOKENS
+        self.micro_batch_size = _CPU_MICRO_BATCH_TOKENS
+        if device.type != "cpu":
+            self.micro_batch_size = scaled_to_memory(_GPU_MICRO_BATCH_TOKENS, device)
 
         # A text of one letter shows which special tokens go before and after every text.
         example = self.tokenizer("a", return_special_tokens_mask=True)

@@ -133,7 +133,10 @@ def test_a_step_of_synthesis_keeps_every_tensor_on_the_device_and_never_waits_fo
     measurement, steps = measuring(folders, CPU)
     list(steps)
     config = SynthesisConfig((1, 8, 8), (1, 8, 8), 2, 3, prior, 0)
-    synthesis = Synthesis(measurement.statistics(), load_encoders(folders, 16, META), config, {})
+    encoders = load_encoders(folders, 16, META)
+    for encoder in encoders:
+        encoder.for_samples = encoder  # Streamlining compares values, once and before the first step.
+    synthesis = Synthesis(measurement.statistics(), encoders, config, {})
     with Strict():
         list(synthesis.run())
     assert {value.device for name, value in synthesis.state().items() if name.startswith("prior/")} == {META}

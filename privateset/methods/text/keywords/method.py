@@ -23,8 +23,9 @@ from privateset.methods.text.keywords.plan import (
     KeywordPlan,
     counted_words,
 )
+from privateset.methods.text.keywords.profiles import Profiles
 from privateset.methods.text.keywords.rewriting import rewrite
-from privateset.methods.text.keywords.texts import write_texts
+from privateset.methods.text.keywords.texts import Written, placeholder_texts, write_texts
 from privateset.methods.text.teacher.training import Estimates
 from privateset.methods.text.writer import Writing
 from privateset.models.text_head import listed_sources
@@ -40,6 +41,7 @@ SCRIPT_CHARACTERS = 1000  # A text's script is told from this many characters.
 
 TRIAL_TERMS = (["morning", "late", "train"], ["good", "book"], ["where", "key", "door"], ["water", "cold"])
 BATCH_SPEEDUP = 4  # A full batch takes about a quarter as long per text as the trial does.
+TEACHER_SECONDS = 30  # About what the queries and the pools of words take on two cores.
 
 _log = logging.getLogger("privateset")
 
@@ -56,6 +58,7 @@ class Keywords(Writing[KeywordOptions, KeywordPlan], KeepsStatistics):
     plan_type = KeywordPlan
     advice = "as on any text; each class has as many texts, whatever its share of the records"
     supports_multi_label = True
+    has_teacher_first = True
 
     def __init__(self, setup: Setup, options: KeywordOptions) -> None:
         super().__init__(setup, options)
@@ -118,15 +121,12 @@ class Keywords(Writing[KeywordOptions, KeywordPlan], KeepsStatistics):
             teacher = self._measuring.teacher(plan, state)
             mean_features = Estimates.of(state).mean_features()[:, : self._models.encoder.width]
             profiles = replace(profiles, features=mean_features.contiguous())
-
-        spending = f"ε spent {setup.budget.epsilon:g} of {setup.budget.epsilon:g}"
-        note = spending if setup.budget.private else "NOT PRIVATE"
-        with as_stops(state.is_resumable):
-            written = write_texts(
-                self._drafter, profiles, setup.schema.classes, self.samples, state, setup.progress, note
-            )
-        if teacher:
             settings |= self._measuring.teacher_settings(plan, state, profiles, teacher["head.weight"])
+
+        if teacher and setup.teacher_only:
+            written = placeholder_texts(settings["word_pools"], self.screen, self.samples, setup.seed)
+        else:
+            written = self._write(profiles, state)
         return replace(
             self._output(written.texts, written.labels, settings, FIRST_ENCODER_TOKENS),
             statistics=(profiles.without_shares() if setup.hides_shares else profiles).arrays,
@@ -135,8 +135,17 @@ class Keywords(Writing[KeywordOptions, KeywordPlan], KeepsStatistics):
             warnings=written.warnings,
         )
 
+    def _write(self, profiles: Profiles, state: State) -> Written:
+        setup = self.setup
+        spending = f"ε spent {setup.budget.epsilon:g} of {setup.budget.epsilon:g}"
+        note = spending if setup.budget.private else "NOT PRIVATE"
+        with as_stops(state.is_resumable):
+            return write_texts(self._drafter, profiles, setup.schema.classes, self.samples, state, setup.progress, note)
+
     def rehearse(self, size: PublicSize, records_per_unit: float = 1) -> Estimate:
         """Try and time the writer. The queries take little time beside it."""
+        if self.setup.teacher_only:
+            return Estimate(TEACHER_SECONDS, "the teacher, after the texts are encoded")
         drafts = self.samples * self.options.drafts
         if self._models.is_remote:
             _log.warning(f"This run makes about {drafts:,} calls to the server, and a few to try it.")

@@ -2,7 +2,7 @@
 
 import logging
 
-from privateset.methods.method import MethodOutput, Settings
+from privateset.methods.method import UNFINISHED_SAMPLES, MethodOutput, Settings
 from privateset.methods.resynthesis import StatisticsMisfitError, StoredRun, SynthesisRequest, reading_statistics
 from privateset.methods.state import State
 from privateset.methods.text.calling import as_refusals
@@ -87,7 +87,8 @@ def rewrite(run: StoredRun, request: SynthesisRequest, advice: str) -> MethodOut
     settings |= {"samples": samples, "terms": list(profiles.terms), "describe": options.describe}
     if "word_pools" in stored:
         settings["word_pools"] = only(stored["word_pools"], lambda word: screen.fault(word) != BLOCKED)
-    other_warnings = [text for text in run.warnings if not text.startswith((WORDLESS_WARNING, TOO_FEW_WARNING))]
+    about_old_texts = (WORDLESS_WARNING, TOO_FEW_WARNING, UNFINISHED_SAMPLES)
+    other_warnings = [text for text in run.warnings if not text.startswith(about_old_texts)]
     return MethodOutput(
         settings,
         y=written.labels,

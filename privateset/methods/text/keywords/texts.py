@@ -1,16 +1,21 @@
 """From the classes' profiles to the texts of a release. Both `finish` and `synthesise` do this."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from privateset.methods.method import UNFINISHED_SAMPLES
 from privateset.methods.state import State
 from privateset.methods.text.keywords.drafting import Draft, Drafter
 from privateset.methods.text.keywords.profiles import Profiles
 from privateset.methods.text.keywords.selection import select_drafts
 from privateset.methods.text.screen import Screen
+from privateset.methods.text.word_lists import word_lists
+from privateset.methods.text.word_pools import Pool
 from privateset.privacy.query import packed, unpacked
 from privateset.system.bar import bar
 from privateset.system.errors import listed
@@ -85,3 +90,15 @@ def write_texts(
         labels=torch.tensor([draft.label for draft in kept]),
         warnings=_warnings(profiles, classes, len(kept), samples),
     )
+
+
+def placeholder_texts(pools: Sequence[Pool], screen: Screen, samples: int, seed: int) -> Written:
+    """Lists of words from each class's pool, which need no writer."""
+    rng = random.Random(seed)
+    texts = []
+    labels = []
+    for label, (pool, quota) in enumerate(zip(pools, _even_quotas(samples, len(pools)), strict=True)):
+        for text in islice(word_lists([pool], rng), quota):
+            texts.append(screen.cleaned(text))
+            labels.append(label)
+    return Written(texts, torch.tensor(labels), [UNFINISHED_SAMPLES])
