@@ -99,7 +99,9 @@ def test_the_example_of_several_sites(cli):
 def test_the_example_of_grades(cli):
     x, y = stripes(150, shape=(40, 40))
     write_files(Path(), {f"{row}.png": picture(x[row]) for row in range(150)})
-    Path("ages.csv").write_bytes(table([["path", "age"], *([f"{row}.png", 20 * y[row] + row / 9] for row in range(150))]))
+    Path("ages.csv").write_bytes(
+        table([["path", "age"], *([f"{row}.png", 20 * y[row] + row / 9] for row in range(150))])
+    )
     run(cli, *blocks("docs/inputs.md", "sh", "Grades and numbers"))
     assert Path("labels.csv").read_text(encoding="utf-8-sig").startswith("path,age,label,value,p_under 20,")
 

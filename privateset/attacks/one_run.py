@@ -115,6 +115,8 @@ class _AuditedRun(Run):
         are_pixels = records.x.ndim == 4
         if are_pixels:
             records = replace(records, x=canaries.amplified(records.x))
+        elif records.modality == Modality.IMAGE:
+            records = replace(records, x=canaries.GAIN * records.x)  # An encoder's features have a length of 1.
         self.watched = _WatchedData(records, self.budget, self.device, journal)
         return self.watched
 

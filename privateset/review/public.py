@@ -242,7 +242,7 @@ def _event_in_words(event: Event) -> str:
         query = "count" if event.mechanism == "laplace" else "sum"
         if event.count > 1:
             query += "s"
-    sample = "everyone" if event.sample_rate == 1 else f"a random {100 * event.sample_rate:.2g}% of the units"
+    sample = "everyone" if event.sample_rate == 1 else f"a random {100 * event.sample_rate:.3g}% of the units"
     noise = f"with noise {event.noise_multiplier:.3g} times the most that one unit can add"
     return f"{event.count:,} {query} over {sample}, {noise}"
 

@@ -159,6 +159,7 @@ def test_the_public_names():
         "__version__",
         "audit",
         "budget",
+        "cache",
         "combine",
         "continual",
         "count",

@@ -16,8 +16,8 @@ from privateset.system.options import Options, whole
 from privateset.system.reading_flags import PEOPLE, READING
 
 COMMANDS = declared_commands()
-# The flags that no keyword stands for: `Coreset.save` writes a combination, and `histogram` counts by class.
-OF_THE_COMMAND_ALONE = {"combine": {"out", "overwrite"}, "count": {"by_class"}}
+# The flag that no keyword stands for: `histogram` counts by class.
+OF_THE_COMMAND_ALONE = {"count": {"by_class"}}
 
 
 def flags_by_name(command):
@@ -120,7 +120,7 @@ def test_each_kind_of_flag_can_come_from_settings(parse):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ("data = 'elsewhere'", "key data, which `privateset distill` does not take"),
+        ("data = 'elsewhere'", "key data, which no command takes"),
         ("settings = 'other.toml'", "key settings, which"),
         ("help = true", "key help, which"),
         ("labels = ['a,b', 'c']", "A name under labels in --settings has a comma"),

@@ -10,10 +10,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import privateset
-from privateset.evaluation import encoder_students, features, text, text_models
+from privateset.evaluation import encoder_students, text, text_models
 from privateset.evaluation.advice import advise
 from privateset.evaluation.scoring import Score
 from privateset.models import training
+from privateset.models.encoders import images
 from privateset.models.encoders.images import ImageEncoder
 from privateset.models.probe import Probe
 from privateset.models.targets import TEMPERATURE, UNLABELLED_WEIGHT, Targets
@@ -108,11 +109,12 @@ def test_the_table_fits_a_terminal_and_its_last_line_names_the_best_route(cli, m
 
 def test_no_image_is_encoded_twice_by_one_encoder(made, folders, monkeypatch):
     encoded = []
-    rows_of = features.rows_of
-    monkeypatch.setattr(features, "rows_of", lambda e, x, *rest: encoded.append(len(x)) or rows_of(e, x, *rest))
+    rows_of = images.rows_of
+    monkeypatch.setenv("PRIVATESET_CACHE", "off")
+    monkeypatch.setattr(images, "rows_of", lambda e, x, *rest: encoded.append(len(x)) or rows_of(e, x, *rest))
     scores = privateset.evaluate(made, stripes(50, 1), unlabelled=stripes(20, 2)[0], encoder=folders)
     assert [score.route for score in scores].count("unlabelled") == 2
-    assert sum(encoded) <= len(folders) * (50 + 20 + 9 + 60)
+    assert 0 < sum(encoded) <= len(folders) * (50 + 20 + 9 + 60)
 
 
 def test_unlabelled_records_that_are_tested_on_are_left_out(made, folders, caplog):

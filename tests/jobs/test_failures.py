@@ -23,7 +23,7 @@ from tests.support.data import ROOT, SMALL, contents
 
 pytestmark = pytest.mark.usefixtures("hurried")
 
-RELEASE = ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json"]
+RELEASE = ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json", "samples"]
 
 
 def listed(folder):

@@ -34,7 +34,9 @@ def test_a_run_stopped_after_its_teacher_gives_a_release_that_synthesise_complet
     torch.testing.assert_close(privateset.load(tmp_path / "early").teacher_weights, unbroken.teacher_weights)
 
 
-def test_a_teacher_of_text_needs_no_word_from_the_writer(desk, shallow, tiny_writer, echo, tmp_path, monkeypatch, source):
+def test_a_teacher_of_text_needs_no_word_from_the_writer(
+    desk, shallow, tiny_writer, echo, tmp_path, monkeypatch, source
+):
     monkeypatch.delattr("privateset.models.language.LanguageModel.write")
     options = {"samples": 6, "encoder": shallow, "model": tiny_writer, "about": "tickets", "progress": False}
     privateset.generate(desk, 8, method="keywords", teacher_only=True, out=tmp_path / "early", **options)

@@ -53,7 +53,8 @@ def test_it_is_rehearsed_and_planned_and_its_statement_verifies(cli, generate, d
     assert event["noise_multiplier"] == pytest.approx(2, rel=2e-3)
     assert cli("verify", out, "--json").json["epsilon"] == pytest.approx(eps)
     assert privateset.load(out).recipe["method"] == "means"
-    assert sorted(contents(out)) == ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json"]
+    names = sorted(path.name for path in out.iterdir())
+    assert names == ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json", "samples"]
 
 
 def test_the_ledger_adds_it_up_and_refuses_one_too_many(generate, tmp_path, source):

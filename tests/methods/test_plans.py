@@ -51,8 +51,8 @@ def test_a_plan_that_lacks_a_field_gets_no_default():
 def contents_of(output):
     """All of a method's output, as tensors and plain values."""
     weights = output.predictor.weights() if output.predictor else {}
-    tensors = {"x": output.x, "y": output.y, **output.statistics, **weights}
-    return tensors, replace(output, x=None, y=None, predictor=None, statistics={})
+    tensors = {"x": output.x, "y": output.y, **output.statistics, **output.teacher, **weights}
+    return tensors, replace(output, x=None, y=None, predictor=None, statistics={}, teacher={})
 
 
 IMAGE_COMMANDS = {

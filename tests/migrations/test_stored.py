@@ -48,3 +48,26 @@ def test_a_split_of_format_1_keeps_its_unit_and_its_small_class():
     assert found["unit"] == "customer"
     assert found["classes"] == {"a": 21, "b": 15}
     assert found["questions"] == []
+
+
+def test_a_transfer_set_of_format_3_opens_whole_and_its_teacher_gives_its_logits():
+    folder = FIXTURES / "transfer-set-3"
+    assert privateset.verify(folder)["verified"]
+    coreset = privateset.load(folder)
+    assert np.array_equal(coreset.logits, np.load(folder / "coreset.npz")["logits"])
+    assert np.allclose(privateset.load_model(folder).logits(coreset.x), coreset.logits, atol=1e-3)
+
+
+def test_a_stopped_run_of_format_3_takes_the_steps_that_were_left(cli, tmp_path, source):
+    folder = shutil.copytree(FIXTURES / "stopped-3.unfinished", tmp_path / "out.unfinished")
+    planned = json.loads((folder / "journal.json").read_text())["stages"]
+    flags = ["--unit", "patient", "--eps", 8, "--spc", 2, "--steps", 10, "--out", tmp_path / "out", "--resume"]
+    assert cli("distill", patients(tmp_path), *flags, "--data-moved").status == 0
+    assert json.loads((tmp_path / "out" / "privacy.json").read_text())["stages"] == planned
+    assert source.draws == ["gaussian"] * 22  # Two rounds of the start, and ten steps of two sums.
+
+
+def test_a_split_of_format_2_keeps_its_unit_and_passes_over_the_flags_of_its_source():
+    found = privateset.inspect(FIXTURES / "split-2", text_column="Message")
+    assert found["unit"] == "customer"
+    assert list(found["classes"]) == ["k1", "k2", "k3"]

@@ -44,7 +44,7 @@ def test_a_stored_journal_is_written_back_whole(tmp_path, run):
     Journal.read(path).save()
     after = json.loads(path.read_text())
     before["facts"].setdefault("version", after["facts"]["version"])
-    assert after == before | {"format": 2}
+    assert after == before | {"format": 3}
 
 
 @pytest.mark.parametrize(("run", "version"), [("stopped-1", "0.1.0"), ("textures-1", "0.2.0"), ("stopped-2", "0.3.0")])

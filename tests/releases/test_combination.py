@@ -104,8 +104,6 @@ def test_releases_that_do_not_fit_together_are_refused(cli, parts, tmp_path):
     ]:
         with pytest.raises(privateset.InputError, match=words):
             privateset.combine([early, other])
-    with pytest.raises(privateset.InputError, match="always add up"):
-        privateset.combine([of_people, distilled(["c", "d"], unit=unit_ids)], disjoint=True)
     before = contents(early)
     cli("combine", early, "--out", tmp_path / "out").refused("two or more")
     cli("combine", early, tmp_path, "--out", tmp_path / "out").refused("not a release")

@@ -93,7 +93,7 @@ def test_settings_are_flags_and_a_flag_beats_them(cli, data, tmp_path):
     ("line", "words"),
     [
         ("ledgr = 'a.json'", "The nearest is ledger"),
-        ("[distill]\nspc = 1", "under no heading"),
+        ("[distil]\nspc = 1", "The nearest is distill"),
         ("resume = 'no'", "true or false"),
         ("spc = true", "must be text, a number"),
         ("spc = 1.5", "--spc"),

@@ -58,7 +58,7 @@ def nested(depth):
 
 
 def many_clusters(arrays):
-    arrays.update(clusters=arrays["clusters"].repeat(7, 1), sizes=arrays["sizes"].repeat(7, 1))
+    arrays.update(clusters=arrays["clusters"].repeat(33, 1), sizes=arrays["sizes"].repeat(33, 1))
 
 
 def add_parts(recipe):

@@ -94,7 +94,7 @@ def test_verify_fails_changed_missing_and_added_files(cli, copy):
     ("change", "words"),
     [
         (lambda v: v.update(format=4), "Upgrade"),
-        (lambda v: v.update(wording=4), "may need a newer privateset"),
+        (lambda v: v.update(wording=5), "may need a newer privateset"),
         (lambda v: v.update(wording=0), "wording 0 is unknown"),
         (lambda v: v.pop("stages"), "damaged"),
         (lambda v: v.update(epsilon="small"), "damaged"),

@@ -72,7 +72,7 @@ def test_the_holders_page_has_the_scores_the_audit_and_the_ledger(cli, data, tmp
         figures = rf"{row.accuracy:.1f} \S+ to \S+ {row.balanced_accuracy:.1f} {row.interval[0]:.1f} to"
         assert re.search(f"{name} {figures}", said)
     of_ledger = ("2 is left", "A vendor", "this release")
-    for text in ("PRIVATE.", "600 training records from 90", *of_ledger, "NIST SP 800-226", "Signature"):
+    for text in ("CONFIDENTIAL.", "600 training records from 90", *of_ledger, "NIST SP 800-226", "Signature"):
         assert text in said
     assert re.findall("(?i)anonym|complian", said) == []
 
@@ -105,7 +105,9 @@ def test_held_out_images_that_were_saved_again_from_training_ones_are_in_the_ver
     labels = np.r_[y[:retouched], y[90 + retouched :]]
     page = tmp_path / "a.html"
     result = privateset.report(release, page, arch="mlp", train=(x[:90], y[:90]), test=(held_out, labels))
-    counts = re.findall(r"(\d+) of 30 held-out images are nearly the same", " ".join(result["findings"]))
+    counts = re.findall(
+        r"(\d+) of 30 test images, which were kept apart, are nearly the same", " ".join(result["findings"])
+    )
     assert counts == counts_in_verdict
 
 
@@ -202,7 +204,7 @@ def test_in_a_browser_hostile_text_stays_text_and_every_printed_page_is_marked(t
         page.goto((tmp_path / "a.html").as_uri())
         assert requested == []
         assert page.locator("script, [onerror]").count() == 0
-        assert page.title().startswith("PRIVATE")
+        assert page.title().startswith("Confidential")
         assert [name for name in HOSTILE if name not in page.inner_text("main")] == []
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
         for width in (1280, 360):
@@ -211,4 +213,4 @@ def test_in_a_browser_hostile_text_stays_text_and_every_printed_page_is_marked(t
         page.pdf(path=tmp_path / "a.pdf")
     printed = [sheet.extract_text() for sheet in PdfReader(tmp_path / "a.pdf").pages]
     assert len(printed) > 3
-    assert all("PRIVATE" in text for text in printed)
+    assert all("CONFIDENTIAL" in text for text in printed)

@@ -61,7 +61,7 @@ def test_the_verdict_follows_the_attack_on_the_teacher(private, memorising, fold
 
     level, text = findings(private)
     assert level != "stop"
-    assert "could not pick out members" in text
+    assert "could not tell which records were used" in text
 
     # This is what a teacher whose noise was left out would look like, under a claim of ε = 0.5.
     with pytest.MonkeyPatch.context() as patch:

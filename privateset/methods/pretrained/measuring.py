@@ -24,8 +24,8 @@ MIN_RADIUS_CHANGE = 0.1
 MAX_RADIUS_CHANGE = 4
 
 MAX_LABELS = 3  # A record with more labels than this counts for less in how often labels go together.
-# A class's mean is taken to lie about this many radii from the centre until the answers say otherwise. A rare class's
-# would else be mostly noise, and lie so far from every record that the class was never predicted.
+# A class's mean is taken to lie about this many radii from the centre until the answers say otherwise. Without that,
+# a rare class's head would start as mostly noise, and the class would never be predicted.
 CLASS_MEAN_DISTANCE = 0.5
 
 WITHIN_CLASS_BOUND = 0.8  # Offsets from a class's mean are shorter than the radius, which is 1.
@@ -238,7 +238,9 @@ class Measurement:
         unasked_columns = (0, self._layout.columns - columns)
         signal = this_round.class_sizes * this_round.weights / this_round.answer.deviation
         gained = signal.square() / this_round.clusters
-        known = self._prior_precision[:columns] + estimates.precision[:, :columns]
+        known = estimates.precision[:, :columns]
+        if self._plan.is_multi_label:  # A common label may be no record's rarest, and its mean is then all noise.
+            known = known + self._prior_precision[:columns]
         estimates.means = estimates.means + F.pad(this_round.shifts * gained / (known + gained), unasked_columns)
         estimates.precision = estimates.precision + F.pad(gained, unasked_columns)
         estimates.weights = self._nearest_mean_heads()
@@ -246,9 +248,13 @@ class Measurement:
     def _nearest_mean_heads(self) -> Tensor:
         """The heads that classify by the nearest class mean. As a start, they cost nothing more."""
         layout = self._layout
-        all_means = self.estimates.means[:, : layout.features]
+        precision = self.estimates.precision
+        shrunk_means = self.estimates.means
+        if not self._plan.is_multi_label:  # These means are kept whole, since the samples teach less from shrunk ones.
+            shrunk_means = shrunk_means * precision / (precision + self._prior_precision)
+        all_means = shrunk_means[:, : layout.features]
         if self._smoother is not None:
-            all_means = smoother(self.estimates.precision[:, 0]) @ all_means
+            all_means = smoother(precision[:, 0]) @ all_means
         heads = []
         for means in all_means.split(layout.feature_widths, dim=1):
             bias = means.square().sum(1, keepdim=True) / (-2 * queries.BIAS)

@@ -212,7 +212,7 @@ def test_the_heads_sum_and_the_histogram_equal_loops_over_the_records(owner, mic
 
 @pytest.mark.slow
 def test_a_release_with_several_labels_from_an_earlier_version_still_works(findings):
-    [found] = privateset.evaluate(
-        FIXTURES / "multi-label-release-1", findings, labels=NAMES, encoder="timm/resnet18.a1_in1k"
-    )
-    assert found.auc > 0.7
+    given = {"labels": NAMES, "encoder": "timm/resnet18.a1_in1k", "routes": "samples,teacher"}
+    of_samples, of_teacher = privateset.evaluate(FIXTURES / "multi-label-release-1", findings, **given)
+    assert of_samples.auc > 0.7
+    assert of_teacher.auc > 0.7

@@ -130,7 +130,8 @@ def test_a_course_keeps_each_tasks_statistics(four, tiny, brief):
     given = {"preset": "pretrained", "spc": 2, "steps": 2, "eval_arch": "mlp", "order": "3,0,2,1", **tiny}
     coreset = privateset.continual(four, four, 8, tasks=2, baselines="dpsgd", **given).coreset
     assert torch.equal(privateset.synthesise(coreset, 2, steps=2, encoder=tiny["encoder"]).x, coreset.x)
-    assert [found.matched for found in privateset.evaluate(coreset, four, encoder=tiny["encoder"])] == [True, True]
+    scores = privateset.evaluate(coreset, four, encoder=tiny["encoder"], routes="samples")
+    assert [found.matched for found in scores] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def test_images_and_text_are_not_taken_for_each_other(cli, data, release, desk, 
     cli("evaluate", WRITTEN, "--test", data).refused("Text is needed")
     cli("evaluate", WRITTEN, "--test", desk, "--arch", "convnet").refused("probe")
     cli("export", WRITTEN, "--to", "images", *spend[2:]).refused("--to csv")
-    cli("combine", WRITTEN, release, *spend[2:]).refused("only images")
+    cli("combine", WRITTEN, release, *spend[2:]).refused("only releases of --method keywords")
 
 
 def test_without_the_extra_the_message_says_how_to_install_it(cli, desk, tmp_path, monkeypatch):
