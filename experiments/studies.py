@@ -45,7 +45,7 @@ def grades() -> Table:
     names = ("ordered kappa", "unordered kappa", "ordered error", "unordered error")
     rows: list[list[Entry]] = []
     for eps in (1, 4):
-        release = Release("grades", "yelp", eps, (("label", "stars"),))
+        release = Release("grades", "yelp", eps, (("label", "stars"), ("tested", 2000)))
         rows.append([f"ε = {eps}", *(cell(release, name, 3) for name in names)])
     return Table("studies: grades", ["Yelp's stars", "Kappa, `--ordered`", "Without", "Mean error", "Without"], rows)
 

@@ -86,7 +86,7 @@ def _mean_seconds(step: Step, length: int) -> float:
     return (time.perf_counter() - began) / length
 
 
-def seconds(work: dict[str, Step], rounds: int, length: int = 1, warm: bool = True) -> dict[str, float]:
+def seconds(work: Mapping[str, Step], rounds: int, length: int = 1, warm: bool = True) -> dict[str, float]:
     """Each step's time, as the median over `rounds` of its mean over `length` calls.
 
     The steps take turns, so that all meet the same load. With `warm`, a round that is not counted goes first.

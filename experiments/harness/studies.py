@@ -24,7 +24,7 @@ SMALL_SITE_EPSILON = 1
 
 
 class Study:
-    """`path` is a folder with a train and a test part. The option `intents` keeps that many classes."""
+    """`path` has a train and a test part. The option `intents` keeps so many classes, and `tested` test records."""
 
     def __init__(self, release: Release, path: str, seed: int, device: str) -> None:
         self._eps = release.eps
@@ -37,7 +37,8 @@ class Study:
         else:
             classes = self._options.get("intents")
             self._train, test = (read_side(release.data, path, side, classes) for side in (False, True))
-        self._test = pair_of(test, range(len(test.y)))
+        tested = self._options.get("tested", len(test.y))
+        self._test = pair_of(test, random.Random(0).sample(range(len(test.y)), tested))
         self._rows = random.Random(seed).sample(range(len(self._train.y)), len(self._train.y))
 
     def _teacher(self, rows: Sequence[int], eps: float, ordered: bool = False) -> Coreset:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.joining import Site, joined_head, weighted_mean, weights_of
+from privateset.methods.joining import Site, joined_head, joint_signals, weighted_mean, weights_of
 from privateset.methods.pretrained.queries import BIAS
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.targets import merged
@@ -14,6 +14,8 @@ from privateset.system.options import MAX_CLUSTERS
 
 # About what a trained head multiplies the logits of the nearest mean by.
 SHARPNESS = 20.0
+# At this signal, a class's mean is about half noise.
+NOISY_SIGNAL = 120.0
 
 
 def _in_one_frame(
@@ -31,6 +33,18 @@ def _nearest_mean_heads(means: Tensor, feature_widths: Sequence[int]) -> Tensor:
     for of_encoder in means[:, : sum(feature_widths)].split(list(feature_widths), dim=1):
         heads += [of_encoder, of_encoder.square().sum(1, keepdim=True) / (-2 * BIAS)]
     return SHARPNESS * torch.cat(heads, dim=1)
+
+
+def _outgrown_share(sites: Sequence[Site], classes: int) -> float:
+    """How much of the heads' start, the classifier by the nearest mean, is taken out of the joint heads.
+
+    Each site moved only as far from that start as its own noise allowed, and together they have less noise. Little is
+    taken out if one site knows nearly all, or if some class's mean is too noisy to tell what the start was.
+    """
+    joint = joint_signals(sites, classes)
+    share_of_best_site = weights_of(sites, classes).amax(0).sqrt().mean()
+    trust = 1 / (1 + (NOISY_SIGNAL / joint.min()) ** 2)
+    return float(trust * (1 - share_of_best_site))
 
 
 def _with_count(centres: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -67,5 +81,6 @@ def joined_statistics(sites: Sequence[Site], by_site: Sequence[Statistics], clas
     means = weighted_mean(sites, [statistics.class_means for statistics in by_site], classes)
     by_means = _nearest_mean_heads(means, first.widths.tolist()[:encoders])
     heads = joined_head(sites, [statistics.heads for statistics in by_site], by_means)
+    heads = heads - _outgrown_share(sites, classes) * by_means
     clusters, sizes = _joined_clusters(sites, by_site, means)
     return Statistics(first.centre, first.radii, clusters, sizes, heads, first.widths).without_shares(encoders)

@@ -11,8 +11,10 @@ from privateset.models.encoders.text import TextEncoder
 from privateset.models.probe import Probe
 from privateset.models.textcnn import Standardised
 
-SHORTLIST = 8  # How many words are tried in the encoder for each place in a text.
+SHORTLIST = 16  # How many words are tried in the encoder for each place in a text.
 COMMON_DISCOUNT = 0.5  # What all the samples have in common counts this much less, as it tells no classes apart.
+# Words miss their goal by a good deal. With the classes' goals this much further apart, the miss matters less.
+GOAL_STRETCH = 2.0
 TERM_PREFERENCE = 1.0  # What a word gains for being from the records, in deviations of the shortlist's fit.
 MAX_TOKENS_PER_WORD = 4
 SAMPLES_AT_ONCE = 512  # In the search for the nearest words.
@@ -67,8 +69,8 @@ def nearest_words(encoder: TextEncoder, samples: Tensor, vocabulary: Sequence[st
 class GreedyDecoder:
     """Builds texts whose features stand in for the samples', a word at a time and for all the classes at once.
 
-    A class's goal lies from the samples' mean along that class's weights in their probe, as far as its own samples do.
-    Their plain mean would lose what the probe learns from the spread within classes. A class's texts are written in
+    A class's goal lies from the samples' mean along that class's weights in their probe. The plain mean of its samples
+    would lose what the probe learns from the spread within classes. A class's texts are written in
     turn, each so that the sum of their features points at the goal. A later one thus makes up for the earlier ones.
 
     The vocabulary is the `terms` that were found in the records, and then the `public_words`.
@@ -91,7 +93,8 @@ class GreedyDecoder:
         probe = Probe.fitted(features, torch.arange(classes).repeat_interleave(self._spc), classes)
         distances = (features.view(classes, self._spc, -1).mean(1) - probe.centre).norm(dim=1, keepdim=True)
         self._common = COMMON_DISCOUNT * probe.centre
-        self._goals = F.normalize(probe.centre - self._common + distances * F.normalize(probe.head[:-1].T))
+        offsets = GOAL_STRETCH * distances * F.normalize(probe.head[:-1].T)
+        self._goals = F.normalize(probe.centre - self._common + offsets)
 
     def _features(self, texts: Sequence[str], max_tokens: int) -> Tensor:
         return self._encoder.of_tokens(self._encoder.tokens(texts, max_tokens), quick=True)

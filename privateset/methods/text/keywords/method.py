@@ -114,7 +114,7 @@ class Keywords(Writing[KeywordOptions, KeywordPlan], KeepsStatistics):
     def finish(self, plan: KeywordPlan, state: State) -> MethodOutput:
         setup = self.setup
         profiles = self._measuring.profiles(plan, state)
-        settings = self._settings() | self._models.settings() | {"terms": list(profiles.terms)}
+        settings: dict[str, Any] = self._settings() | self._models.settings() | {"terms": list(profiles.terms)}
         del settings["second_encoder"]  # The teacher's settings name it.
         teacher = {}
         if plan.teacher is not None:
