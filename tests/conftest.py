@@ -36,6 +36,14 @@ def _no_cache_between_tests():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Syncing guards against a loss of power, which no test causes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path_factory):
     """Each test has an empty cache of features, and leaves the user's alone."""

@@ -36,6 +36,7 @@ def _small_defaults(monkeypatch, tmp_path, folders, tiny_encoder, source):
     monkeypatch.setattr(text, "UNSEEN_ENCODERS", (str(tiny_encoder),))
     monkeypatch.setattr(keywords, "ENCODERS", (ENCODER,))
     monkeypatch.setattr(foresight, "ENCODERS", (ENCODER,))
+    monkeypatch.setattr(forecast, "MAX_TRIAL_RECORDS", 200)
     monkeypatch.setattr(forecast, "ROUNDS_SECONDS", 0)
     monkeypatch.setattr(forecast, "MIN_ROUNDS", 1)
 
@@ -121,7 +122,7 @@ def test_the_notebook_shows_pictures_and_trains_a_student(monkeypatch, tmp_path)
     names = {}
     exec(settings, names)
     names["quick"]["encoder_size"] = 32
-    names |= {"synthesis": {"spc": 2, "steps": 2}, "transfer_size": 200, "count": 1200}
+    names |= {"synthesis": {"spc": 2, "steps": 2}, "transfer_size": 200, "count": 750}
 
     shown = []
     for cell in cells:

@@ -38,17 +38,21 @@ def _factors(micro_batches: Sequence[Vectors | Layers], part: Part) -> Iterator[
         yield left.float().nan_to_num(0, 0, 0), right.float().nan_to_num(0, 0, 0)
 
 
-def _precision(part: Part, event: Event, answer: Tensor) -> float:
+def _precision(part: Part, event: Event, answer: Tensor, canaries: int) -> float:
     """The inverse variance of the noise that the attacker suspects in each value of a part.
 
     The noise cannot be larger than the whole answer. So a query that has lost its noise gets the weight that it
-    deserves, and is not drowned by the others, which have kept theirs.
+    deserves, and is not drowned by the others, which have kept theirs. An answer with fewer values than there are
+    `canaries` cannot tell them apart, and without clipping it would drown the rest. All of it counts as noise.
     """
     share = part.share if event.mechanism == "gaussian" else part.share**2 / 2
     least_variance = (SUSPECTED_NOISE_SHARE * NO_NOISE * part.bound) ** 2 / share
     variance = (SUSPECTED_NOISE_SHARE * event.noise_multiplier * part.bound) ** 2 / share
-    if answer.numel() >= MIN_VALUES_TO_MEASURE_NOISE:
-        variance = min(variance, float(answer.double().square().mean()))
+    mean_square = float(answer.double().square().mean())
+    if answer.numel() < canaries:
+        variance = max(variance, mean_square)
+    elif answer.numel() >= MIN_VALUES_TO_MEASURE_NOISE:
+        variance = min(variance, mean_square)
     return 1 / max(variance, least_variance)
 
 
@@ -94,7 +98,7 @@ class Attacker:
 
         # What clipping and sampling leave of each included canary's vector, on average.
         scale = event.sample_rate * (part.bound / overlaps.diagonal().sqrt()).clamp(max=1)
-        precision = _precision(part, event, answer)
+        precision = _precision(part, event, answer, len(evidence))
         self._overlaps += precision * scale[:, None] * overlaps * scale
         self._evidence += precision * scale * evidence
 

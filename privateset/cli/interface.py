@@ -1,5 +1,6 @@
 """Every command of `privateset`, with its flags. Each flag has the name of a keyword of the command's Python call."""
 
+import functools
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -55,6 +56,7 @@ _COMMAND_LINE_FLAGS = (
 )
 
 
+@functools.cache
 def declared_commands() -> dict[str, Command]:
     """Every command by its name, in the order of `privateset --help`. This imports no torch."""
     declared = [

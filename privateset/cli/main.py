@@ -26,19 +26,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return guarded(lambda: _run(arguments))
 
 
-def build_parser(commands: Iterable[Command]) -> Parser:
+def build_parser(commands: Iterable[Command], chosen: str | None = None) -> Parser:
+    """A parser of all the commands. Given the name of the `chosen` one, it has the flags of that alone."""
     parser = Parser(prog="privateset", description="Tiny synthetic training sets with differential privacy.")
     parser.add_argument("--version", action="version", version=f"privateset {VERSION}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in commands:
         subparser = subparsers.add_parser(command.name, help=command.summary, description=command.summary)
-        subparser.add_flags(command.flags)
+        if chosen in (None, command.name):
+            subparser.add_flags(command.flags)
     return parser
 
 
 def _run(arguments: Sequence[str]) -> int:
     commands = declared_commands()
-    args = build_parser(commands.values()).parse(with_settings(commands, arguments))
+    chosen = arguments[0] if arguments and arguments[0] in commands else None
+    args = build_parser(commands.values(), chosen).parse(with_settings(commands, arguments))
     with _joined_under_torchrun(args) as is_leader:
         output = commands[args.command].run(args)
     if is_leader:

@@ -44,7 +44,7 @@ class Teacher(Model):
 
     @property
     def image_shape(self) -> list[int]:
-        return list(self.coreset.x.shape[1:])
+        return [] if self.spec.is_text else list(self.coreset.x.shape[1:])
 
     def _loaded_predictor(
         self, arch: Arch | None, model: StrPath | None, encoders: Sources | None, device: torch.device

@@ -3,6 +3,7 @@
 Every reader has a way to write its input in `CONTAINERS`, and a test below fails for a new one that has none.
 """
 
+import functools
 import gzip
 import json
 import re
@@ -128,8 +129,13 @@ def as_folder(folder, rows):
     return folder
 
 
+@functools.cache
+def dicom_of(number, odd, patient):
+    return dicom(Row(number, "", "", patient, odd).pixels, patient)
+
+
 def as_dicom(folder, rows):
-    return write_files(folder, {f"{r.label}/{r.number}.dcm": dicom(r.pixels, str(r.unit)) for r in rows})
+    return write_files(folder, {f"{r.label}/{r.number}.dcm": dicom_of(r.number, r.odd, str(r.unit)) for r in rows})
 
 
 def as_manifest(folder, rows):
@@ -320,6 +326,10 @@ ADDED = st.lists(
 
 
 def check_neighbours(container):
+    @functools.cache
+    def read_before(typed, by_person, skip_bad):
+        return units_read(container, others(typed), by_person, skip_bad)
+
     @settings(max_examples=60, phases=[Phase.generate])
     @given(
         ADDED,
@@ -333,7 +343,8 @@ def check_neighbours(container):
         rows = list(before)
         for number, (place, text, label, odd) in enumerate(added[: 1 + by_person], 100):
             rows.insert(place, Row(number, text + "é" * (odd == "bytes"), label, new, odd))
-        fewer, more = (units_read(container, given, by_person, skip_bad) for given in (before, rows))
+        fewer = read_before(typed, by_person, skip_bad)
+        more = units_read(container, rows, by_person, skip_bad)
         assert fewer is not None
         if more is not None:
             accepted.append(more != fewer)

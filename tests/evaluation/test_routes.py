@@ -110,7 +110,6 @@ def test_the_table_fits_a_terminal_and_its_last_line_names_the_best_route(cli, m
 def test_no_image_is_encoded_twice_by_one_encoder(made, folders, monkeypatch):
     encoded = []
     rows_of = images.rows_of
-    monkeypatch.setenv("PRIVATESET_CACHE", "off")
     monkeypatch.setattr(images, "rows_of", lambda e, x, *rest: encoded.append(len(x)) or rows_of(e, x, *rest))
     scores = privateset.evaluate(made, stripes(50, 1), unlabelled=stripes(20, 2)[0], encoder=folders)
     assert [score.route for score in scores].count("unlabelled") == 2

@@ -64,7 +64,7 @@ def test_a_stopped_run_of_format_3_takes_the_steps_that_were_left(cli, tmp_path,
     flags = ["--unit", "patient", "--eps", 8, "--spc", 2, "--steps", 10, "--out", tmp_path / "out", "--resume"]
     assert cli("distill", patients(tmp_path), *flags, "--data-moved").status == 0
     assert json.loads((tmp_path / "out" / "privacy.json").read_text())["stages"] == planned
-    assert source.draws == ["gaussian"] * 22  # Two rounds of the start, and ten steps of two sums.
+    assert source.draws == ["gaussian"] * 24  # Two rounds of the start and ten steps, of two sums each.
 
 
 def test_a_split_of_format_2_keeps_its_unit_and_passes_over_the_flags_of_its_source():

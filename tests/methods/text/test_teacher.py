@@ -1,5 +1,6 @@
 """The teacher of a release of text, and the transfer set that it labels."""
 
+import csv
 import math
 import shutil
 from dataclasses import replace
@@ -172,3 +173,16 @@ def test_the_readme_reaches_the_figures_of_evaluate_by_every_route(taught, shall
     for route, student in students.items():
         accuracy = 100 * np.mean(names["classes"][student(test).argmax(1)] == topics[:90])
         assert accuracy == pytest.approx(printed[route], abs=2.3), route  # The screen drops a few of the pools' pairs.
+
+
+@pytest.mark.parametrize("method", ["keywords", "fast"])
+def test_predict_and_expand_take_a_release_of_text(cli, desk, tiny_methods, tiny_encoder, tmp_path, source, method):
+    command, *flags = tiny_methods[method]
+    assert cli(command, desk, "--eps", 8, "--out", tmp_path / "out", *flags).status == 0
+    where = ["--encoder" if method == "keywords" else "--model", tiny_encoder]
+    found = cli("predict", tmp_path / "out", desk / "test.csv", "--out", tmp_path / "p.csv", *where, "--json").json
+    assert found["label_column"] == "predicted_label"
+    rows = list(csv.DictReader((tmp_path / "p.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert np.mean([row["predicted_label"] == row["label"] for row in rows]) > 0.6
+    assert cli("expand", tmp_path / "out", "--samples", 30, "--out", tmp_path / "set", *where).status == 0
+    assert privateset.load(tmp_path / "set").logits.shape == (30, 3)
