@@ -24,7 +24,7 @@ IMAGE_LIKENESS = 0.95
 TEXT_LIKENESS = 0.8
 
 SKETCH_SIDE = 24
-SKETCH_WIDTH = SKETCH_SIDE**2
+TEXT_SKETCH_WIDTH = 256
 # An image with less detail than this, in levels of 255, and a text of fewer words, are alike too often by chance.
 MIN_DETAIL = 0.5
 MIN_WORDS = 6
@@ -33,7 +33,7 @@ MIN_WORDS = 6
 ORDERS = 24
 CODE_BITS = 24
 FOLLOWERS = 3
-_RECORDS_AT_ONCE = 2048
+_RECORDS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -63,33 +63,42 @@ def _text_sketches(texts: Sequence[str]) -> Tensor:
             rows += [row] * len(terms)
             codes += [zlib.crc32(term.encode()) for term in terms]
     hashed = torch.tensor(codes, dtype=torch.int64)
-    signs = 2.0 * (hashed // SKETCH_WIDTH % 2) - 1
-    places = (torch.tensor(rows, dtype=torch.int64), hashed % SKETCH_WIDTH)
-    return F.normalize(torch.zeros(len(texts), SKETCH_WIDTH).index_put_(places, signs, accumulate=True))
+    signs = 2.0 * (hashed // TEXT_SKETCH_WIDTH % 2) - 1
+    places = (torch.tensor(rows, dtype=torch.int64), hashed % TEXT_SKETCH_WIDTH)
+    return F.normalize(torch.zeros(len(texts), TEXT_SKETCH_WIDTH).index_put_(places, signs, accumulate=True))
 
 
 def _sketches(records: Records, rows: Tensor) -> Tensor:
-    sketches = room_for(len(rows), torch.zeros(1, SKETCH_WIDTH, dtype=torch.float16))
+    """The sketches with a byte for each value, and so at any length. `_unpacked` gives them back."""
+    is_text = records.modality == Modality.TEXT
+    width = TEXT_SKETCH_WIDTH if is_text else SKETCH_SIDE**2
+    packed = room_for(len(rows), torch.zeros(1, width, dtype=torch.int8))
     at_once = max(1, _RECORDS_AT_ONCE * 32**2 // max(32**2, records.x[0].numel()))
     for start in range(0, len(rows), at_once):
         batch = rows[start : start + at_once]
-        if records.modality == Modality.TEXT:
-            sketches[start : start + at_once] = _text_sketches([records.texts[row] for row in batch.tolist()])
+        if is_text:
+            sketches = _text_sketches([records.texts[row] for row in batch.tolist()])
         else:
-            sketches[start : start + at_once] = _image_sketches(records.x[batch])
-    return sketches
+            sketches = _image_sketches(records.x[batch])
+        packed[start : start + at_once] = (127 * F.normalize(sketches, p=torch.inf)).round()
+    return packed
+
+
+def _unpacked(sketches: Tensor) -> Tensor:
+    return F.normalize(sketches.float())
 
 
 def _codes(sketches: Tensor) -> Tensor:
     """Whole numbers (N, ORDERS), whose bits say on which side of each hyperplane a sketch lies."""
-    planes = torch.randn(SKETCH_WIDTH, ORDERS * CODE_BITS, generator=torch.Generator().manual_seed(0))
-    centre = sketches[:_RECORDS_AT_ONCE].float().mean(0)
+    planes = torch.randn(sketches.shape[1], ORDERS * CODE_BITS, generator=torch.Generator().manual_seed(0))
+    centre = _unpacked(sketches[:_RECORDS_AT_ONCE]).mean(0)
     place_values = 2.0 ** torch.arange(CODE_BITS)
-    codes = []
-    for batch in sketches.split(_RECORDS_AT_ONCE):
-        bits = ((batch.float() - centre) @ planes > 0).view(-1, ORDERS, CODE_BITS)
-        codes.append((bits.float() @ place_values).int())
-    return torch.cat(codes)
+    codes = torch.empty(len(sketches), ORDERS, dtype=torch.int32)
+    for start in range(0, len(sketches), _RECORDS_AT_ONCE):
+        rows = slice(start, start + _RECORDS_AT_ONCE)
+        bits = ((_unpacked(sketches[rows]) - centre) @ planes > 0).view(-1, ORDERS, CODE_BITS)
+        codes[rows] = bits.float() @ place_values
+    return codes
 
 
 def _alike_pairs(sketches: Tensor, order: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
@@ -98,7 +107,7 @@ def _alike_pairs(sketches: Tensor, order: Tensor, threshold: float) -> tuple[Ten
     likenesses = [torch.zeros(0)]
     for start in range(0, len(order), _RECORDS_AT_ONCE):
         rows = order[start : start + _RECORDS_AT_ONCE + FOLLOWERS]
-        batch = sketches[rows].float()
+        batch = _unpacked(sketches[rows])
         for distance in range(1, FOLLOWERS + 1):
             cosines = torch.linalg.vecdot(batch[:-distance], batch[distance:])
             is_alike = cosines >= threshold

@@ -1,15 +1,13 @@
 """The classifier that a release of text carries as its teacher: a linear head on one or more frozen encoders."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from privateset.models.encoders.images import Sources
+from privateset.models.encoders.images import Sources, split_sources
 from privateset.models.encoders.text import WINDOW_TOKENS, TextEncoder
 from privateset.models.predictors import PROBE, Predictor
 from privateset.models.probe import Probe
@@ -21,18 +19,10 @@ MAX_TEXT_ENCODERS = 2
 
 def listed_sources(sources: Sources) -> list[StrPath]:
     """Return the one or two text encoders that `--encoder` names."""
-    items: list[object]
-    if isinstance(sources, list | tuple):
-        items = list(sources)
-    elif isinstance(sources, str) and not Path(sources).expanduser().is_dir():  # A folder's name may have a comma.
-        items = [name.strip() for name in sources.split(",")]
-    else:
-        items = [sources]
-
-    valid = [item for item in items if isinstance(item, str | os.PathLike) and item]
-    if len(valid) < len(items) or not 1 <= len(items) <= MAX_TEXT_ENCODERS:
+    names = split_sources(sources)
+    if len(names) > MAX_TEXT_ENCODERS:
         raise InputError(f"For text, --encoder must be one name or folder, or two between commas, not {sources!r}.")
-    return valid
+    return names
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def _judge_release(release: ReleaseSummary, faults: Sequence[str]) -> Iterator[F
 
     yield _judge_guarantee(release, release.limits)
     if release.has_teacher:
-        yield Finding(Level.FINE, "A model is sent with the samples, and the same guarantee covers it.")
+        yield Finding(Level.FINE, "A model, the teacher, is sent with the samples. The same guarantee covers it.")
     if not faults:
         yield Finding(Level.FINE, "Its files are unchanged, and the noise that they list is enough for that ε.")
     for warning in release.warnings:
@@ -144,7 +144,7 @@ def _judge_release(release: ReleaseSummary, faults: Sequence[str]) -> Iterator[F
 
 
 def _judge_guarantee(release: ReleaseSummary, limits: AttackLimits) -> Finding:
-    text = f"It protects {release.unit_in_words} at ε = {release.epsilon:g}, which is {release.band.name.lower()}."
+    text = f"Its protection, at ε = {release.epsilon:g} for {release.unit_in_words}, is {release.band.name.lower()}."
     if release.epsilon < WEAK_EPSILON and "%" in limits.worst_case:
         return Finding(Level.FINE, text)
     return Finding(

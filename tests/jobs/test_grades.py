@@ -121,3 +121,12 @@ def test_a_measurement_is_refused_without_bins_and_with_them_predicted_as_a_valu
     assert np.abs(values - ages).mean() < np.abs(30 - ages).mean() / 1.5
     scores = cli("evaluate", tmp_path / "out", "--test", listing, "--routes", "teacher", *encoder, "--json").json
     assert scores["results"][0]["kappa"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("last_row", "words"),
+    [(["Total", 812], "sum up"), (["late", "1,5"], "has a comma"), (["late", "n/a"], "not a number")],
+)
+def test_a_row_with_no_plain_measurement_is_named(cli, tmp_path, last_row, words):
+    (tmp_path / "a.csv").write_bytes(table([["text", "label"], *([f"note {n}", n] for n in range(40)), last_row]))
+    cli("inspect", tmp_path / "a.csv", "--bins", 20).refused(words, "42")
