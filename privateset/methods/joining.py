@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# What the classes' means say counts so much, beside what the classifiers say.
+# By default, what the classes' means say counts so much, beside what the classifiers say.
 MEANS_WEIGHT = 0.02
 
 
@@ -47,15 +47,36 @@ def weighted_mean(sites: Sequence[Site], rows: Sequence[Tensor], classes: int) -
     return mean
 
 
-def joined_head(sites: Sequence[Site], heads: Sequence[Tensor], by_means: Tensor) -> Tensor:
+def share_of_strangers(sites: Sequence[Site], classes: int) -> float:
+    """The share of the pairs of classes that no site has together."""
+    have_met = torch.eye(classes, dtype=torch.bool)
+    for site in sites:
+        have_met[site.labels[:, None], site.labels] = True
+    return int((~have_met).sum()) / max(1, classes * (classes - 1))
+
+
+def scaled_like(sites: Sequence[Site], heads: Sequence[Tensor], other: Tensor) -> Tensor:
+    """The head `other` (classes, D), as sharp as the sites' `heads` are on their own classes, by least squares."""
+    overlap = torch.zeros(())
+    squared_norm = torch.zeros(())
+    for site, head in zip(sites, heads, strict=True):
+        differences = other[site.labels] - other[site.labels].mean(0)
+        overlap += (differences * head).sum()
+        squared_norm += differences.square().sum()
+    return other * (overlap / squared_norm.clamp(min=1e-12)).clamp(min=1)
+
+
+def joined_head(
+    sites: Sequence[Site], heads: Sequence[Tensor], by_means: Tensor, means_weight: float = MEANS_WEIGHT
+) -> Tensor:
     """The head (classes, D) whose differences between classes are nearest to those of each site's head.
 
     A softmax says nothing of what a site's classes have in common, so a plain mean would fail where a site lacks one.
     Classes that no site has together are told apart by the head `by_means`, which follows from the classes' means.
     """
     classes = len(by_means)
-    normal_matrix = MEANS_WEIGHT * torch.eye(classes)
-    targets = MEANS_WEIGHT * by_means
+    normal_matrix = means_weight * torch.eye(classes)
+    targets = means_weight * by_means
     for site, all_weights, head in zip(sites, weights_of(sites, classes), heads, strict=True):
         weights = all_weights[site.labels]
         # This takes the weighted mean of the site's rows from each, and then weights them.

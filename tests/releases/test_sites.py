@@ -10,6 +10,9 @@ import torch
 
 import privateset
 from privateset.methods.joining import Site, joined_head, weights_of
+from privateset.methods.pretrained.joining import joined_statistics
+from privateset.methods.pretrained.statistics import Statistics
+from privateset.methods.pretrained.teacher import teacher_weights
 from privateset.privacy import private_data
 from tests.support.data import SeededSource, stripes
 from tests.support.tickets import tickets
@@ -132,3 +135,19 @@ def test_two_desks_with_different_topics_make_one_teacher(shallow, echo, tmp_pat
     assert set(privateset.expand(both, samples=60, encoder=shallow, progress=False).y.tolist()) == {0, 1, 2}
     new = privateset.synthesise(both, 2, encoder=shallow, endpoint=echo, progress=False)
     assert new.y.tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_classes_that_never_met_are_told_apart_across_the_spread_within_them():
+    """The means of 0 and 2 differ most along the first axis, along which every class is spread far wider."""
+    means = torch.tensor([[0, 0, 0], [0, 0, 0.3], [0.5, 0.2, 0], [0.5, 0.2, 0.3]])
+    clusters = means[:, None] + torch.tensor([[0.6, 0, 0], [-0.6, 0, 0]])
+    head = torch.tensor([[0, 0, -30, 45], [0, 0, 30, -45.0]])
+    labels = torch.arange(4).view(2, 2)
+    by_site = [
+        Statistics(torch.zeros(3), torch.ones(1), clusters[own], torch.ones(2, 2), head, torch.tensor([3]))
+        for own in labels
+    ]
+    joined = joined_statistics([Site(own, torch.ones(2)) for own in labels], by_site, 4, 1)
+    teacher = teacher_weights(joined, 1)
+    answers = (clusters @ teacher["head.weight"].T + teacher["head.bias"]).argmax(2)
+    assert answers.tolist() == [[0, 0], [1, 1], [2, 2], [3, 3]]

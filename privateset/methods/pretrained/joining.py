@@ -1,12 +1,22 @@
 """Joining the statistics of several sites or tasks into those of one release. This is post-processing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from privateset.methods.joining import Site, joined_head, joint_signals, weighted_mean, weights_of
+from privateset.methods.joining import (
+    MEANS_WEIGHT,
+    Site,
+    joined_head,
+    joint_signals,
+    scaled_like,
+    share_of_strangers,
+    weighted_mean,
+    weights_of,
+)
 from privateset.methods.pretrained.queries import BIAS
 from privateset.methods.pretrained.statistics import Statistics
 from privateset.methods.pretrained.targets import merged
@@ -14,6 +24,10 @@ from privateset.system.options import MAX_CLUSTERS
 
 # About what a trained head multiplies the logits of the nearest mean by.
 SHARPNESS = 20.0
+# The variance, in squared radii, that is assumed in every direction beside that between a class's clusters.
+SPREAD_FLOOR = 0.002
+# What the classes' means count for, beside the sites' heads, if no two classes were at one site.
+STRANGERS_WEIGHT = 2.0
 # At this signal, a class's mean is about half noise.
 NOISY_SIGNAL = 120.0
 
@@ -28,11 +42,33 @@ def _in_one_frame(
     return [statistics.about(shares @ centres, radii, encoders) for statistics in by_site]
 
 
-def _nearest_mean_heads(means: Tensor, feature_widths: Sequence[int]) -> Tensor:
+def _discriminant_heads(means: Tensor, spread: Tensor, feature_widths: Sequence[int]) -> Tensor:
+    """Fisher's linear discriminant on each encoder. With no `spread`, it goes by the nearest mean.
+
+    `spread` (directions, D) is a square root of the covariance within the classes, in units of `SPREAD_FLOOR`.
+    """
+    features = sum(feature_widths)
+    widths = list(feature_widths)
     heads = []
-    for of_encoder in means[:, : sum(feature_widths)].split(list(feature_widths), dim=1):
-        heads += [of_encoder, of_encoder.square().sum(1, keepdim=True) / (-2 * BIAS)]
+    for mean, root in zip(means[:, :features].split(widths, 1), spread[:, :features].split(widths, 1), strict=True):
+        weight = torch.linalg.solve(root.T @ root + torch.eye(mean.shape[1]), mean.T).T
+        heads += [weight, (weight * mean).sum(1, keepdim=True) / (-2 * BIAS)]
     return SHARPNESS * torch.cat(heads, dim=1)
+
+
+def _joined_heads(
+    sites: Sequence[Site], by_site: Sequence[Statistics], joint: Statistics, feature_widths: Sequence[int]
+) -> Tensor:
+    """A site's head is fitted to its own classes alone, so the more pairs never met, the more the clusters count."""
+    classes = len(joint.sizes)
+    means = joint.class_means
+    shares = joint.sizes / joint.sizes.sum()
+    spread = ((joint.clusters - means[:, None]) * (shares / SPREAD_FLOOR).sqrt()[..., None]).flatten(0, 1)
+    site_heads = [statistics.heads for statistics in by_site]
+    by_clusters = scaled_like(sites, site_heads, _discriminant_heads(means, spread, feature_widths))
+    weight = MEANS_WEIGHT + STRANGERS_WEIGHT * share_of_strangers(sites, classes)
+    start = _discriminant_heads(means, spread[:0], feature_widths)
+    return joined_head(sites, site_heads, by_clusters, weight) - _outgrown_share(sites, classes) * start
 
 
 def _outgrown_share(sites: Sequence[Site], classes: int) -> float:
@@ -79,8 +115,7 @@ def joined_statistics(sites: Sequence[Site], by_site: Sequence[Statistics], clas
     by_site = _in_one_frame(sites, by_site, classes, encoders)
     first = by_site[0]
     means = weighted_mean(sites, [statistics.class_means for statistics in by_site], classes)
-    by_means = _nearest_mean_heads(means, first.widths.tolist()[:encoders])
-    heads = joined_head(sites, [statistics.heads for statistics in by_site], by_means)
-    heads = heads - _outgrown_share(sites, classes) * by_means
     clusters, sizes = _joined_clusters(sites, by_site, means)
-    return Statistics(first.centre, first.radii, clusters, sizes, heads, first.widths).without_shares(encoders)
+    joint = replace(first, clusters=clusters, sizes=sizes)
+    heads = _joined_heads(sites, by_site, joint, first.widths.tolist()[:encoders])
+    return replace(joint, heads=heads).without_shares(encoders)
