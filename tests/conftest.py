@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 
 import privateset
 from privateset.cli.main import main
+from privateset.models.encoders import images
 from privateset.privacy import private_data
 from tests.support.data import SeededSource, hurry, shorten, stripes
 
@@ -111,9 +112,19 @@ def brief(monkeypatch):
     shorten(monkeypatch.setattr)
 
 
-@pytest.fixture
-def hurried(monkeypatch):
-    hurry(monkeypatch.setattr)
+@pytest.fixture(scope="session", autouse=True)
+def _hurried():
+    with pytest.MonkeyPatch.context() as patch:
+        hurry(patch.setattr)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _small_micro_batches():
+    """Every micro-batch is filled up with blanks, which would be most of the work on the tests' few images."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(images, "_MAX_CPU_MICRO_BATCH_SIZE", 40)
+        yield
 
 
 @pytest.fixture
@@ -121,3 +132,9 @@ def source(monkeypatch):
     source = SeededSource()
     monkeypatch.setattr(private_data, "Source", lambda: source)
     return source
+
+
+def pytest_collection_modifyitems(items):
+    """The modules with the longest tests go first, so that neither worker is left with one at the end."""
+    longest = ("test_gpu_check.py", "test_manual.py", "test_received.py")
+    items.sort(key=lambda item: item.path.name not in longest)

@@ -1,6 +1,5 @@
 """Every command of `privateset`, with its flags. Each flag has the name of a keyword of the command's Python call."""
 
-import functools
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,7 +55,6 @@ _COMMAND_LINE_FLAGS = (
 )
 
 
-@functools.cache
 def declared_commands() -> dict[str, Command]:
     """Every command by its name, in the order of `privateset --help`. This imports no torch."""
     declared = [

@@ -17,7 +17,7 @@ QUICK = ["--tasks", 2, "--spc", 2, "--steps", 3, "--batch-size", 32, "--eval-arc
 
 
 @pytest.fixture(autouse=True)
-def _short(brief, hurried):
+def _short(brief):
     pass
 
 

@@ -21,8 +21,6 @@ from privateset.privacy import private_data
 from privateset.system import files, memory
 from tests.support.data import ROOT, SMALL, contents
 
-pytestmark = pytest.mark.usefixtures("hurried")
-
 RELEASE = ["README.md", "coreset.npz", "preview.png", "privacy.json", "recipe.json", "samples"]
 
 

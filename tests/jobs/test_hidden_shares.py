@@ -39,7 +39,7 @@ def test_every_field_of_a_plan_that_has_a_value_for_each_class_is_known():
 
 
 @pytest.mark.parametrize("name", ["fast", "pretrained", "merf", "publish"])
-def test_even_and_uneven_data_give_the_same_recipe_statement_and_labels(name, tiny, brief, hurried, tmp_path):
+def test_even_and_uneven_data_give_the_same_recipe_statement_and_labels(name, tiny, brief, tmp_path):
     def made(data, out):
         given = {"records": 600, "hide_shares": True, "out": out, "progress": False}
         if name == "merf":

@@ -81,7 +81,7 @@ def test_a_forecast_of_text_says_that_it_is_private_and_sets_no_epsilon(cli, des
 
 
 @pytest.mark.parametrize("method", ["distill", "paper", "publish", "merf"])
-def test_each_plan_for_images_has_noise_that_spends_its_epsilon(cli, data, method, brief, hurried):
+def test_each_plan_for_images_has_noise_that_spends_its_epsilon(cli, data, method, brief):
     more = ["--steps", 20] if method in ("distill", "paper") else []
     plan = cli("inspect", data, "--method", method, "--eps", 2, *more, "--json").json["plan"]
     noise = [SimpleNamespace(**event) for event in plan["noise"]]

@@ -22,8 +22,6 @@ from tests.support.crash import crash
 from tests.support.data import FIXTURES, SMALL, contents
 from tests.support.stopping import assert_covered, stop_at_checkpoint
 
-pytestmark = pytest.mark.usefixtures("hurried")
-
 FAST = ["--spc", 1, "--steps", 150, "--batch-size", 8]
 BRIEF = [*FAST, "--steps", 4]
 PAPER = [*FAST, "--preset", "paper", "--arch", "mlp", "--unit", "bed"]

@@ -2,6 +2,7 @@
 
 import math
 
+import dp_accounting
 import pytest
 from scipy.stats import norm
 
@@ -93,3 +94,13 @@ def test_a_stage_costs_its_dearest_branch(accountant, branches, expected):
 )
 def test_budget_refuses_a_plan_that_makes_no_sense(cli, arguments, named):
     cli("budget", *arguments.split()).refused(named)
+
+
+@pytest.mark.parametrize("eps", [0.01, 0.1, 1, 4, 50])
+def test_unsampled_noise_is_nearly_the_least_and_is_enough_on_the_librarys_grid(eps):
+    beside = Event("gaussian", 4 * dp_accounting.get_sigma_gaussian(eps, 1e-5), 1.0, 2)
+    event = accounting.calibrate(eps, 1e-5, 1.0, 30, (beside,))
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=min(max(eps * 1e-4, 1e-5), 1e-3))
+    for each in (beside, event):
+        accountant.compose(dp_accounting.GaussianDpEvent(each.noise_multiplier), each.count)
+    assert 0.995 * eps < accountant.get_epsilon(1e-5) <= eps

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import dp_accounting as dpa
 from scipy.optimize import brentq
 
-from privateset.privacy.accounting.closed_forms import MAX_CALIBRATED_EPSILON, gaussian_signal
+from privateset.privacy.accounting.closed_forms import MAX_CALIBRATED_EPSILON, are_unsampled, gaussian_signal, rho
 from privateset.privacy.accounting.distributions import as_library_event, coarse_grid, epsilon, epsilon_on_grid
 from privateset.privacy.accounting.stage_costs import stage_epsilon
 from privateset.privacy.stages import Event, Stage
@@ -18,6 +18,8 @@ from privateset.system.options import MIN_MULTIPLIER
 _MAX_MULTIPLIER = 1e9
 # A search for a schedule's scale gives up past this natural logarithm of the scale.
 _MAX_LOG_SCALE = 30
+# Noise from a closed form is raised by this factor, so that an accountant with a grid also finds it enough.
+_ROOM_FOR_A_GRID = 1.001
 
 
 def _guess_multiplier(eps: float, delta: float, sample_rate: float, count: int) -> float:
@@ -48,6 +50,42 @@ def _bracket_multiplier(fits: Callable[[float], bool], guess: float) -> tuple[fl
     return low, high
 
 
+def _unsampled_multiplier(eps: float, delta: float, count: int, beside: Sequence[Event]) -> float | None:
+    """Unsampled Gaussian events add up in μ², so no search is needed. It is None if those `beside` leave nothing."""
+    left = gaussian_signal(eps, delta) ** 2 - 2 * rho(beside)
+    if left <= 0:
+        return None
+    return max(MIN_MULTIPLIER, _ROOM_FOR_A_GRID * math.sqrt(count / left))
+
+
+def _searched_multiplier(
+    eps: float, delta: float, sample_rate: float, count: int, beside: Sequence[Event]
+) -> float | None:
+    """About the least multiplier that fits on the coarse grid, or None if none does."""
+    grid = coarse_grid(eps, delta, count)
+
+    def events_at(multiplier: float) -> tuple[Event, ...]:
+        return (*beside, Event("gaussian", multiplier, sample_rate, count))
+
+    def fits(multiplier: float) -> bool:
+        return epsilon_on_grid(events_at(multiplier), delta, grid) <= eps
+
+    bracket = _bracket_multiplier(fits, _guess_multiplier(eps, delta, sample_rate, count))
+    if bracket is None:
+        return None
+    low, high = bracket
+    if low == high:
+        return high
+    return dpa.calibrate_dp_mechanism(
+        lambda: dpa.pld.PLDAccountant(value_discretization_interval=grid),
+        lambda candidate: as_library_event(events_at(candidate)),
+        eps,
+        delta,
+        dpa.ExplicitBracketInterval(low, high),
+        tol=low * 2e-4,
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def calibrate(eps: float, delta: float, sample_rate: float, count: int, beside: tuple[Event, ...] = ()) -> Event:
     """The Gaussian event with about the least noise that fits in (eps, delta) together with the events `beside` it."""
@@ -58,26 +96,13 @@ def calibrate(eps: float, delta: float, sample_rate: float, count: int, beside: 
     if math.isinf(eps):
         return event_at(0.0)
     eps = min(eps, MAX_CALIBRATED_EPSILON)
-    grid = coarse_grid(eps, delta, count)
-
-    def fits(multiplier: float) -> bool:
-        return epsilon_on_grid((*beside, event_at(multiplier)), delta, grid) <= eps
-
-    bracket = _bracket_multiplier(fits, _guess_multiplier(eps, delta, sample_rate, count))
-    if bracket is None:
+    if are_unsampled([*beside, event_at(1.0)]):
+        multiplier = _unsampled_multiplier(eps, delta, count, beside)
+    else:
+        multiplier = _searched_multiplier(eps, delta, sample_rate, count, beside)
+    if multiplier is None:
         raise InputError(f"No amount of noise fits {count:,} steps in ε = {eps:g}. Raise --eps or lower --steps.")
-    low, high = bracket
-    multiplier = high
-    if low < high:
-        multiplier = dpa.calibrate_dp_mechanism(
-            lambda: dpa.pld.PLDAccountant(value_discretization_interval=grid),
-            lambda candidate: as_library_event([*beside, event_at(candidate)]),
-            eps,
-            delta,
-            dpa.ExplicitBracketInterval(low, high),
-            tol=low * 2e-4,
-        )
-    # The search used the coarse grid. The one that `verify` uses has the last word.
+    # The accounting that `verify` uses has the last word.
     while epsilon([*beside, event_at(multiplier)], delta, eps) > eps:
         multiplier *= 1.001
     return event_at(float(multiplier))

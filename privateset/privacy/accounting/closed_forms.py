@@ -13,6 +13,11 @@ from privateset.privacy.stages import Event
 MAX_CALIBRATED_EPSILON = 1e6
 
 
+def are_unsampled(events: Sequence[Event]) -> bool:
+    """Whether all the events are Gaussian and take every unit, so that `unsampled_epsilon` is exact."""
+    return all(event.mechanism == "gaussian" and event.sample_rate == 1 for event in events)
+
+
 def rho(events: Sequence[Event]) -> float:
     """The zCDP ρ of Gaussian events, with no credit for sampling."""
     return math.fsum(event.count / event.noise_multiplier / event.noise_multiplier / 2 for event in events)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import dp_accounting as dpa
 import numpy as np
 
-from privateset.privacy.accounting.closed_forms import gaussian_signal, pure_epsilon, unsampled_epsilon
+from privateset.privacy.accounting.closed_forms import are_unsampled, gaussian_signal, pure_epsilon, unsampled_epsilon
 from privateset.privacy.stages import Event
 from privateset.system.options import MIN_MULTIPLIER
 
@@ -131,9 +131,8 @@ def epsilon(events: Sequence[Event], delta: float, scale: float | None = None) -
         return pure_epsilon(events)
 
     closed_form = unsampled_epsilon(gaussian, delta) + pure_epsilon(laplace)
-    is_exact = not laplace and all(event.sample_rate == 1 for event in events)
     is_too_wide_for_a_grid = any(event.noise_multiplier < MIN_MULTIPLIER for event in events)
-    if is_exact or is_too_wide_for_a_grid:
+    if are_unsampled(events) or is_too_wide_for_a_grid:
         return closed_form
 
     steps = sum(event.count for event in events)
@@ -151,5 +150,7 @@ def rough_epsilon(events: Sequence[Event], delta: float, limit: float) -> float:
     if math.isinf(limit):
         return limit
     events = [event for event in events if event.count]
+    if are_unsampled(events):
+        return min(limit, unsampled_epsilon(events, delta))
     grid = coarse_grid(limit, delta, sum(event.count for event in events))
     return min(limit, epsilon_on_grid(tuple(events), delta, grid))

@@ -190,7 +190,8 @@ def test_large_images_get_the_preset_unasked(cli, data, release, made, flags, tm
         cli("inspect", data, "--size", 33, "--eps", 4, *preset, *flags, "--json").json["plan"]
         for preset in (PRESET[2:], PRESET)
     ]
-    assert plans[0] | {"seconds": 0} == plans[1] | {"seconds": 0}
+    measured = {"seconds": 0, "memory_bytes": 0}  # These differ from one rehearsal to the next.
+    assert plans[0] | measured == plans[1] | measured
     assert plans[0]["samples"] == 3
     assert plans[0]["seconds"] > 0
     said = [
