@@ -19,6 +19,7 @@ from torch import Tensor
 
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import ISOLATION_TOLERANCE, backbones
+from privateset.models.encoders.onednn import on_onednn
 from privateset.models.encoders.streamlining import streamlined
 from privateset.models.encoders.texture import texture
 from privateset.models.hub import fingerprint_of_weights, named_by_release
@@ -98,7 +99,7 @@ class ImageEncoder:
         """
         fix = f"Give the side that it was made for with --encoder-size, or use another, such as {IMAGE_ENCODERS[0]}."
         failure = f"--encoder {self.name} fails on images of {self.side} pixels"
-        with _wrapping_errors(failure, fix), seeded(_CPU, "check"), full_precision(_CPU), torch.no_grad():
+        with _wrapping_errors(failure, fix), seeded(_CPU, "check"), _encoding(_CPU):
             # The second image is darker, so that the batch's statistics differ from the first image's.
             images = torch.rand(2, 3, 8, 8) * torch.tensor([1, 0.2]).view(2, 1, 1, 1)
             in_company = self(images)[:1]
@@ -136,7 +137,7 @@ class ImageEncoder:
 
     @cached_property
     def _example_row(self) -> Tensor:
-        with seeded(_CPU, "example"), full_precision(self.device), torch.no_grad():
+        with seeded(_CPU, "example"), _encoding(self.device):
             return self._features_and_texture_of(torch.rand(1, 3, 17, 17).to(self.device))[0].cpu()
 
     def _identity(self) -> str:
@@ -182,6 +183,13 @@ class ImageEncoder:
 
 
 @contextmanager
+def _encoding(device: torch.device) -> Iterator[None]:
+    """The conditions in which records are encoded. The check of isolation meets the same."""
+    with torch.no_grad(), full_precision(device), on_onednn(device):
+        yield
+
+
+@contextmanager
 def _wrapping_errors(failure: str, fix: str) -> Iterator[None]:
     """Report an error in the block as bad input. The libraries raise many types for a model that does not suit."""
     try:
@@ -215,7 +223,6 @@ def micro_batch_size_of(side: int, device: torch.device) -> int:
     return max(1, size)
 
 
-@torch.no_grad()
 def rows_of(encode: Callable[[Tensor], Tensor], images: Tensor, like: ImageEncoder, title: str = "") -> Tensor:
     """Apply `encode` to images, which are bytes or floats on 0..1, and return its rows on the CPU.
 
@@ -225,7 +232,7 @@ def rows_of(encode: Callable[[Tensor], Tensor], images: Tensor, like: ImageEncod
     device = like.device
     micro_batch_size = micro_batch_size_of(like.side, device)
     rows = []
-    with full_precision(device), seeded(device, "encode"), bar(title, len(images), bool(title)) as progress:
+    with _encoding(device), seeded(device, "encode"), bar(title, len(images), bool(title)) as progress:
         for micro_batch in images.split(micro_batch_size):
             pixels = as_pixels(send(filled_to(micro_batch, micro_batch_size), device))
             rows.append(encode(pixels)[: len(micro_batch)].cpu())

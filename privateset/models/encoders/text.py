@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privateset.models.encoders import ISOLATION_TOLERANCE
+from privateset.models.encoders.onednn import on_onednn
 from privateset.models.encoders.pooling import MEAN, POOLING_FILE, POOLINGS, declared_pooling
 from privateset.models.hub import FINGERPRINT_LENGTH, fingerprint_of_weights, label_of, named_by_release
 from privateset.models.pretrained import PAD, Pretrained, library, quick_type, quietly
@@ -192,8 +193,9 @@ class TextEncoder(Pretrained):
     @torch.no_grad()
     def _encoded(self, tokens: Tensor, quick: bool = False) -> Tensor:
         features = torch.empty(len(tokens), self.width)
-        for rows, ids in of_equal_length(tokens, self.micro_batch_size):
-            features[rows] = self.pooled(self.table[ids.to(self.device)], quick).cpu()
+        with on_onednn(self.device):
+            for rows, ids in of_equal_length(tokens, self.micro_batch_size):
+                features[rows] = self.pooled(self.table[ids.to(self.device)], quick).cpu()
         return features
 
     @torch.no_grad()
