@@ -16,8 +16,8 @@ from torch import Tensor
 
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.label_tasks import is_multi_label
-from privateset.models.probe import RIDGE_PENALTY, TFIDF_RIDGE_PENALTY
-from privateset.models.targets import TEMPERATURE, Targets
+from privateset.models.probe import RIDGE_PENALTY
+from privateset.models.targets import Targets
 
 # scikit-learn's C for TF-IDF, and for a probe on a few samples.
 TFIDF_INVERSE_REGULARISATION = 10
@@ -43,13 +43,9 @@ def tfidf_logits(texts: Sequence[str], y: Tensor | Targets, classes: int, test_t
     train = vectoriser.fit_transform(texts)
     test = vectoriser.transform(test_texts)
     targets = Targets.of(y)
-    if targets.logits is None:
-        return _logistic_regression(train, targets, test, classes, [TFIDF_INVERSE_REGULARISATION])
-    if is_multi_label(targets.y):
-        return _ridge_regression(train, targets.logits, targets.weights, test, RIDGE_PENALTY)
-    # A few lists have very large logits, which would set their words' weights. Probabilities have a limit.
-    probabilities = (targets.logits / TEMPERATURE).softmax(1)
-    return _ridge_regression(train, probabilities, targets.weights, test, TFIDF_RIDGE_PENALTY)
+    if targets.logits is not None:
+        return _ridge_regression(train, targets.logits, targets.weights, test)
+    return _logistic_regression(train, targets, test, classes, [TFIDF_INVERSE_REGULARISATION])
 
 
 class UnseenProbe:
@@ -68,7 +64,7 @@ class UnseenProbe:
         train = self._features(texts)
         test = self._features(self._test_texts)
         if targets.logits is not None:
-            return _ridge_regression(train.numpy(), targets.logits, targets.weights, test.numpy(), RIDGE_PENALTY)
+            return _ridge_regression(train.numpy(), targets.logits, targets.weights, test.numpy())
 
         std, mean = torch.std_mean(train, 0, correction=0)
         std = std.clamp(min=1e-8)
@@ -88,14 +84,12 @@ class UnseenProbe:
         return torch.stack([self._features_by_text[text] for text in texts])
 
 
-def _ridge_regression(
-    train: Features, values: Tensor, weights: Tensor | None, test: Features, penalty: float
-) -> Tensor:
-    """Fit scikit-learn's ridge regression to a teacher's `values` (N, classes), and return its own for `test`."""
+def _ridge_regression(train: Features, logits: Tensor, weights: Tensor | None, test: Features) -> Tensor:
+    """Fit scikit-learn's ridge regression to a teacher's `logits`, and return its own for `test`."""
     from sklearn.linear_model import Ridge
 
-    model = Ridge(penalty).fit(train, values.numpy(), None if weights is None else weights.numpy())
-    return torch.from_numpy(model.predict(test)).float().reshape(-1, values.shape[1])
+    model = Ridge(RIDGE_PENALTY).fit(train, logits.numpy(), None if weights is None else weights.numpy())
+    return torch.from_numpy(model.predict(test)).float().reshape(-1, logits.shape[1])
 
 
 def _logistic_regression(

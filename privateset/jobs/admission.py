@@ -12,7 +12,6 @@ from privateset.datasets.copies import units_by_class
 from privateset.datasets.findings import holder_log
 from privateset.datasets.records.labels import MIN_UNITS
 from privateset.datasets.result import ReadRecords
-from privateset.methods.signal import small_classes
 from privateset.methods.text.screen import Screen
 from privateset.methods.text.terms import READ_CHARACTERS
 from privateset.models.names import is_full_name
@@ -94,6 +93,8 @@ def check_min_units(census: Census, declared: int | None, least: float, budget: 
 
 def check_signal(census: Census, needed: float, budget: Budget, team: Team) -> None:
     """Name the classes with fewer units than are `needed`, and at a terminal ask whether to go on."""
+    from privateset.methods.signal import small_classes  # It loads the accountant, which `inspect` seldom needs.
+
     if not (budget.private and team.leads):
         return
     warning = small_classes(census.by_class, needed, budget)

@@ -9,19 +9,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+import torch
 
 from privateset.datasets.copies import count_copies, count_overlap, label_entries, units_by_class
 from privateset.datasets.near_copies import NearCopy, find_near_copies
 from privateset.datasets.options import ReadOptions
 from privateset.datasets.reading import Data, read_any, read_beside
 from privateset.datasets.records.identity import contents, names_of, owners, without_copies
+from privateset.datasets.result import ReadRecords
 from privateset.jobs.admission import Census, questions
 from privateset.jobs.keyword_types import InspectKeywords
 from privateset.jobs.settings_file import check_settings_path, settings_text, write_settings_file
-from privateset.methods.method import Setup
 from privateset.privacy.records import Records
 from privateset.privacy.stages import Budget
 from privateset.releases.pictures import new_picture
@@ -34,6 +35,9 @@ from privateset.system.options import refuse_unknown
 from privateset.system.people import RECORD
 from privateset.system.processes import Team
 from privateset.system.run_options import RunOptions
+
+if TYPE_CHECKING:
+    from privateset.methods.method import Setup
 
 DEFAULT_EPSILONS = (0.5, 1.0, 2.0, 4.0, 8.0)
 MAX_EPSILONS = 10
@@ -190,14 +194,14 @@ def inspect(
         test_reading = reading if reading.unit_ids is None else reading.without_units()
         summary |= count_overlap(records, read_beside(records, test, test_reading, "--test"))
 
-    has_people = reading.unit is not None
-    setup = Setup(records.schema, budget, device, run_options.seed, has_people=has_people)
     if forecast:
+        setup = _setup(records, budget, device, run_options.seed)
         epsilons = [budget.epsilon for budget in budgets] or DEFAULT_EPSILONS
         summary |= _forecast(counted, setup, method_keywords, epsilons, run_options, plot_path)
     elif method is not None or (budgets and len(records.classes) > 1):
         from privateset.jobs.foresight import foreseen_plan  # The methods are slow to import.
 
+        setup = _setup(records, budget, device, run_options.seed)
         summary["plan"] = foreseen_plan(method_name, method_options, counted, setup, run_options.records)
 
     if settings_path is not None:
@@ -207,9 +211,15 @@ def inspect(
     return summary
 
 
+def _setup(records: ReadRecords, budget: Budget, device: torch.device, seed: int) -> "Setup":
+    from privateset.methods.method import Setup  # The methods are slow to import.
+
+    return Setup(records.schema, budget, device, seed, has_people=records.options.unit is not None)
+
+
 def _forecast(
     records: Records,
-    setup: Setup,
+    setup: "Setup",
     keywords: dict[str, Any],
     epsilons: Sequence[float],
     options: RunOptions,

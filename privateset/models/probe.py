@@ -15,7 +15,6 @@ BIAS = 0.3
 INVERSE_REGULARISATION = 10.0
 # The penalty on the squared weights in regression on logits, as scikit-learn's alpha. A release's README has the same.
 RIDGE_PENALTY = 0.3
-TFIDF_RIDGE_PENALTY = 1.0
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from privateset.methods.text import word_lists
 from privateset.models.encoders.pooling import MEAN, POOLINGS
-from privateset.models.probe import RIDGE_PENALTY, TFIDF_RIDGE_PENALTY
-from privateset.models.targets import TEMPERATURE, UNLABELLED_WEIGHT
+from privateset.models.probe import RIDGE_PENALTY
+from privateset.models.targets import UNLABELLED_WEIGHT
 from privateset.releases.schema import Recipe
 from privateset.releases.text_encoders import recorded_encoders
 from privateset.rendering import readme
@@ -51,7 +51,5 @@ def _teacher_code(spec: Recipe) -> readme.TextTeacherCode:
         lists=word_lists.default_count(len(spec.settings.word_pools)),
         list_lengths=word_lists.LIST_LENGTHS,
         ridge_penalty=RIDGE_PENALTY,
-        tfidf_penalty=TFIDF_RIDGE_PENALTY,
-        temperature=TEMPERATURE,
         unlabelled_weight=UNLABELLED_WEIGHT,
     )

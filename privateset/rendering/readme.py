@@ -133,8 +133,6 @@ class TextTeacherCode:
     lists: int
     list_lengths: tuple[int, ...]
     ridge_penalty: float
-    tfidf_penalty: float
-    temperature: float
     unlabelled_weight: float
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
@@ -191,8 +190,7 @@ def test_the_routes_of_text_score_what_a_receiver_gets(cli, tiny_methods, tiny_e
     z = words.fit_transform(own + written.texts)
     logits = torch.cat([teacher.logits(own), written.logits]).numpy()
     weights = [UNLABELLED_WEIGHT] * len(own) + [1] * len(written)
-    ridge = Ridge(1.0).fit(z, softmax(logits / 2, axis=1), weights)  # The recipe of the release's README.
-    assert_scores_these(unlabelled, ridge.predict(words.transform(texts)), y)
+    assert_scores_these(unlabelled, Ridge(0.3).fit(z, logits, weights).predict(words.transform(texts)), y)
     hard = LogisticRegression(C=10, class_weight="balanced").fit(z, logits.argmax(1), weights)
     predicted = hard.predict(words.transform(texts))
     assert unlabelled.hard_labels.confusion == confusion_matrix(y, predicted).tolist()

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from privateset.models.encoders import images
 from privateset.models.encoders.backbones import Backbone
 from privateset.models.encoders.images import ImageEncoder
-from privateset.models.encoders.streamlining import streamlined
+from privateset.models.encoders.streamlining import streamlined, with_bfloat16_weights
 from privateset.models.encoders.texture import texture
 from privateset.system.options import IMAGE_ENCODERS
 from tests.support.data import CPU
@@ -114,10 +115,22 @@ def test_the_last_mlp_skips_the_patches_only_if_it_is_given_tokens_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGE_ENCODERS)
-def test_the_default_encoders_give_the_same_gradient_for_less_work(name):
+def test_the_default_encoders_give_the_same_gradient_for_less_work(name, monkeypatch):
+    monkeypatch.setattr(images, "has_bfloat16", lambda _: False)
     encoder = ImageEncoder(name, 112, CPU)
     # Round-off can turn a ReLU off or on, which shows in the gradient.
     assert compare(encoder.with_stages, encoder.for_samples.with_stages, torch.rand(2, 3, 64, 64), 2e-2) < 0.96
+
+
+def test_weights_that_are_converted_once_give_what_autocast_does_and_leave_the_original():
+    layers = {"convolution": nn.Conv2d(3, 4, 3), "norm": nn.LayerNorm(10), "linear": nn.Linear(10, 2)}
+    network = Wired(lambda model, x: model.linear(model.norm(model.convolution(x))), **layers)
+    converted = with_bfloat16_weights(network)
+    x = torch.randn(2, 3, 12, 12)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(converted(x)[0], network(x)[0])
+    assert converted.model.linear.weight.dtype == torch.bfloat16
+    assert {weight.dtype for weight in network.parameters()} == {torch.float32}
 
 
 def test_a_texture_and_its_gradient_are_those_of_torchs_mean_and_variance():

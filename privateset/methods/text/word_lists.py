@@ -6,7 +6,7 @@ from itertools import accumulate, cycle
 
 from privateset.methods.text.word_pools import Pool
 
-LIST_LENGTHS = (4, 8, 12)
+LIST_LENGTHS = (5, 10, 16)
 LISTS_PER_CLASS = 200
 MIN_DEFAULT_LISTS = 8000
 MAX_DEFAULT_LISTS = 16_000

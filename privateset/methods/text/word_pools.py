@@ -14,7 +14,7 @@ from privateset.methods.text.screen import Screen
 from privateset.models.text_head import TextReader
 from privateset.system.feature_cache import caching_features
 
-# Each word with the number of times that it is drawn in `POOL_TOTAL` draws, on average.
+# Each word with its weight in a draw. The weights of all but the fillers add up to about `POOL_TOTAL`.
 Pool = dict[str, int]
 POOL_TOTAL = 100_000
 
@@ -24,6 +24,13 @@ MIN_POOL_SIZE = 100
 MAX_POOL_SIZE = 2000
 MAX_POOLED_WORDS = 100_000  # In all the pools together.
 TERMS_SHARE = 0.2  # The share of a pool's draws that are the class's terms.
+# Every pool also has these fillers, from the commonest, for this share of its draws. A student that never met them
+# would take them for rare words, and they would outweigh the rest of a real text.
+COMMON_FILLERS = (
+    "the of and to a in i is that it for was on with as be at by this have from or an are but my you has its his can do"
+)
+FILLERS_SHARE = 0.25
+FILLER_RANK_OFFSET = 3
 
 # A pool has the words that its class is likeliest to use. These are the weights of the signs of that.
 LEANING_WEIGHT = 0.5  # The teacher takes the word for the class.
@@ -99,7 +106,16 @@ def choose_pools(candidates: Candidates, reader: TextReader, weight: Tensor, scr
     used = draws.any(0).nonzero()[:, 0].tolist()
     fit = {words[column] for column in used if screen.fault(words[column]) is None}
     pools = [{words[column]: int(row[column]) for column in row.nonzero()[:, 0].tolist()} for row in draws]
-    return only(pools, fit.__contains__)
+    return with_fillers(only(pools, fit.__contains__), screen)
+
+
+def with_fillers(pools: Sequence[Pool], screen: Screen) -> list[Pool]:
+    """The pools with the same fillers in each, as often as Zipf's law says. An empty pool stays empty."""
+    words = [word for word in COMMON_FILLERS.split() if screen.fault(word) is None]
+    shares = F.normalize(1 / (torch.arange(len(words)) + FILLER_RANK_OFFSET), p=1, dim=0)
+    draws = POOL_TOTAL * FILLERS_SHARE / (1 - FILLERS_SHARE) * shares
+    fillers = dict(zip(words, draws.round().long().tolist(), strict=True))
+    return [fillers | pool if pool else pool for pool in pools]
 
 
 def only(pools: Sequence[Mapping[str, int]], is_kept: Callable[[str], bool]) -> list[Pool]:

@@ -20,11 +20,11 @@ from torch import Tensor
 from privateset.models.classifiers import as_pixels
 from privateset.models.encoders import ISOLATION_TOLERANCE, backbones
 from privateset.models.encoders.onednn import on_onednn
-from privateset.models.encoders.streamlining import streamlined
+from privateset.models.encoders.streamlining import streamlined, with_bfloat16_weights
 from privateset.models.encoders.texture import texture
 from privateset.models.hub import fingerprint_of_weights, named_by_release
 from privateset.system.bar import bar
-from privateset.system.devices import full_precision, scaled_to_memory, seeded, send
+from privateset.system.devices import full_precision, has_bfloat16, scaled_to_memory, seeded, send
 from privateset.system.errors import InputError, is_out_of_memory, reason
 from privateset.system.feature_cache import cached_rows
 from privateset.system.files import StrPath
@@ -151,11 +151,16 @@ class ImageEncoder:
 
     @cached_property
     def for_samples(self) -> "ImageEncoder":
-        """The same encoder, streamlined for the gradients of public images. Records never go through it."""
+        """The same encoder, streamlined for the gradients of public images under `quick_precision`.
+
+        Records never go through it.
+        """
         encoder = copy.copy(self)
         with seeded(_CPU, "check"), full_precision(self.device):
             images = torch.rand(2, 3, 16, 16).to(self.device)
             encoder.network = streamlined(self.network, self._preprocess(images))
+        if has_bfloat16(self.device):
+            encoder.network = with_bfloat16_weights(encoder.network)
         return encoder
 
     @cached_property

@@ -40,13 +40,26 @@ def streamlined(network: Backbone, x: Tensor) -> Backbone:
     if x.device.type != "cpu":  # cuDNN chooses its own way to convolve.
         changes.remove(_swap_convolutions)
     for change in changes:
-        shared_weights = {id(weight): weight for weight in network.parameters()}
-        candidate = copy.deepcopy(network, memo=shared_weights)
+        candidate = _sharing_weights(network)
         change(candidate, x)
         pairs = zip(_outputs(candidate, x), expected, strict=True)
         if all((output - original).norm() <= TOLERANCE * original.norm() for output, original in pairs):
             network = candidate
     return network
+
+
+def with_bfloat16_weights(network: Backbone) -> Backbone:
+    """Return a form of `network` that runs only under autocast, which would otherwise convert its weights each pass."""
+    network = _sharing_weights(network)
+    for layer in network.modules():
+        if type(layer) in (nn.Linear, nn.Conv2d, _WinogradConvolution):
+            for name, weight in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, nn.Parameter(weight.bfloat16(), requires_grad=False))
+    return network
+
+
+def _sharing_weights(network: Backbone) -> Backbone:
+    return copy.deepcopy(network, memo={id(weight): weight for weight in network.parameters()})
 
 
 def _outputs(network: Backbone, x: Tensor) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 import csv
 import math
+import random
 import shutil
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -11,9 +13,13 @@ import torch
 import torch.nn.functional as F
 
 import privateset
+from privateset.methods.text.screen import Screen
 from privateset.methods.text.teacher import queries
 from privateset.methods.text.teacher.balance import Balance
 from privateset.methods.text.teacher.space import Space, Whitening
+from privateset.methods.text.terms import FILLERS
+from privateset.methods.text.word_lists import word_lists
+from privateset.methods.text.word_pools import POOL_TOTAL, with_fillers
 from tests.support.data import FIXTURES, contents, noiseless, random_records, table
 from tests.support.oracles import assert_close, by_record_and_person, owners, slow_sum
 from tests.support.readmes import run_readme
@@ -186,3 +192,11 @@ def test_predict_and_expand_take_a_release_of_text(cli, desk, tiny_methods, tiny
     assert np.mean([row["predicted_label"] == row["label"] for row in rows]) > 0.6
     assert cli("expand", tmp_path / "out", "--samples", 30, "--out", tmp_path / "set", *where).status == 0
     assert privateset.load(tmp_path / "set").logits.shape == (30, 3)
+
+
+def test_a_quarter_of_the_words_of_the_lists_are_fillers_that_were_not_blocked():
+    pools = with_fillers([{"refund": POOL_TOTAL}, {}], Screen(["the"]))
+    words = " ".join(islice(word_lists(pools, random.Random(0)), 1000)).split()
+    assert np.mean([word in FILLERS for word in words]) == pytest.approx(0.25, abs=0.02)
+    assert "the" not in words
+    assert pools[1] == {}
