@@ -1,5 +1,7 @@
 """What a release teaches by each route: `python experiments/teachers.py --data brain=FOLDER --data sst2=FOLDER`."""
 
+from dataclasses import replace
+
 from harness.command import main
 from harness.tables import Cell, Entry, Release, Table
 
@@ -39,6 +41,8 @@ def row(title: str, name: str, columns: dict[str, tuple[Release, int]]) -> list[
 
 def images() -> Table:
     rows = [row(title, f"resnet50 {name}", IMAGES) for title, name in IMAGE_ROUTES.items()]
+    many = Cell(replace(BRAIN, options=(("spc", 50),)), "routes", "probe", figure="resnet50 samples")
+    rows.insert(1, ["50 samples per class", many, ""])
     return Table("teachers: images", ["Taught by", *IMAGES], [row("The teacher itself", "teacher", IMAGES), *rows])
 
 

@@ -205,36 +205,6 @@ class PaperStep:
         self._optimiser.step()
 
 
-class PretrainedStep:
-    """A step of synthesis through stock ResNet-18 and DINOv2-small, on crops of all the images at once, in float32."""
-
-    ENCODERS = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
-
-    def __init__(self, count: int, side: int) -> None:
-        import timm
-        import transformers
-
-        self._resnet = timm.create_model(f"hf-hub:{self.ENCODERS[0]}", pretrained=True, num_classes=0)
-        self._dino = transformers.AutoModel.from_pretrained(self.ENCODERS[1])
-        for network in (self._resnet, self._dino):
-            network.eval().requires_grad_(False)
-        self._levels = [torch.rand(count, 1, side >> i, side >> i, requires_grad=True) for i in range(5)]
-        self._optimiser = torch.optim.Adam(self._levels, 0.01)
-
-    def _crops(self) -> Tensor:
-        shape = list(self._levels[0].shape)
-        images = torch.stack([F.interpolate(level, shape[2:], mode="bilinear") for level in self._levels]).mean(0)
-        maps = torch.cat([0.9 * torch.eye(2).expand(shape[0], 2, 2), torch.rand(shape[0], 2, 1) / 10], dim=2)
-        return F.grid_sample(images, F.affine_grid(maps, shape, align_corners=False), align_corners=False)
-
-    def __call__(self) -> None:
-        self._optimiser.zero_grad()
-        for encode in (self._resnet, lambda x: self._dino(x).pooler_output):
-            features = F.normalize(encode(self._crops().expand(-1, 3, -1, -1)))
-            F.mse_loss(features, features.detach().roll(1, 0)).backward()
-        self._optimiser.step()
-
-
 def train_and_test(
     network: nn.Module, x: Tensor, test: Tensor, epochs: int, augment: Callable[[Tensor], Tensor]
 ) -> Tensor:

@@ -4,25 +4,23 @@ import argparse
 import copy
 import json
 import math
-import os
-import re
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 import baselines
+import benchmark_commands
+import benchmark_peers
 import numpy as np
 import torch
 from baselines import Step
-from torch.utils.flop_counter import FlopCounterMode
+from benchmark_peers import few_digits
+from timing import Results, matrix_rate, run_python, seconds, significant
 
 import privateset
 from privateset.datasets.options import ReadOptions
@@ -35,11 +33,8 @@ from privateset.methods.matching.images import image_loop
 from privateset.methods.matching.planning import fast_plan, image_paper_plan
 from privateset.methods.matching.plans import STEPS, FastPlan, ImagePaperPlan
 from privateset.methods.method import Setup
-from privateset.methods.pretrained.statistics import Statistics
-from privateset.methods.pretrained.synthesis import Synthesis, SynthesisConfig
 from privateset.methods.text.tuning import TunedModel
 from privateset.models.architecture import CONVNET, Architecture
-from privateset.models.encoders.images import load_encoders
 from privateset.models.language import LanguageModel
 from privateset.models.predictors import Network
 from privateset.models.pretrained import PAD
@@ -53,10 +48,6 @@ from privateset.system.devices import choose_device
 from privateset.system.labelling import Labelling, Modality, Schema
 from privateset.system.memory import keep_freed_memory
 from privateset.system.method_options import FinetuneOptions, MatchingOptions
-from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
-
-# Each result is a JSON object.
-Results = Iterator[dict[str, Any]]
 
 SHAPE = (1, 28, 28)
 SIZE = PublicSize(60_000, (6000.0,) * 10)
@@ -66,48 +57,10 @@ EPOCH_BATCH_SIZE = 500
 EPOCH_RECORDS = {"mlp": 20_000, "lenet": 3000, "convnet-32": 1000}
 # One image's three convolutions. A sample needs as much again for its gradient.
 FORWARD_FLOPS = 2 * 9 * (32 * 32 * 16 + 16 * 16 * 16 * 32 + 8 * 8 * 32 * 64)
-# A product of square matrices of this side shows about the most operations per second that the device can do.
-PRODUCT_SIDE = 1536
-PRODUCT_FLOPS = 2 * PRODUCT_SIDE**3
-# Chen, Kerkouche and Fritz (2022), for MNIST at ε = 10.
-PUBLISHED_ACCURACY = 94.9
-
-
-def _significant(value: SupportsFloat, digits: int) -> float:
-    return float(f"{float(value):.{digits}g}")
-
-
-def _mean_seconds(step: Step, length: int) -> float:
-    began = time.perf_counter()
-    for _ in range(length):
-        step()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - began) / length
-
-
-def seconds(work: Mapping[str, Step], rounds: int, length: int = 1, warm: bool = True) -> dict[str, float]:
-    """Each step's time, as the median over `rounds` of its mean over `length` calls.
-
-    The steps take turns, so that all meet the same load. With `warm`, a round that is not counted goes first.
-    """
-    if warm:
-        for step in work.values():
-            _mean_seconds(step, length)
-    times: dict[str, list[float]] = {name: [] for name in work}
-    for _ in range(rounds):
-        for name, step in work.items():
-            times[name].append(_mean_seconds(step, length))
-    return {name: _significant(statistics.median(values), 3) for name, values in times.items()}
 
 
 def _speed_up(times: dict[str, float], name: str = "ours") -> float:
     return round(times["baseline"] / times[name], 2)
-
-
-def _matrix_product(device: torch.device) -> Step:
-    square = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=device)
-    return lambda: square @ square
 
 
 def _first(records: Records, count: int) -> Records:
@@ -139,11 +92,10 @@ def fast_step(device: torch.device) -> Results:
         ),
         "same": _matching(replace(plan, mlp_weight=0, blur=0, trained=0), device),
         "default": _matching(plan, device),
-        "product": _matrix_product(device),
     }
     times = seconds(work, rounds=12, length=10)
 
-    flops_per_second = PRODUCT_FLOPS / times.pop("product")
+    flops_per_second = matrix_rate(device)
     least_seconds = (FAST_BATCH_SIZE + 2 * len(samples)) * FORWARD_FLOPS / flops_per_second
     yield {
         "seconds": times,
@@ -169,57 +121,7 @@ def paper_step(device: torch.device) -> Results:
     difference = (our_sum[0] - baseline_sum).norm() / baseline_sum.norm()
 
     times = seconds({"baseline": partial(baseline, x, y, NOISE_MULTIPLIER), "ours": _matching(plan, device)}, rounds=7)
-    yield {"seconds": times, "faster": _speed_up(times), "difference": _significant(difference, 2)}
-
-
-def _few_digits(folder: str) -> Path:
-    """The first 800 training images of four digits, in a file."""
-    records = read(baselines.MNIST, ReadOptions())
-    rows = (records.y < 4).nonzero()[:800, 0]
-    path = Path(folder) / "digits.npz"
-    np.savez(path, x=records.x[rows, 0].numpy(), y=records.y[rows].numpy())
-    return path
-
-
-def _synthesis(encoders: Sequence[str], device: torch.device) -> Step:
-    """Steps of synthesis of 40 images, from what a short run has measured with these encoders."""
-    with tempfile.TemporaryDirectory() as folder:
-        coreset = privateset.distill(
-            _few_digits(folder),
-            10,
-            preset="pretrained",
-            encoder=encoders,
-            spc=1,
-            steps=1,
-            device=device,
-            progress=False,
-        )
-    settings = coreset.recipe["settings"]
-    config = SynthesisConfig((1, ENCODER_SIZE, ENCODER_SIZE), tuple(settings["thumbnail"]), 10, 100, "pixels", 0)
-    measured = Statistics.of(coreset.statistics, settings, 4)
-    return partial(next, Synthesis(measured, load_encoders(encoders, None, device), config, {}).run())
-
-
-def pretrained_step(device: torch.device) -> Results:
-    """Synthesis of 40 images. `same` has the baseline's encoders, and `default` ours. The baseline is on the CPU."""
-    baseline = baselines.PretrainedStep(40, ENCODER_SIZE)
-    work: dict[str, Step] = {
-        "baseline": baseline,
-        "product": _matrix_product(device),
-        "same": _synthesis(baseline.ENCODERS, device),
-        "default": _synthesis(IMAGE_ENCODERS, device),
-    }
-    with FlopCounterMode(display=False) as counter:
-        baseline()
-    times = seconds(work, rounds=3, length=2)
-
-    flops_per_second = PRODUCT_FLOPS / times.pop("product")
-    yield {
-        "seconds": times,
-        "faster": {name: _speed_up(times, name) for name in ("same", "default")},
-        "gflops": round(flops_per_second / 1e9),
-        "share_of_rate": round(counter.get_total_flops() / times["same"] / flops_per_second, 2),
-    }
+    yield {"seconds": times, "faster": _speed_up(times), "difference": significant(difference, 2)}
 
 
 def evaluation(device: torch.device) -> Results:
@@ -282,17 +184,6 @@ def epoch(device: torch.device, counts: Mapping[str, int] = EPOCH_RECORDS, round
         yield {"arch": name, "records": count, "seconds": times, "faster": round(best / times["ours"], 2)}
 
 
-def _python(*arguments: object, cwd: str | None = None, env: dict[str, str] | None = None) -> str:
-    """Run a new interpreter with `env` added to its environment, and return what it wrote to standard error."""
-    command = [sys.executable, *map(str, arguments)]
-    environment = os.environ | (env or {})
-    return subprocess.run(command, check=True, capture_output=True, text=True, cwd=cwd, env=environment).stderr
-
-
-def _seconds_once(step: Step) -> float:
-    return _significant(_mean_seconds(step, 1), 3)
-
-
 def _distil_mnist(folder: str, device: torch.device) -> tuple[object, ...]:
     flags = ("--eps", 10, "--device", device, "--overwrite", "--out", folder)
     return "-m", "privateset", "distill", baselines.MNIST, *flags
@@ -300,7 +191,7 @@ def _distil_mnist(folder: str, device: torch.device) -> tuple[object, ...]:
 
 def _timed_run(folder: str, device: torch.device, *flags: object) -> dict[str, float]:
     """A whole process at ε = 10, and its release's score under the `quick` protocol."""
-    taken = _seconds_once(partial(_python, *_distil_mnist(folder, device), *flags))
+    taken = run_python([*_distil_mnist(folder, device), *flags]).seconds
     [score] = privateset.evaluate(folder, baselines.MNIST, device=device, progress=False)
     return {"seconds": taken, "accuracy": score.accuracy}
 
@@ -319,7 +210,7 @@ def whole_run(device: torch.device) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         out = f"{folder}/release"
         baseline_samples = f"{folder}/baseline.npz"
-        baseline_seconds = _seconds_once(partial(_python, baselines.__file__, baseline_samples))
+        baseline_seconds = run_python([baselines.__file__, baseline_samples]).seconds
         default_run: dict[str, Any] = {"steps": "default", **_timed_run(out, device)}
 
         # The baseline's samples are scored in the place of ours, which have the same labels.
@@ -329,21 +220,6 @@ def whole_run(device: torch.device) -> Results:
         yield {"run": "baseline", "seconds": baseline_seconds, "accuracy": baseline_score.accuracy}
         for run in chain([default_run], _runs_until(baseline_score.accuracy, out, device)):
             yield {"run": "ours", **run, "faster": round(baseline_seconds / run["seconds"], 2)}
-
-
-def short_run(device: torch.device) -> Results:
-    """What a run at ε = 10 spends besides its steps, and then the first run that reaches the published accuracy."""
-    with tempfile.TemporaryDirectory() as folder:
-        out = f"{folder}/release"
-        command = (*_distil_mnist(out, device), "--steps", 1)
-        microseconds = re.findall(r"(?m)^import time: +(\d+)", _python("-X", "importtime", *command))
-        times = {
-            "compiling": _seconds_once(partial(_python, *command, env={"NUMBA_CACHE_DIR": folder})),
-            "compiled": _seconds_once(partial(_python, *command)),
-            "imports": round(sum(map(int, microseconds)) / 1e6, 1),
-        }
-        yield {"steps": 1, "seconds": times}
-        yield from _runs_until(PUBLISHED_ACCURACY, out, device)
 
 
 def _invented_documents(count: int, vocabulary: int) -> Records:
@@ -374,16 +250,7 @@ def finetune_step(device: torch.device, source: Path | None = None, documents: i
 
     baseline_sum, our_sum = sums
     difference = (our_sum - baseline_sum).norm() / baseline_sum.norm()
-    yield {"threads": 1, "seconds": times, "faster": _speed_up(times), "difference": _significant(difference, 2)}
-
-
-def start_up(device: torch.device) -> Results:
-    """The two commands that should answer at once, because they need no torch."""
-    for arguments in ("--help", "budget --sigma 1 --sample-rate 0.01 --steps 1000"):
-        command = ("-m", "privateset", *arguments.split())
-        imports = [line.split("|")[-1].strip() for line in _python("-X", "importtime", *command).splitlines()]
-        times = seconds({"ours": partial(_python, *command)}, rounds=3, warm=False)
-        yield {"command": arguments, "seconds": times, "imports_torch": "torch" in imports}
+    yield {"threads": 1, "seconds": times, "faster": _speed_up(times), "difference": significant(difference, 2)}
 
 
 # Runs the command line, then reports its peak memory and the bytes of each sum that was handed to the link.
@@ -417,49 +284,56 @@ def processes(device: torch.device) -> Results:
     ):
         flags = (*command.split(), "--device", device.type)
         with tempfile.TemporaryDirectory() as folder:
-            _few_digits(folder)
-            _python("-m", "privateset", *flags, shorter, "--out", "short", cwd=folder)
+            few_digits(folder)
+            run_python(["-m", "privateset", *flags, shorter, "--out", "short"], folder)
             for count in (1, 2):
                 launch = ("-m", "torch.distributed.run", "--nproc-per-node", count, "--no-python", sys.executable)
-                began = time.perf_counter()
-                log = _python(
-                    *launch, "-c", _MEASURED, *flags, "--out", f"out{count}", env={"OMP_NUM_THREADS": "1"}, cwd=folder
-                )
-                taken = round(time.perf_counter() - began)
-                by_process = [json.loads(line) for line in log.splitlines() if line.startswith('{"megabytes')]
-                yield {"command": command, "seconds": taken, "processes": by_process, "threads": 1}
+                arguments = [*launch, "-c", _MEASURED, *flags, "--out", f"out{count}"]
+                run = run_python(arguments, folder, {"OMP_NUM_THREADS": "1"})
+                by_process = [json.loads(line) for line in run.stderr.splitlines() if line.startswith('{"megabytes')]
+                yield {"command": command, "seconds": run.seconds, "processes": by_process, "threads": 1}
 
 
 BENCHMARKS: dict[str, Callable[[torch.device], Results]] = {
+    "encoding": benchmark_peers.encoding,
+    "synthesis": benchmark_peers.synthesis,
+    "drafts": benchmark_peers.drafts,
+    "mnist": benchmark_commands.mnist,
+    "start-up": benchmark_commands.start_up,
+    "growth": benchmark_commands.growth,
     "fast-step": fast_step,
     "paper-step": paper_step,
-    "pretrained-step": pretrained_step,
     "finetune-step": finetune_step,
     "evaluation": evaluation,
     "epoch": epoch,
     "whole-run": whole_run,
-    "short-run": short_run,
-    "start-up": start_up,
     "processes": processes,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"guide, {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--scans", type=Path, metavar="FOLDER", help="for guide: images in a folder for each class")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
-    unknown = set(args.names) - set(BENCHMARKS)
+    benchmarks = dict(BENCHMARKS)
+    if args.scans:
+        benchmarks["guide"] = partial(benchmark_commands.guide, args.scans.resolve())
+    elif "guide" in args.names:
+        parser.error("guide needs --scans FOLDER")
+    unknown = set(args.names) - set(benchmarks)
     if unknown:
         parser.error(f"there is no benchmark {min(unknown)!r}")
+
     device = choose_device(args.device)
     keep_freed_memory()
     machine = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
     }
-    for name in args.names or BENCHMARKS:
-        for result in BENCHMARKS[name](device):
+    for name in args.names or benchmarks:
+        for result in benchmarks[name](device):
             print(json.dumps({"benchmark": name} | machine | result), flush=True)
 
 

@@ -9,8 +9,10 @@ from typing import Any
 
 import baselines
 import benchmark
+import timing
 import torch
 import torch.nn.functional as F
+from benchmark_commands import PUBLISHED_ACCURACY
 
 import privateset
 from gpu_check.inputs import CLASSES, Inputs, digits
@@ -36,7 +38,7 @@ def mnist(inputs: Inputs) -> dict[str, Any]:
     outcome = {"seconds": round(printed["seconds"], 1), "epsilon": printed["epsilon"]}
     if not inputs.is_tiny:
         outcome["accuracy"] = printed["results"][0]["accuracy"]
-        if outcome["accuracy"] < benchmark.PUBLISHED_ACCURACY:
+        if outcome["accuracy"] < PUBLISHED_ACCURACY:
             outcome["faults"] = ["It scores under the published figure."]
     return outcome
 
@@ -55,7 +57,7 @@ def encoding(inputs: Inputs) -> dict[str, Any]:
                 encoder.network(pixels)[0].cpu()
 
     work = {"baseline": plain, "ours": lambda: [encoder.features(x) for encoder in encoders]}
-    return {"images": len(x), "seconds": benchmark.seconds(work, rounds=1 if inputs.is_tiny else 3)}
+    return {"images": len(x), "seconds": timing.seconds(work, rounds=1 if inputs.is_tiny else 3)}
 
 
 def synthesis(inputs: Inputs) -> dict[str, Any]:
@@ -82,7 +84,7 @@ def synthesis(inputs: Inputs) -> dict[str, Any]:
             encoder.network(samples)[0].square().sum().backward()
 
     length = 1 if inputs.is_tiny else 5
-    return {"seconds": benchmark.seconds({"baseline": plain, "ours": partial(next, steps)}, length, length)}
+    return {"seconds": timing.seconds({"baseline": plain, "ours": partial(next, steps)}, length, length)}
 
 
 def finetuning(inputs: Inputs) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The benchmarks reach into the package, so a refactoring can break them. Nothing here is a test of speed."""
 
+import re
 import time
 from pathlib import Path
 
 import benchmark
+import benchmark_commands
 import benchmark_scale
 import pytest
+import timing
 import torch
 
 import privateset
@@ -67,10 +70,25 @@ def test_the_benchmark_of_steps_times_whole_private_steps(monkeypatch):
         for name in ("same", "default"):
             work[name]()
             work[name]()
-        return {"baseline": 6.0, "same": 2.0, "default": 3.0, "product": 1.0}
+        return {"baseline": 6.0, "same": 2.0, "default": 3.0}
 
     monkeypatch.setattr(benchmark, "seconds", twice)
     monkeypatch.setattr(benchmark.baselines, "digits", lambda: ())
     [figures] = benchmark.fast_step(CPU)
     assert phases == ["steps"] * 4
     assert figures["faster"] == {"same": 3.0, "default": 2.0}
+
+
+def test_a_process_is_measured_by_its_own_time_and_memory_and_its_failure_is_raised():
+    process = timing.run_python(["-c", "import time; block = b'x' * 10**8; time.sleep(0.3); print('done')"])
+    assert process.stdout == "done\n"
+    assert process.seconds >= 0.3
+    assert process.megabytes == pytest.approx(110, abs=15)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        timing.run_python(["-c", "1 / 0"])
+
+
+def test_the_guide_that_is_timed_is_the_one_in_the_manual():
+    manual = (benchmark_commands.ROOT / "docs" / "guide.md").read_text(encoding="utf-8")
+    printed = re.findall(r"(?m)^privateset (.*)$", manual)
+    assert tuple(printed[:5]) == benchmark_commands.GUIDES["ours"]

@@ -13,12 +13,14 @@ from privateset.attacks import one_run
 from privateset.methods.text import terms
 from privateset.methods.text.decoding import ordinary_words
 from privateset.methods.text.keywords import profiles
+from privateset.methods.text.keywords.drafting import Drafter
 from privateset.methods.text.prompts import class_prompts
 from privateset.methods.text.screen import Screen
 from privateset.models.encoders.text import TextEncoder
 from privateset.models.writing import Fragment, tidy
 from privateset.releases.release import seal
 from privateset.system.labelling import Labelling
+from privateset.system.method_options import KeywordOptions
 from tests.support.data import CPU, FIXTURES, SeededSource, contents, noiseless, random_records, table
 from tests.support.oracles import assert_close, by_record_and_person, owners, slow_sum
 from tests.support.readmes import run_readme
@@ -192,6 +194,21 @@ def test_another_script_works_with_models_for_it_and_is_otherwise_refused(cli, t
     assert all(len(run) > 1 and run in rows[0][0] for run in runs)
     assert "भुगतान नहीं हुआ" in second
     assert "посылка опоздала" in third
+
+
+def test_only_a_class_whose_words_may_be_noise_is_written_from_its_name_and_never_from_a_code(tiny_encoder, echo):
+    found = ["invoice", "parcel", "refund"]
+    counts = torch.tensor([[50.0, 40, 0], [2.5, 0, 3], [0, 3, 3]])
+    measured = profiles.Profiles(found, counts, torch.tensor(1.0), torch.zeros(3, 4))
+    options = KeywordOptions.of({"endpoint": echo, "encoder": tiny_encoder, "drafts": 1})
+    drafts = []
+    list(
+        Drafter(options, Labelling({"team": ["billing", "dental", "C07"]}), Screen(), CPU, 0).draft(
+            measured, [1] * 3, drafts
+        )
+    )
+    assert {draft.label for draft in drafts if "dental" in draft.text.lower()} == {1}
+    assert not any(name in draft.text.lower() for draft in drafts for name in ("billing", "c07"))
 
 
 def test_words_that_make_phrases_are_joined_and_a_character_gets_its_classes_neighbour():

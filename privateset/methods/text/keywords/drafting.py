@@ -91,7 +91,7 @@ def _examples_of(texts: Sequence[str]) -> list[Example]:
 
 
 class Drafter:
-    """Has the drafts written. The names of the classes serve as their terms only if no term was found at all."""
+    """Has the drafts written. A class's name serves as a term only where the records give it too few."""
 
     def __init__(
         self, options: KeywordOptions, labelling: Labelling, screen: Screen, device: torch.device, seed: int
@@ -170,24 +170,33 @@ class Drafter:
             drawn = {label: _draw_terms(shares[label], count) for label, count in enumerate(counts) if count}
         phrases = [term for term in profiles.terms if is_phrase(term)]
         wordless = set(profiles.wordless_classes())
+        faint = set(profiles.faint_classes())
         rng = random.Random(f"{self._seed} {round_number}")
         for label, indices_by_draft in drawn.items():
             partner_of = partners(phrases, dict(zip(profiles.terms, shares[label].tolist(), strict=True)))
             for indices in indices_by_draft:
                 words = [profiles.terms[index] for index in indices]
                 words += [partner_of[word] for word in words if word in partner_of]
-                words = self._with_description(words, label, label in wordless, rng)
+                if self._described_words[label]:
+                    words = self._with_description(words, label, label in wordless, rng)
+                elif label in faint:
+                    words = self._with_name(words, label, rng)
                 requests.append(_Request(label, joined(words, phrases)))
         return requests
 
     def _with_description(self, words: list[str], label: int, are_guesses: bool, rng: random.Random) -> list[str]:
         """A draft's words with one from its class's description or, if they are guesses, with only such words."""
         described_words = self._described_words[label]
-        if not described_words:
-            return words
         if are_guesses:
             return rng.sample(described_words, min(TERMS_PER_DRAFT, len(described_words)))
         return [rng.choice(described_words), *words]
+
+    def _with_name(self, words: list[str], label: int, rng: random.Random) -> list[str]:
+        """A draft's words with one from its class's name, in place of the last. A code, such as C07, has none."""
+        named_words = [word for word in content_words(as_words(self._classes[label])) if word.isalpha()]
+        if not named_words:
+            return words
+        return [rng.choice(named_words), *words[: TERMS_PER_DRAFT - 1]]
 
     def _answer(self, requests: Sequence[_Request], drafts_before: int) -> list[Draft]:
         with seeded(self._device, self._seed, "draft", drafts_before):

@@ -128,6 +128,11 @@ class Profiles:
         is_unsure = self.counts[:, self._is_word()] <= SURE_COUNT * self.deviation
         return is_unsure.all(1).nonzero()[:, 0].tolist()
 
+    def faint_classes(self) -> list[int]:
+        """The labels of the classes in which most of the `word_shares` go to words that may be noise."""
+        is_sure = self.counts > SURE_COUNT * self.deviation
+        return ((self.word_shares() * is_sure).sum(1) < 0.5).nonzero()[:, 0].tolist()
+
     def word_shares(self) -> Tensor:
         """(classes, terms): each word's share of each class's words, once the noise is taken out.
 
