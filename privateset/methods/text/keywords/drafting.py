@@ -179,7 +179,7 @@ class Drafter:
                 words += [partner_of[word] for word in words if word in partner_of]
                 if self._described_words[label]:
                     words = self._with_description(words, label, label in wordless, rng)
-                elif label in faint:
+                elif label in faint and len(self._classes) > 1:
                     words = self._with_name(words, label, rng)
                 requests.append(_Request(label, joined(words, phrases)))
         return requests
