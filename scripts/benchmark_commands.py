@@ -157,7 +157,7 @@ def start_up(device: torch.device) -> Results:
     with _our_version() as version:
         _write_images(version.folder / "small.npz", 200, 2, seed=1)
         version.run(
-            "generate small.npz --method merf --steps 1 --samples 10 --eps 8 --ledger ledger.json --out release"
+            "generate small.npz --method merf --samples 10 --eps 8 --ledger ledger.json --out release"
         )
         commands = ("--help", "inspect small.npz", "verify release", "ledger ledger.json")
         work = {command.split()[0]: partial(version.run, command) for command in commands}

@@ -115,9 +115,11 @@ def encoding(device: torch.device) -> Results:
     images = torch.rand(IMAGES, 3, ENCODER_SIZE, ENCODER_SIZE)
     batches = images.split(micro_batch_size_of(ENCODER_SIZE, cpu))
     for encoder in load_encoders(IMAGE_ENCODERS, None, cpu):
-        figures = _beside_peers(
-            partial(encoder.features, images), _Exported(encoder.network, encoder), batches, (), rate
-        )
+        exported = _stock(encoder, copy.deepcopy(encoder.network))
+        if hasattr(exported.network.model, "set_input_size"):  # ONNX cannot resize its positions in each pass.
+            exported.network.model.set_input_size((ENCODER_SIZE, ENCODER_SIZE))
+        module = _Exported(exported.network, exported)
+        figures = _beside_peers(partial(encoder.features, images), module, batches, (), rate)
         yield {"encoder": encoder.name, "records": IMAGES, **figures}
 
     text_encoder = TextEncoder(None, cpu)
@@ -145,7 +147,7 @@ def few_digits(folder: str) -> Path:
 
 
 def _stock(encoder: ImageEncoder, network: Any) -> ImageEncoder:
-    """The encoder with another `network`, which synthesis is to use as it is."""
+    """The encoder with another `network`, which is never streamlined."""
     stock = copy.copy(encoder)
     stock.network = network
     stock.for_samples = stock

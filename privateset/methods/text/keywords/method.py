@@ -40,7 +40,7 @@ VALUES_PER_CLASS = 8000  # Room for a class's terms and its part of the teacher.
 SCRIPT_CHARACTERS = 1000  # A text's script is told from this many characters.
 
 TRIAL_TERMS = (["morning", "late", "train"], ["good", "book"], ["where", "key", "door"], ["water", "cold"])
-BATCH_SPEEDUP = 4  # A full batch takes about a quarter as long per text as the trial does.
+BATCH_SPEEDUP = 6  # A full batch is 4 times as quick per text as the trial in float32, and 8 times in bfloat16.
 TEACHER_SECONDS = 30  # About what the queries and the pools of words take on two cores.
 
 _log = logging.getLogger("privateset")
