@@ -156,9 +156,7 @@ def start_up(device: torch.device) -> Results:
     """The commands that should answer at once. `share` is their time over that of importing torch."""
     with _our_version() as version:
         _write_images(version.folder / "small.npz", 200, 2, seed=1)
-        version.run(
-            "generate small.npz --method merf --samples 10 --eps 8 --ledger ledger.json --out release"
-        )
+        version.run("generate small.npz --method merf --samples 10 --eps 8 --ledger ledger.json --out release")
         commands = ("--help", "inspect small.npz", "verify release", "ledger ledger.json")
         work = {command.split()[0]: partial(version.run, command) for command in commands}
         times = seconds({"import torch": partial(run_python, ["-c", "import torch"]), **work}, rounds=5)
