@@ -32,7 +32,7 @@ from privateset.models.language import LanguageModel
 from privateset.models.pretrained import PAD, quick_type
 from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS
 
-IMAGES = 100
+IMAGES = 120
 TEXTS = 500
 TEXT_LENGTHS = (6, 30)  # In tokens.
 # One batch of drafts: how many, and the tokens that each reads and writes.

@@ -129,7 +129,7 @@ class ImageEncoderTrial:
     ) -> None:
         """Minimise the loss on random crops of class-balanced batches, at a learning rate that falls to zero."""
         device = self._encoder.device
-        micro_batch_size = micro_batch_size_of(self._encoder.side, device)
+        micro_batch_size = micro_batch_size_of(self._encoder.side, device, with_gradients=True)
         batches = train.targets.balanced_batches(BATCH_SIZE)
         updates = _count_updates(train.targets)
         scheduler = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=updates)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from privateset.system.options import ENCODER_SIZE
 
-# A student gains about two points with each doubling, and the default encoders label this many in 80 s on two cores.
+# A student gains about two points with each doubling. The default encoders label this many in a minute on two cores.
 DEFAULT_IMAGES = 2000
 MIN_DEFAULT_IMAGES = 500
 # In all the images together, which are 1 GB and 2 GB as float32.

@@ -1,4 +1,4 @@
-"""The copy of an encoder that synthesis uses, against the network as its library runs it."""
+"""The copies of an encoder that synthesis and the records use, against the network as its library runs it."""
 
 import copy
 
@@ -12,6 +12,7 @@ from privateset.models.encoders.backbones import Backbone
 from privateset.models.encoders.images import ImageEncoder
 from privateset.models.encoders.streamlining import streamlined, with_bfloat16_weights
 from privateset.models.encoders.texture import texture
+from privateset.system.errors import InputError
 from privateset.system.options import IMAGE_ENCODERS
 from tests.support.data import CPU
 
@@ -120,6 +121,25 @@ def test_the_default_encoders_give_the_same_gradient_for_less_work(name, monkeyp
     encoder = ImageEncoder(name, 112, CPU)
     # Round-off can turn a ReLU off or on, which shows in the gradient.
     assert compare(encoder.with_stages, encoder.for_samples.with_stages, torch.rand(2, 3, 64, 64), 2e-2) < 0.96
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IMAGE_ENCODERS)
+def test_records_get_the_features_and_texture_of_the_librarys_own_network(name):
+    encoder = ImageEncoder(name, 32, CPU)
+    x = torch.rand(3, 3, 40, 40)
+    features, stages = encoder.with_stages(x)
+    expected = torch.cat([features, *texture(stages)], dim=1)
+    torch.testing.assert_close(encoder.features_and_texture(x), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_streamlined_network_that_mixes_its_images_sees_no_record(folders, monkeypatch):
+    def mixing(*_):
+        return Wired(lambda _, x: (x - x.mean(0)).mean((2, 3)))
+
+    monkeypatch.setattr(images, "streamlined", mixing)
+    with pytest.raises(InputError, match="depend on the other"):
+        ImageEncoder(folders[0], 16, CPU).features(torch.rand(2, 3, 16, 16))
 
 
 def test_weights_that_are_converted_once_give_what_autocast_does_and_leave_the_original():

@@ -37,7 +37,6 @@ FINEST_COLOUR = 0.1
 MIN_CROP = 0.85
 POSE_STRENGTH = 0.7  # Samples of one cluster start in different poses, and would otherwise end much alike.
 START_MARGIN = 0.02  # The start keeps this far inside 0..1.
-CPU_MICRO_BATCH_SCALE = 2  # Winograd's kernels are large, so a CPU takes more images for each reading of them.
 
 
 class Pyramid(Prior):
@@ -108,9 +107,7 @@ class Synthesis:
         self._config = config
         self._device = encoders[0].device
         self._radii = statistics.radii.tolist()
-        self._micro_batch_size = micro_batch_size_of(encoders[0].side, self._device)
-        if self._device.type == "cpu":
-            self._micro_batch_size *= CPU_MICRO_BATCH_SCALE
+        self._micro_batch_size = micro_batch_size_of(encoders[0].side, self._device, with_gradients=True)
 
         with seeded(self._device, config.seed, "targets"):
             targets = targets_of(statistics, len(encoders), config.spc)

@@ -35,11 +35,12 @@ from privateset.system.options import ENCODER_SIZE, IMAGE_ENCODERS, MAX_ENCODERS
 Sources = StrPath | Sequence[StrPath]
 
 _CPU = torch.device("cpu")
-# How many images of the default size go through an encoder at once.
-_CPU_MICRO_BATCH_SIZE = 10
+# How many images of the default size go through an encoder at once. Gradients need far more memory for each image.
+_CPU_MICRO_BATCH_SIZE = 40
+_CPU_MICRO_BATCH_SIZE_WITH_GRADIENTS = 20
 _GPU_MICRO_BATCH_SIZE = 160
 # On a CPU no more small images than this go at once, since the blanks that fill the last micro-batch take time too.
-_MAX_CPU_MICRO_BATCH_SIZE = 100
+_MAX_CPU_MICRO_BATCH_SIZE = 80
 
 
 class ImageEncoder:
@@ -99,9 +100,10 @@ class ImageEncoder:
         """
         fix = f"Give the side that it was made for with --encoder-size, or use another, such as {IMAGE_ENCODERS[0]}."
         failure = f"--encoder {self.name} fails on images of {self.side} pixels"
-        with _wrapping_errors(failure, fix), seeded(_CPU, "check"), _encoding(_CPU):
+        with _wrapping_errors(failure, fix), seeded(_CPU, "check"), _encoding(self.device):
             # The second image is darker, so that the batch's statistics differ from the first image's.
             images = torch.rand(2, 3, 8, 8) * torch.tensor([1, 0.2]).view(2, 1, 1, 1)
+            images = images.to(self.device)
             in_company = self(images)[:1]
             alone = self(images[:1])
         if not (in_company - alone).norm() <= ISOLATION_TOLERANCE:  # A NaN is refused too.
@@ -132,7 +134,7 @@ class ImageEncoder:
         return rows_of(self._features_and_texture_of, images, self)
 
     def _features_and_texture_of(self, pixels: Tensor) -> Tensor:
-        features, stages = self.with_stages(pixels)
+        features, stages = self._for_records.with_stages(pixels)
         return torch.cat([features, *texture(stages)], dim=1)
 
     @cached_property
@@ -149,16 +151,27 @@ class ImageEncoder:
         normalised = (in_colour - self._mean) / self._std
         return normalised.contiguous(memory_format=torch.channels_last)
 
+    def _streamlined(self, for_gradients: bool) -> "ImageEncoder":
+        encoder = copy.copy(self)
+        with seeded(_CPU, "check"), full_precision(self.device):
+            images = torch.rand(2, 3, 16, 16).to(self.device)
+            encoder.network = streamlined(self.network, self._preprocess(images), for_gradients)
+        return encoder
+
+    @cached_property
+    def _for_records(self) -> "ImageEncoder":
+        """The same encoder, streamlined for features in float32. It sees records, so it too must be isolated."""
+        encoder = self._streamlined(for_gradients=False)
+        encoder._check_isolated()
+        return encoder
+
     @cached_property
     def for_samples(self) -> "ImageEncoder":
         """The same encoder, streamlined for the gradients of public images under `quick_precision`.
 
         Records never go through it.
         """
-        encoder = copy.copy(self)
-        with seeded(_CPU, "check"), full_precision(self.device):
-            images = torch.rand(2, 3, 16, 16).to(self.device)
-            encoder.network = streamlined(self.network, self._preprocess(images))
+        encoder = self._streamlined(for_gradients=True)
         if has_bfloat16(self.device):
             encoder.network = with_bfloat16_weights(encoder.network)
         return encoder
@@ -219,10 +232,11 @@ def filled_to(images: Tensor, count: int) -> Tensor:
     return torch.cat([images, filling])
 
 
-def micro_batch_size_of(side: int, device: torch.device) -> int:
+def micro_batch_size_of(side: int, device: torch.device, with_gradients: bool = False) -> int:
     """Return how many images go through an encoder at once, if it sees them at this side."""
     if device.type == "cpu":
-        size = min(_MAX_CPU_MICRO_BATCH_SIZE, _CPU_MICRO_BATCH_SIZE * ENCODER_SIZE**2 // side**2)
+        at_default_side = _CPU_MICRO_BATCH_SIZE_WITH_GRADIENTS if with_gradients else _CPU_MICRO_BATCH_SIZE
+        size = min(_MAX_CPU_MICRO_BATCH_SIZE, at_default_side * ENCODER_SIZE**2 // side**2)
     else:
         size = scaled_to_memory(_GPU_MICRO_BATCH_SIZE, device) * ENCODER_SIZE**2 // side**2
     return max(1, size)

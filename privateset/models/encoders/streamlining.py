@@ -1,6 +1,6 @@
 """A copy of a frozen encoder that is faster, and gives the same features and gradients but for round-off.
 
-The copy is for public images. Records go through the network as its makers wrote it.
+Each change acts on every image alone, as the layer that it replaces does, so records may go through the copy.
 """
 
 import copy
@@ -27,7 +27,7 @@ TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def streamlined(network: Backbone, x: Tensor) -> Backbone:
+def streamlined(network: Backbone, x: Tensor, for_gradients: bool = True) -> Backbone:
     """Return a faster form of `network` for images of the size of `x`. It shares the weights that stay as they are.
 
     Of its last stage's maps, only the shape is right.
@@ -37,7 +37,8 @@ def streamlined(network: Backbone, x: Tensor) -> Backbone:
     """
     expected = _outputs(network, x)
     changes = [_fold_batch_norms, _swap_convolutions, _skip_last_patches]
-    if x.device.type != "cpu":  # cuDNN chooses its own way to convolve.
+    # cuDNN chooses its own way to convolve, and oneDNN's is as fast where no gradient is needed.
+    if x.device.type != "cpu" or not for_gradients:
         changes.remove(_swap_convolutions)
     for change in changes:
         candidate = _sharing_weights(network)
