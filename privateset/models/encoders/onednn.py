@@ -23,7 +23,7 @@ _CONVOLUTION_ARGUMENTS = 7
 def on_onednn(device: torch.device) -> AbstractContextManager[object]:
     """A block in which layers that need no gradient run on oneDNN, if `device` is an x86 CPU.
 
-    No weight may change within the block, since each is laid out only once.
+    The block may be entered again. No weight may change from its first use on, since each is laid out only once.
     """
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available():
