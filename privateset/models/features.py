@@ -33,12 +33,12 @@ def random_kernels(channels: int, device: torch.device) -> list[Tensor]:
     return kernels
 
 
-def convnet_cells(kernels: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+def convnet_cells(kernels: Sequence[Tensor], may_fuse: bool = True) -> Callable[[Tensor], Tensor]:
     """Return the function from images (N, C, H, W) to cells, in its fastest form for these kernels.
 
     Each kernel makes one block of convolution, instance norm, ReLU and average pooling.
     """
-    if not fused.suits(kernels[0]):
+    if not may_fuse or not fused.suits(kernels[0]):
         return partial(unfused_cells, kernels=kernels)
     neutral_norms = [torch.stack([torch.ones(width), torch.zeros(width)]) for width in WIDTHS]
     return fused.build_backbone(kernels, neutral_norms)

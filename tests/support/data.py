@@ -12,7 +12,7 @@ from PIL import Image
 from privateset.jobs import progress
 from privateset.methods import merf
 from privateset.methods.dpsgd import publication
-from privateset.methods.matching import images, priors
+from privateset.methods.matching import backbones, images, priors
 from privateset.methods.text import embeddings
 from privateset.models import training
 from privateset.privacy.noise import Source
@@ -123,7 +123,11 @@ def shorten(replace):
 
 
 def hurry(replace):
-    """Cut short the work that changes no release: a rehearsal's batch, and how often a bar's ε is worked out."""
+    """Cut short the work that changes no release: a rehearsal's batch, and how often a bar's ε is worked out.
+
+    A test's few steps also get the fused kernels, as a real run's do.
+    """
+    replace(backbones, "MIN_PIXELS_TO_FUSE", 0)
     replace(images, "MAX_REHEARSAL_RECORDS", 16)
     replace(embeddings, "MAX_REHEARSAL_RECORDS", 16)
     replace(progress, "SPENDING_UPDATES", 1)

@@ -20,6 +20,8 @@ Backbone = Callable[[Tensor], Tensor]
 MICRO_BATCH_PIXELS = 800_000
 CPU_MICRO_BATCH_PIXELS = 80_000  # For a network that keeps its activations, which should stay in the CPU's cache.
 MIN_MICRO_BATCH_SIZE = 4
+# Plain torch gets through so many pixels in about 5 seconds on two cores, and compiling the fused kernels takes 30.
+MIN_PIXELS_TO_FUSE = 20_000_000
 
 
 def penultimate(network: nn.Module, x: Tensor, name: str) -> Tensor:
@@ -62,12 +64,14 @@ class Backbones:
         self._shape = shape
         self._classes = classes
         self._device = device
-        self._pool = ConvNetPool(classes)
+        pixels_in_run = plan.steps * (plan.expected_batch_size + plan.spc * classes) * shape[1] * shape[2]
+        self._may_fuse = pixels_in_run >= MIN_PIXELS_TO_FUSE
+        self._pool = ConvNetPool(classes, self._may_fuse)
         self._proxy: ConvNetProxy | None = None
         self._proxy_generation = -1
 
         on_cpu = device.type == "cpu"
-        self.keeps_activations = not on_cpu or list(archs) != [CONVNET]
+        self.keeps_activations = not (on_cpu and self._may_fuse) or list(archs) != [CONVNET]
         pixels = CPU_MICRO_BATCH_PIXELS if on_cpu and self.keeps_activations else MICRO_BATCH_PIXELS
         self.micro_batch_size = max(MIN_MICRO_BATCH_SIZE, scaled_to_memory(pixels, device) // (shape[1] * shape[2]))
 
@@ -75,7 +79,7 @@ class Backbones:
         """This step's network. `x` and `y` are the normalised samples and their labels."""
         arch = self._archs[step % len(self._archs)]
         if arch == CONVNET:
-            cells = convnet_cells(self._convnet_kernels(step, x, y))
+            cells = convnet_cells(self._convnet_kernels(step, x, y), self._may_fuse)
             return lambda images: blurred(cells(images), self._plan.blur, self._plan.pooled).flatten(1)
 
         network = arch.build(self._shape, self._classes, narrow=True).eval().requires_grad_(False)
@@ -98,6 +102,6 @@ class Backbones:
             return random_kernels(self._shape[0], self._device)
         generation = step // plan.life
         if self._proxy is None or generation != self._proxy_generation:
-            self._proxy = ConvNetProxy.trained(x, y, self._classes)
+            self._proxy = ConvNetProxy.trained(x, y, self._classes, self._may_fuse)
             self._proxy_generation = generation
         return self._proxy.learn(x, y)

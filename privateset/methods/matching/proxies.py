@@ -36,17 +36,18 @@ class ConvNetProxy:
     """A random narrow ConvNet for images like `x`, which learns from augmented samples."""
 
     def __init__(
-        self, x: Tensor, classes: int, make_optimiser: Callable[[list[Tensor]], torch.optim.Optimizer]
+        self, x: Tensor, classes: int, make_optimiser: Callable[[list[Tensor]], torch.optim.Optimizer], may_fuse: bool
     ) -> None:
+        self._may_fuse = may_fuse
         self._kernels = [kernel.requires_grad_() for kernel in random_kernels(x.shape[1], x.device)]
-        width = convnet_cells(self._kernels)(x[:1]).numel()
+        width = convnet_cells(self._kernels, self._may_fuse)(x[:1]).numel()
         self._head = nn.Linear(width, classes).to(x.device, non_blocking=True)
         self._optimiser = make_optimiser([*self._kernels, *self._head.parameters()])
 
     @classmethod
-    def trained(cls, x: Tensor, y: Tensor, classes: int) -> "ConvNetProxy":
+    def trained(cls, x: Tensor, y: Tensor, classes: int, may_fuse: bool) -> "ConvNetProxy":
         """A ConvNet that has learnt a little from the normalised samples `x`."""
-        proxy = cls(x, classes, partial(torch.optim.SGD, lr=CONVNET_LEARNING_RATE, momentum=MOMENTUM))
+        proxy = cls(x, classes, partial(torch.optim.SGD, lr=CONVNET_LEARNING_RATE, momentum=MOMENTUM), may_fuse)
         for _ in range(FIRST_UPDATES):
             proxy.learn(x, y)
         return proxy
@@ -54,7 +55,7 @@ class ConvNetProxy:
     def learn(self, x: Tensor, y: Tensor) -> list[Tensor]:
         """Take one update, and return the kernels."""
         augmented = paper_augmentation(x.shape[1])(x)
-        features = convnet_cells(self._kernels)(augmented).flatten(1)
+        features = convnet_cells(self._kernels, self._may_fuse)(augmented).flatten(1)
         _update(self._optimiser, self._head(features), y)
         return [kernel.detach() for kernel in self._kernels]
 
@@ -62,8 +63,9 @@ class ConvNetProxy:
 class ConvNetPool:
     """Narrow ConvNets that take turns. One alone would be fitted too closely (Zhou, Nezhadarya and Ba, 2022)."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, may_fuse: bool = True) -> None:
         self._classes = classes
+        self._may_fuse = may_fuse
         self._turns = 0
         self._members: dict[int, ConvNetProxy] = {}
 
@@ -73,7 +75,8 @@ class ConvNetPool:
         self._turns += 1
         head_start = member * POOL_LIFE // POOL_SIZE  # So that the networks are not all replaced at once.
         if round_number == 0 or (round_number + head_start) % POOL_LIFE == 0:
-            self._members[member] = ConvNetProxy(x, self._classes, partial(torch.optim.Adam, lr=POOL_LEARNING_RATE))
+            make_optimiser = partial(torch.optim.Adam, lr=POOL_LEARNING_RATE)
+            self._members[member] = ConvNetProxy(x, self._classes, make_optimiser, self._may_fuse)
         rows = send(torch.randperm(len(x))[:POOL_BATCH_SIZE], x.device)
         return self._members[member].learn(x[rows], y[rows])
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import privateset
-from privateset.methods.matching import fast, kmeans, last_layer, paper, proxies
+from privateset.methods.matching import backbones, fast, kmeans, last_layer, paper, proxies
 from privateset.methods.matching.images import image_loop
 from privateset.methods.matching.paper import WholeGradientMatching
 from privateset.methods.matching.planning import image_paper_plan
 from privateset.methods.matching.plans import STEPS
 from privateset.methods.matching.priors import Pixels
 from privateset.methods.signal import WEAK_PIXEL_SIGNAL, release_warnings, units_for_signal
+from privateset.models import fused
 from privateset.models.architecture import Architecture
 from privateset.privacy import private_data
 from privateset.privacy.size import PublicSize
@@ -43,6 +44,19 @@ def test_matching_improves_on_its_start_for_real_digits(digits):
     start, matched = (privateset.distill(train, steps=steps, **options) for steps in (1, 120))
     before, after = (privateset.evaluate(coreset, test, progress=False)[0].accuracy for coreset in (start, matched))
     assert 65 < before < after - 5
+
+
+def test_a_run_too_short_to_repay_compiling_gives_the_same_samples_without_the_fused_kernels(monkeypatch):
+    build = Mock(wraps=fused.build_backbone)
+    monkeypatch.setattr(fused, "build_backbone", build)
+    with_kernels = privateset.distill(stripes(300), math.inf, spc=2, steps=4, device="cpu", progress=False)
+    assert build.called
+
+    build.reset_mock()
+    monkeypatch.setattr(backbones, "MIN_PIXELS_TO_FUSE", 10**7)
+    without = privateset.distill(stripes(300), math.inf, spc=2, steps=4, device="cpu", progress=False)
+    assert not build.called
+    assert (without.x - with_kernels.x).abs().mean() < 1e-4
 
 
 @pytest.mark.slow
