@@ -18,6 +18,7 @@ GREY = ("mnist", "fashion-mnist")
 _DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "kappa": 3, "error": 3}
 # Of these figures only the mean is shown, and not each release's value.
 _MEAN_ALONE = ("names accuracy", "seconds", "epochs")
+_MEAN_ALONE_ENDINGS = (" hard", " as many", " all", " kappa", " error", "bound")
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def _cell_text(cell: Cell, results: Results, with_protocol: bool) -> str:
     text = f"{statistics.fmean(values):,.{digits}f}"
     if not cell.figure:
         text = f"**{text}**"
-    is_mean_alone = name in _MEAN_ALONE or name.endswith((" hard", " as many", " all", " kappa", " error"))
+    is_mean_alone = name in _MEAN_ALONE or name.endswith(_MEAN_ALONE_ENDINGS)
     if max(len(values), cell.releases) > 1 and not is_mean_alone:
         text += f" ({', '.join(f'{value:.{digits}f}' for value in values)})"
     if with_protocol and not cell.figure:
