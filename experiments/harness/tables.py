@@ -16,9 +16,8 @@ NAMES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar10": "CIFAR-1
 GREY = ("mnist", "fashion-mnist")
 # The decimal places of those figures that do not have one, by the last word of their names.
 _DIGITS = {"seconds": 0, "epochs": 0, "bound": 2, "distance": 3, "kappa": 3, "error": 3}
-# Of these figures only the mean is shown, and not each release's value.
-_MEAN_ALONE = ("names accuracy", "seconds", "epochs")
-_MEAN_ALONE_ENDINGS = (" hard", " as many", " all", " kappa", " error", "bound")
+# Of a figure whose name ends so, only the mean is shown, and not each release's value.
+_MEAN_ALONE = ("names accuracy", "seconds", "epochs", "bound", " hard", " as many", " all", " kappa", " error")
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,7 @@ def _cell_text(cell: Cell, results: Results, with_protocol: bool) -> str:
     text = f"{statistics.fmean(values):,.{digits}f}"
     if not cell.figure:
         text = f"**{text}**"
-    is_mean_alone = name in _MEAN_ALONE or name.endswith(_MEAN_ALONE_ENDINGS)
-    if max(len(values), cell.releases) > 1 and not is_mean_alone:
+    if max(len(values), cell.releases) > 1 and not name.endswith(_MEAN_ALONE):
         text += f" ({', '.join(f'{value:.{digits}f}' for value in values)})"
     if with_protocol and not cell.figure:
         text += f", `{cell.protocol}` protocol"

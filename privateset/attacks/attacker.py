@@ -94,7 +94,8 @@ class Attacker:
         for left, right in _factors(micro_batches, part):
             of_layer, unread = unread.tensor_split([left.shape[1] * right.shape[1]])
             # A well-fitted canary's error is tiny, and float32 is very slow on products that near zero.
-            overlaps += (left.double() @ left.double().T).mul_(right @ right.T).cpu()
+            precise_left = left.double()
+            overlaps += (precise_left @ precise_left.T).mul_(right @ right.T).cpu()
             evidence += ((left @ of_layer.view(left.shape[1], -1)) * right).sum(1).cpu()
 
         # What clipping and sampling leave of each included canary's vector, on average.

@@ -102,9 +102,8 @@ class TextEncoder(Pretrained):
         self._suffix = self.table[ids[text_end:]]
         self.specials = sum(is_special)
 
-        self._on_onednn = on_onednn(
-            device
-        )  # It keeps the weights laid out, so it serves only while they are as loaded.
+        # It keeps the weights laid out, so it serves only while they are as loaded.
+        self._on_onednn = on_onednn(device)
         self.pooling = pooling or self._declared_pooling()
         self._check_isolated()
         # This is taken now, since adapters may be added later.
@@ -196,7 +195,8 @@ class TextEncoder(Pretrained):
     @torch.no_grad()
     def _encoded(self, tokens: Tensor, quick: bool = False) -> Tensor:
         features = torch.empty(len(tokens), self.width)
-        with self._on_onednn if self.is_as_loaded else on_onednn(self.device):
+        onednn_block = self._on_onednn if self.is_as_loaded else on_onednn(self.device)
+        with onednn_block:
             for rows, ids in of_equal_length(tokens, self.micro_batch_size):
                 features[rows] = self.pooled(self.table[ids.to(self.device)], quick).cpu()
         return features
